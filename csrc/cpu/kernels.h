@@ -1,0 +1,47 @@
+// The kernels' entry points. Each isa_*.cpp defines `Vec`, `kTileRows` and `kTileVecs`, then
+// includes this inside its own namespace: the loops are written once and built once for each set.
+
+// In the order in which they build on each other.
+#include "tile.h"
+#include "coefficients.h"
+#include "update.h"
+#include "rows.h"
+#include "columns.h"
+
+Index packed_floats(const BasisShape& shape) {
+  return shape.transposed ? Columns::packed_floats(shape) : Rows::packed_floats(shape);
+}
+
+void pack(const BasisShape& shape, const float* basis, float* packed) {
+  (shape.transposed ? Columns::pack : Rows::pack)(shape, basis, packed);
+}
+
+Index panel_size(const Job& job, Index share) {
+  return job.basis.transposed ? Columns::panel_size(job, share) : Rows::panel_size(job, share);
+}
+
+Index scratch_floats(const Panel& panel) {
+  return panel.job->basis.transposed ? Columns::scratch_floats(panel) : Rows::scratch_floats(panel);
+}
+
+template <class T>
+void run_panel_of(const Panel& panel, const Panel* next, float* scratch) {
+  (panel.job->basis.transposed ? Columns::run<T> : Rows::run<T>)(panel, next, scratch);
+}
+
+void run_panel(const Panel& panel, const Panel* next, float* scratch) {
+  // Only a panel of the same kind is prefetched.
+  const Job& job = *panel.job;
+  if (next && (next->job->dtype != job.dtype || next->job->basis.transposed != job.basis.transposed)) {
+    next = nullptr;
+  }
+  switch (job.dtype) {
+    case Dtype::f32: return run_panel_of<float>(panel, next, scratch);
+    case Dtype::bf16: return run_panel_of<Bf16>(panel, next, scratch);
+    case Dtype::f16: return run_panel_of<F16>(panel, next, scratch);
+  }
+}
+
+constexpr Kernels kernels(const char* name) {
+  return {name, packed_floats, pack, panel_size, scratch_floats, run_panel};
+}

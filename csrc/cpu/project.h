@@ -1,0 +1,65 @@
+// The CPU projection, on raw pointers. Callers prove that every pointer covers its extent.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace gpm {
+
+using Index = std::int64_t;
+
+// The numbers of these two are shared with gpm_fast/_backends.
+enum class Dtype { f32, bf16, f16 };
+enum class Mode {
+  remove,   // G <- G - (G M) Mt
+  keep,     // G <- (G M) Mt, where M spans the complement
+  restore,  // G <- G - (G M - A) Mt
+  anchor,   // A <- G M
+};
+
+struct BasisShape {
+  Index width;      // d
+  Index rank;       // k, at least 1
+  bool transposed;  // packed for matrices that hold each vector as a column
+};
+
+// `count` vectors of length `basis.width`, in a matrix whose rows lie `stride` elements apart.
+struct Job {
+  BasisShape basis;
+  const float* packed;
+  void* data;
+  Index count;
+  Index stride;
+  Dtype dtype;
+  Mode mode;
+  float* anchors;  // count x rank, row-major, divided by headroom(width); for restore and anchor
+};
+
+// Vectors [first, first + count) of one job: what one thread does at a time.
+struct Panel {
+  const Job* job;
+  Index first;
+  Index count;
+};
+
+// One instruction set's build of the kernels.
+struct Kernels {
+  const char* name;
+  Index (*packed_floats)(const BasisShape&);
+  void (*pack)(const BasisShape&, const float* row_major_basis, float* packed);
+  Index (*panel_size)(const Job&, Index share);  // about `share` vectors at most
+  Index (*scratch_floats)(const Panel&);
+  void (*run_panel)(const Panel&, const Panel* next, float* scratch);
+};
+
+// The builds that this processor can run, fastest first.
+const std::vector<const Kernels*>& supported_kernels();
+
+// Throws std::invalid_argument for a name that is not among them.
+const Kernels& kernels_named(const std::string& name);
+
+// All jobs in one parallel region. The result's bits do not depend on `threads`.
+void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads);
+
+}  // namespace gpm

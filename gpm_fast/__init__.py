@@ -1,0 +1,21 @@
+"""Gradient Projection Memory on fused kernels."""
+
+from gpm_fast import reference
+from gpm_fast._backends.registry import available_backends
+from gpm_fast._projection.functional import project, project_
+from gpm_fast._projection.projector import Projector
+from gpm_fast._warnings import CapacityWarning, CoverageWarning, GPMWarning, PrivacyWarning
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CapacityWarning",
+    "CoverageWarning",
+    "GPMWarning",
+    "PrivacyWarning",
+    "Projector",
+    "available_backends",
+    "project",
+    "project_",
+    "reference",
+]

@@ -1,0 +1,1 @@
+"""The `cpu` backend: the fused C++ kernels of csrc/cpu."""

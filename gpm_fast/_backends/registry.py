@@ -1,0 +1,50 @@
+"""The backends by name, and which of them a device can run."""
+
+from collections.abc import Callable
+
+import torch
+
+from gpm_fast._backends.cpu.launcher import CpuBackend
+from gpm_fast._backends.interface import Backend, BackendUnavailableError
+from gpm_fast._backends.reference_ops import ReferenceBackend
+from gpm_fast._backends.torch_ops import TorchBackend
+from gpm_fast._backends.triton.launcher import TritonBackend
+
+
+def _cuda(device: torch.device) -> Backend:
+    raise BackendUnavailableError("this version has no CUDA C++ kernels")
+
+
+_FACTORIES: dict[str, Callable[[torch.device], Backend]] = {
+    "cpu": CpuBackend,
+    "cuda": _cuda,
+    "triton": TritonBackend,
+    "torch": lambda device: TorchBackend(),
+    "reference": lambda device: ReferenceBackend(),
+}
+BACKEND_NAMES = tuple(_FACTORIES)
+
+
+def check_backend_name(name: str, source: str = "backend") -> None:
+    if name not in BACKEND_NAMES:
+        raise ValueError(f"{source} is {name!r}; expected one of {', '.join(BACKEND_NAMES)}")
+
+
+def find_backend(name: str, device: torch.device) -> Backend | str:
+    """The backend, or the reason why `device` cannot run it."""
+    try:
+        return _FACTORIES[name](device)
+    except BackendUnavailableError as error:
+        return str(error)
+
+
+def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
+    """The names that `backend=` accepts for tensors on `device`. `gpm-fast info` explains the rest."""
+    device = torch.device(device)
+    if device.type != "cpu":
+        present = torch.accelerator.current_accelerator(check_available=True)
+        if present is None or present.type != device.type:
+            return []
+        if (device.index or 0) >= torch.accelerator.device_count():
+            return []
+    return [name for name in BACKEND_NAMES if isinstance(find_backend(name, device), Backend)]

@@ -1,0 +1,1 @@
+"""Validation, packing and the choice of backend."""

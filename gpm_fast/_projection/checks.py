@@ -1,0 +1,82 @@
+"""What every tensor must pass before a kernel sees its address. Messages start with `label`."""
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def check_dense(label: str, tensor: object, role: str = "tensor") -> None:
+    """It is an ordinary floating-point tensor, with values of its own."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{label}: {role} is a {type(tensor).__name__}; expected a torch.Tensor")
+    kind = type(tensor)
+    if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{label}: {role} is a {kind.__name__}; expected a plain tensor")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        found = "nested" if tensor.is_nested else f"sparse or blocked ({tensor.layout})"
+        raise ValueError(f"{label}: {role} is {found}; expected a dense tensor")
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{label}: {role} has dtype {tensor.dtype}; "
+            "expected float32, bfloat16, float16 or float64"
+        )
+    if tensor.is_meta:
+        raise ValueError(f"{label}: {role} is on the meta device, which holds no values")
+
+
+def check_basis_shape(label: str, basis: Tensor) -> None:
+    check_dense(label, basis, "basis")
+    if basis.ndim != 2 or basis.shape[1] > basis.shape[0]:
+        hint = "; is it transposed?" if basis.ndim == 2 else ""
+        raise ValueError(
+            f"{label}: basis has shape {tuple(basis.shape)}; expected d × k with k ≤ d{hint}"
+        )
+    check_storage(label, basis, extent(basis), "basis")
+
+
+def check_dim(label: str, dim: object) -> None:
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"{label}: dim is {dim!r}; expected an integer")
+
+
+def check_fit(label: str, tensor: Tensor, dim: int, basis: Tensor) -> None:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise ValueError(f"{label}: dim is {dim} but the tensor has shape {tuple(tensor.shape)}")
+    if tensor.shape[dim] != len(basis):
+        raise ValueError(
+            f"{label}: tensor of shape {tuple(tensor.shape)} has {tensor.shape[dim]} entries along "
+            f"dim {dim} but its basis has {len(basis)} rows; is dim right?"
+        )
+    if tensor.device != basis.device:
+        raise ValueError(
+            f"{label}: tensor is on device {tensor.device} but its basis is on {basis.device}"
+        )
+
+
+def extent(tensor: Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def check_storage(label: str, tensor: Tensor, span: int, role: str = "tensor") -> None:
+    """Sharding and offloading libraries shrink a storage while its tensors keep their shapes."""
+    held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
+    if span and int(tensor.storage_offset()) * tensor.element_size() + span > held:
+        raise ValueError(
+            f"{label}: {role} reaches past its storage of {held} bytes; was the storage freed?"
+        )
+
+
+def check_writable(label: str, tensor: Tensor, *, may_require_grad: bool) -> None:
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{label}: an inference tensor cannot be changed outside inference mode")
+    if not may_require_grad and tensor.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            f"{label}: tensor requires grad, and autograd cannot follow this write; "
+            "use torch.no_grad(), or gpm_fast.project for a differentiable result"
+        )

@@ -1,0 +1,74 @@
+"""`project` and `project_`: one tensor, one call, a basis taken on trust."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from gpm_fast._projection import checks
+from gpm_fast._projection.batch import Batch
+from gpm_fast._projection.choice import Chooser
+from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.subspace import Subspace
+
+
+def project(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = None) -> Tensor:
+    """g − M(Mᵀg) for each vector along `dim`, as a new tensor. Differentiable in `g` only.
+
+    `basis` must have orthonormal columns; `Projector` checks that, and is faster for repeated use.
+    """
+    checks.check_dense("project", g)
+    checks.check_dense("project", basis, "basis")
+    checks.check_dim("project", dim)
+    result: Tensor = _Project.apply(g, basis.detach(), dim, backend)
+    return result
+
+
+def project_(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = None) -> Tensor:
+    """`project` in place. Returns `g`."""
+    checks.check_dense("project_", g)
+    has_tangent = forward_ad.unpack_dual(g).tangent is not None
+    if has_tangent or (g.requires_grad and not g.is_leaf and torch.is_grad_enabled()):
+        return g.copy_(project(g, basis, dim=dim, backend=backend))
+    return _in_place("project_", g, basis, dim, backend)
+
+
+def _in_place(label: str, g: Tensor, basis: Tensor, dim: int, backend: str | None) -> Tensor:
+    subspace = Subspace(label, basis, trusted=True)
+    batch = Batch()
+    batch.project(Layer(label, subspace, dim, Chooser(backend, g.device)), g)
+    batch.keep_clear_of("its basis", basis)
+    batch.run()
+    return g
+
+
+class _Project(torch.autograd.Function):
+    """The projection is linear and symmetric, so it is its own derivative in both directions."""
+
+    @staticmethod
+    def forward(g: Tensor, basis: Tensor, dim: int, backend: str | None) -> Tensor:
+        checks.check_storage("project", g, checks.extent(g))
+        return _in_place("project", g.clone(), basis, dim, backend)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        _, basis, ctx.dim, ctx.backend = inputs
+        ctx.save_for_backward(basis)
+        ctx.save_for_forward(basis)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Project.jvp(ctx, grad), None, None, None
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return project(tangents[0], ctx.saved_tensors[0], dim=ctx.dim, backend=ctx.backend)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
+        g, basis, dim, backend = args
+        if in_dims[1] is not None:
+            raise ValueError("project: vmap can run over g, but not over the basis")
+        batched = g.movedim(in_dims[0], 0)
+        return project(batched, basis, dim=dim + (dim >= 0), backend=backend), 0

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton fixes its mode when it is imported, so this comes before anything that could import it.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+for variable in ("GPM_FAST_BACKEND", "GPM_FAST_CPU_ISA"):
+    os.environ.pop(variable, None)
+
+from support import Target, targets
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_two_threads():
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+
+
+@pytest.fixture(params=targets(), ids=str)
+def target(request, monkeypatch) -> Target:
+    """Each backend, instruction set and device in turn."""
+    if request.param.isa:
+        monkeypatch.setenv("GPM_FAST_CPU_ISA", request.param.isa)
+    request.param.require()
+    return request.param
+
+
+def pytest_sessionfinish(session):
+    """In CI a skip is a failure: it would mean that a kernel went untested."""
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("GPM_FAST_FORBID_SKIPS") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nGPM_FAST_FORBID_SKIPS is set, and tests were skipped", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
