@@ -1,4 +1,4 @@
-"""The mathematics in plain PyTorch, in the dtype of the input. Tests use it in fp64 as their oracle.
+"""The mathematics in plain PyTorch, in the dtype of the input. In fp64 it is the tests' oracle.
 
 `basis` is d × k with orthonormal columns, and `dim` names the axis of length d.
 """
@@ -29,7 +29,7 @@ def restore(weight: Tensor, basis: Tensor, anchor: Tensor, *, dim: int = -1) -> 
 def update_basis(
     samples: Tensor, basis: Tensor | None = None, *, threshold: float = 0.97
 ) -> Tensor:
-    """Append to `basis` the fewest directions that bring it to `threshold` of the samples' energy."""
+    """Append to `basis` the fewest directions that bring it to `threshold` of the energy."""
     x = samples.reshape(-1, samples.shape[-1]).double()
     old = x.new_zeros(x.shape[1], 0) if basis is None else basis.double()
     _, singular, directions = torch.linalg.svd(project(x, old), full_matrices=False)

@@ -42,7 +42,9 @@ def facts(config, arch):
         "spilled": sum(int(n) for n in re.findall(r"(?:STACK|LOCAL):(\d+)", usage)),
         "mma": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)\S+", ptx))),
         "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S+", ptx))),
-        "async_bytes": sorted({int(n, 0) for n in re.findall(r"cp\.async\.c\S+ \[.*?\], \[.*?\], (\w+)", ptx)}),
+        "async_bytes": sorted(
+            {int(n, 0) for n in re.findall(r"cp\.async\.c\S+ \[.*?\], \[.*?\], (\w+)", ptx)}
+        ),
     }
 
 

@@ -3,14 +3,13 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support import Target, targets
 
-# Triton fixes its mode when it is imported, so this comes before anything that could import it.
+# Triton fixes its mode when it is imported, which nothing above does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 for variable in ("GPM_FAST_BACKEND", "GPM_FAST_CPU_ISA"):
     os.environ.pop(variable, None)
-
-from support import Target, targets
 
 settings.register_profile(
     "seeded",

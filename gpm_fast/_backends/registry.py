@@ -39,7 +39,7 @@ def find_backend(name: str, device: torch.device) -> Backend | str:
 
 
 def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
-    """The names that `backend=` accepts for tensors on `device`. `gpm-fast info` explains the rest."""
+    """The names that `backend=` accepts on `device`. `gpm-fast info` explains the rest."""
     device = torch.device(device)
     if device.type != "cpu":
         present = torch.accelerator.current_accelerator(check_available=True)

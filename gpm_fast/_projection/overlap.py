@@ -77,7 +77,7 @@ def _first_shared(footprints: tuple[_Footprint, ...]) -> tuple[int, int] | None:
     for j, later in enumerate(arrays):
         for i in range(j):
             try:
-                if np.shares_memory(arrays[i], later, max_work=_MAX_WORK):
+                if np.shares_memory(arrays[i], later, max_work=_MAX_WORK):  # type: ignore[arg-type]
                     return i, j
             except np.exceptions.TooHardError:
                 return i, j

@@ -26,4 +26,6 @@ def choose_config(rank: int, dtype: torch.dtype, transposed: bool, aligned: bool
     widest = 64 if single else 128  # beyond this the coefficients spill from the registers
     tiled = rank > widest
     block_k = 64 if tiled else max(16, 1 << (rank - 1).bit_length())
-    return Config(dtype, transposed, aligned, 32, block_k, tiled, 8 if single else 4, 2 if single else 3)
+    return Config(
+        dtype, transposed, aligned, 32, block_k, tiled, 8 if single else 4, 2 if single else 3
+    )

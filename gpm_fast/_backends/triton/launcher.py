@@ -35,7 +35,11 @@ class TritonBackend(Backend):
                 raise BackendUnavailableError("with TRITON_INTERPRET set it takes CPU tensors only")
             if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
                 raise BackendUnavailableError("it needs an NVIDIA GPU of sm_80 or newer")
-        elif device.type != "cpu" or "TRITON_INTERPRET" not in os.environ or not _kernel().INTERPRETED:
+        elif (
+            device.type != "cpu"
+            or "TRITON_INTERPRET" not in os.environ
+            or not _kernel().INTERPRETED
+        ):
             raise BackendUnavailableError(_NEEDS_GPU)
 
     def pack_key(self, dtype: torch.dtype, transposed: bool) -> Hashable:
@@ -52,7 +56,9 @@ class TritonBackend(Backend):
     def run(self, jobs: Sequence[Job]) -> None:
         groups: defaultdict[Config, list[Job]] = defaultdict(list)
         for job in jobs:
-            config = choose_config(job.rank, job.tensor.dtype, job.layout.transposed, is_aligned(job))
+            config = choose_config(
+                job.rank, job.tensor.dtype, job.layout.transposed, is_aligned(job)
+            )
             groups[config].append(job)
         with torch.cuda.device_of(jobs[0].tensor):
             for config, group in groups.items():
