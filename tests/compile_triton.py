@@ -16,17 +16,21 @@ from triton.compiler import ASTSource
 
 from gpm_fast._backends.triton import kernel
 from gpm_fast._backends.triton.config import choose_config
+from gpm_fast._backends.triton.table import Phase
 
 
-def facts(config, arch):
-    constants = kernel.constants(config)
-    signature = {"table": "*i64", "layers": "i32", "tiles": "i32", "scratch": "*fp32"}
+def facts(config, phase, arch):
+    constants = kernel.constants(config, phase)
+    signature = {"table": "*i64", "scratch": "*fp32", "parts": "*fp32"}
+    signature |= dict.fromkeys(["layers", "tiles", "slice_units"], "i32")
     signature |= dict.fromkeys(constants, "constexpr")
-    aligned = {(index,): [["tt.divisibility", 16]] for index in (0, 3)}  # as the launch finds them
+    aligned = {
+        (index,): [["tt.divisibility", 16]] for index in range(3)
+    }  # as the launch finds them
     compiled = triton.compile(
         ASTSource(kernel.project_kernel, signature, constants, aligned),
         target=GPUTarget("cuda", arch, 32),
-        options={"num_warps": config.num_warps, "num_stages": config.num_stages},
+        options=kernel.options(config),
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -35,7 +39,8 @@ def facts(config, arch):
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ptx = compiled.asm["ptx"]
     return {
-        "config": str(config),
+        "config": f"{config} {phase.name}",
+        "phase": phase.name,
         "aligned": config.aligned,
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
@@ -56,4 +61,4 @@ if __name__ == "__main__":
         for transposed in (False, True)
         for aligned in (False, True)
     }
-    print(json.dumps([facts(config, arch) for config in sorted(configs, key=str)]))
+    print(json.dumps([facts(c, phase, arch) for c in sorted(configs, key=str) for phase in Phase]))

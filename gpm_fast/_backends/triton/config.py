@@ -1,10 +1,21 @@
-"""The kernel's configurations, and the rule that picks one."""
+"""The kernel's configurations, and the rules that pick one."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-WIDTH_BLOCK = 64  # elements of d in one step
+WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
+_SHORTEST_SLICE = 4 * WIDTH_UNIT  # less work than this would not repay a second launch
+
+
+class Tiling(NamedTuple):
+    """What may be tuned: it changes the speed, and the result only by rounding."""
+
+    block_m: int
+    block_d: int
+    num_warps: int
+    num_stages: int
 
 
 class Config(NamedTuple):
@@ -13,19 +24,27 @@ class Config(NamedTuple):
     dtype: torch.dtype
     transposed: bool
     aligned: bool  # every row of the matrix starts and ends on a 16-byte boundary
-    block_m: int
     block_k: int
     tiled: bool  # the rank passes block_k, so coefficients go through scratch memory
-    num_warps: int
-    num_stages: int
+    tiling: Tiling
+
+
+def rank_block(rank: int, dtype: torch.dtype) -> int:
+    """The directions in one tile. Past the widest, the coefficients would spill from registers."""
+    widest = 64 if dtype == torch.float32 else 128
+    return widest // 2 if rank > widest else max(16, 1 << (rank - 1).bit_length())
 
 
 def choose_config(rank: int, dtype: torch.dtype, transposed: bool, aligned: bool) -> Config:
-    """The tile sizes depend on rank and dtype alone, so anchors and restores sum in one order."""
-    single = dtype == torch.float32
-    widest = 64 if single else 128  # beyond this the coefficients spill from the registers
-    tiled = rank > widest
-    block_k = 64 if tiled else max(16, 1 << (rank - 1).bit_length())
-    return Config(
-        dtype, transposed, aligned, 32, block_k, tiled, 8 if single else 4, 2 if single else 3
-    )
+    block_k = rank_block(rank, dtype)
+    tiling = Tiling(32, 32, 4, 3) if dtype == torch.float32 else Tiling(32, 64, 4, 3)
+    return Config(dtype, transposed, aligned, block_k, rank > block_k, tiling)
+
+
+def slice_length(tiles: Sequence[int], widths: Sequence[int], processors: int) -> int | None:
+    """Layers with too few tiles to occupy the chip are also cut along d, into slices this long."""
+    if sum(tiles) >= processors:
+        return None
+    work = sum(count * width for count, width in zip(tiles, widths, strict=True))
+    length = max(_SHORTEST_SLICE, -(-work // (2 * processors * WIDTH_UNIT)) * WIDTH_UNIT)
+    return length if length < max(widths) else None

@@ -2,22 +2,29 @@
 
 A program takes BLOCK_M vectors of one layer. It sweeps along d to sum their coefficients G M, then
 sweeps back, over what is still in L2, to update G. The coefficients stay in registers; with TILED
-they are made BLOCK_K at a time and wait in the program's own slice of `scratch`. The packed basis is
-padded with zeros to whole blocks, so only G needs masks.
+they are made BLOCK_K at a time and wait in the program's own part of `scratch`. The packed basis
+is padded with zeros to whole blocks, so only G needs masks.
+
+Where that gives too few programs, each takes only a slice of d, and the two sweeps are two
+launches (see `Phase`) that meet in `parts`.
 """
 
 import triton
 import triton.language as tl
 
 from gpm_fast._backends.interface import Mode
-from gpm_fast._backends.triton.config import WIDTH_BLOCK, Config
-from gpm_fast._backends.triton.table import Column
+from gpm_fast._backends.triton.config import WIDTH_UNIT, Config
+from gpm_fast._backends.triton.table import Column, Phase
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 _KEEP = tl.constexpr(Mode.KEEP.value)
 _RESTORE = tl.constexpr(Mode.RESTORE.value)
 _ANCHOR = tl.constexpr(Mode.ANCHOR.value)
+_WHOLE = tl.constexpr(Phase.WHOLE.value)
+_SUM = tl.constexpr(Phase.SUM.value)
+_UPDATE = tl.constexpr(Phase.UPDATE.value)
+_WIDTH_UNIT = tl.constexpr(WIDTH_UNIT)
 _COLUMNS = tl.constexpr(len(Column))
 _FIRST_TILE = tl.constexpr(Column.FIRST_TILE.value)
 _DATA = tl.constexpr(Column.DATA.value)
@@ -68,6 +75,8 @@ def _coefficients(
     vectors: tl.tensor,
     present: tl.tensor,
     step: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     width: tl.tensor,
     basis: tl.tensor,
     padded_rank: tl.tensor,
@@ -76,8 +85,8 @@ def _coefficients(
 ) -> tl.tensor:
     total = tl.zeros((vectors.shape[0], BLOCK_K), tl.float32)
     lost = tl.zeros_like(total)
-    for start in range(0, width, BLOCK_D):
-        along = start + tl.arange(0, BLOCK_D)
+    for start in range(begin, end, BLOCK_D):
+        along = tl.multiple_of(start, BLOCK_D) + tl.arange(0, BLOCK_D)
         inside = present[:, None] & (along < width)[None, :]
         g = tl.load(vectors[:, None] + along.to(tl.int64)[None, :] * step, inside, other=0.0)
         m = tl.load(basis + along.to(tl.int64)[:, None] * padded_rank + tl.arange(0, BLOCK_K))
@@ -103,12 +112,14 @@ def _narrow(coefficients: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl
     return _round_to(coefficients * down, DTYPE), up
 
 
-@triton.jit(do_not_specialize=["layers", "tiles"])
+@triton.jit(do_not_specialize=["layers", "tiles", "slice_units"])
 def project_kernel(
     table: tl.tensor,
+    scratch: tl.tensor,
+    parts: tl.tensor,
     layers: tl.int32,
     tiles: tl.int32,
-    scratch: tl.tensor,
+    slice_units: tl.int32,
     DTYPE: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ALIGNED: tl.constexpr,
@@ -116,13 +127,14 @@ def project_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TILED: tl.constexpr,
+    PHASE: tl.constexpr,
 ) -> None:
     PER_16_BYTES: tl.constexpr = 128 // DTYPE.primitive_bitwidth
     directions = tl.arange(0, BLOCK_K)
-    # The programs' scratch tiles are interleaved, so that a program needs no slice size.
+    # Both buffers hold, for each block of k, one BLOCK_M × BLOCK_K block for each program.
+    in_block = tl.arange(0, BLOCK_M)[:, None] * BLOCK_K + directions
+    per_direction = tl.num_programs(0).to(tl.int64) * BLOCK_M
     parked = scratch + tl.program_id(0).to(tl.int64) * (BLOCK_M * BLOCK_K)
-    parked += tl.arange(0, BLOCK_M)[:, None] * BLOCK_K + directions
-    parked_step = tl.num_programs(0).to(tl.int64) * BLOCK_M
 
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         layer = _find_layer(table, layers, tile)
@@ -133,6 +145,7 @@ def project_kernel(
         basis = tl.multiple_of(tl.load(layer + _BASIS).to(tl.pointer_type(DTYPE)), 16)
         rank = tl.load(layer + _RANK).to(tl.int32)
         mode = tl.load(layer + _MODE)
+        anchors = tl.load(layer + _ANCHORS).to(tl.pointer_type(tl.float32))
         padded_rank = tl.cdiv(rank, BLOCK_K) * BLOCK_K if TILED else BLOCK_K
         if ALIGNED:  # the launcher has proved each of these
             data = tl.multiple_of(data, 16)
@@ -142,54 +155,86 @@ def project_kernel(
             else:
                 width = tl.multiple_of(width, PER_16_BYTES)
 
-        index = (tile - tl.load(layer + _FIRST_TILE)) * BLOCK_M + tl.arange(0, BLOCK_M)
+        panel = tile - tl.load(layer + _FIRST_TILE)
+        begin, end = 0, width
+        if PHASE != _WHOLE:
+            slices = tl.cdiv(width, slice_units * _WIDTH_UNIT)
+            own_slice = (panel % slices).to(tl.int32)
+            panel //= slices
+            begin = own_slice * slice_units * _WIDTH_UNIT
+            end = tl.minimum(begin + slice_units * _WIDTH_UNIT, width)
+        index = panel * BLOCK_M + tl.arange(0, BLOCK_M)
         present = index < count
         vectors = data + index if TRANSPOSED else data + index * stride
         step = stride if TRANSPOSED else 1
-        anchors = tl.load(layer + _ANCHORS).to(tl.pointer_type(tl.float32))
 
         coefficients = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
         for first in range(0, padded_rank, BLOCK_K):
-            coefficients = _coefficients(
-                vectors, present, step, width, basis + first, padded_rank, BLOCK_D, BLOCK_K
-            )
-            anchor = anchors + index[:, None] * rank + first + directions
-            real = present[:, None] & (first + directions < rank)
-            tl.store(anchor, coefficients, real & (mode == _ANCHOR))
-            coefficients -= tl.load(anchor, real & (mode == _RESTORE), other=0.0)
-            if TILED:
-                tl.store(parked + first * parked_step, coefficients)
+            block_of_parts = parts + first * per_direction
+            if PHASE == _UPDATE:
+                coefficients = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
+                for other in range(tile - own_slice, tile - own_slice + slices):
+                    coefficients += tl.load(block_of_parts + other * (BLOCK_M * BLOCK_K) + in_block)
+            else:
+                coefficients = _coefficients(
+                    vectors, present, step, begin, end, width, basis + first, padded_rank,
+                    BLOCK_D, BLOCK_K,
+                )  # fmt: skip
+            if PHASE == _SUM:
+                tl.store(block_of_parts + tile * (BLOCK_M * BLOCK_K) + in_block, coefficients)
+            else:
+                anchor = anchors + index[:, None] * rank + first + directions
+                real = present[:, None] & (first + directions < rank)
+                if mode == _RESTORE:
+                    coefficients -= tl.load(anchor, real, other=0.0)
+                elif mode == _ANCHOR and begin == 0:
+                    tl.store(anchor, coefficients, real)
+                if TILED:
+                    tl.store(parked + first * per_direction + in_block, coefficients)
         tl.debug_barrier()  # other threads read these coefficients, and overwrite G
 
-        if mode != _ANCHOR:
+        if PHASE != _SUM and mode != _ANCHOR:
             gain = tl.load(layer + _GAIN).to(tl.float32) * tl.where(mode == _KEEP, 1.0, -1.0)
+            kept = index < count * (mode != _KEEP).to(tl.int64)
             narrow, scale = _narrow(coefficients, DTYPE)
-            blocks = tl.cdiv(width, BLOCK_D)
-            for block in range(blocks):
-                along = (blocks - 1 - block) * BLOCK_D + tl.arange(0, BLOCK_D)
+            last = tl.cdiv(end, BLOCK_D) - 1
+            for block in range(tl.cdiv(end - begin, BLOCK_D)):
+                along = (last - block) * BLOCK_D + tl.arange(0, BLOCK_D)
                 transposed_basis = basis + along.to(tl.int64) * padded_rank + directions[:, None]
                 if TILED:
                     product = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
                     for first in range(0, padded_rank, BLOCK_K):
-                        part, part_scale = _narrow(tl.load(parked + first * parked_step), DTYPE)
+                        part = tl.load(parked + first * per_direction + in_block)
+                        part, part_scale = _narrow(part, DTYPE)
                         product += _dot(part, tl.load(transposed_basis + first)) * part_scale
                 else:
                     product = _dot(narrow, tl.load(transposed_basis)) * scale
                 where = vectors[:, None] + along.to(tl.int64)[None, :] * step
-                inside = present[:, None] & (along < width)[None, :]
-                old = tl.load(where, inside & (mode != _KEEP), other=0.0).to(tl.float32)
-                tl.store(where, _round_to(old + product * gain, DTYPE), inside)
+                inside = (along < width)[None, :]
+                old = tl.load(where, kept[:, None] & inside, other=0.0).to(tl.float32)
+                tl.store(where, _round_to(old + product * gain, DTYPE), present[:, None] & inside)
         tl.debug_barrier()  # the next tile reuses the scratch
 
 
-def constants(config: Config) -> dict[str, object]:
+def constants(config: Config, phase: Phase) -> dict[str, object]:
     """The kernel's compile-time arguments."""
     return {
         "DTYPE": getattr(tl, str(config.dtype).removeprefix("torch.")),
         "TRANSPOSED": config.transposed,
         "ALIGNED": config.aligned,
-        "BLOCK_M": config.block_m,
-        "BLOCK_D": WIDTH_BLOCK,
+        "BLOCK_M": config.tiling.block_m,
+        "BLOCK_D": config.tiling.block_d,
         "BLOCK_K": config.block_k,
         "TILED": config.tiled,
+        "PHASE": phase.value,
+    }
+
+
+def options(config: Config) -> dict[str, object]:
+    """The compiler's options."""
+    return {
+        "num_warps": config.tiling.num_warps,
+        "num_stages": config.tiling.num_stages,
+        "maxnreg": 255,  # or ptxas spills a few values to fit one more block on a processor
+        "enable_fp_fusion": True,  # Triton's default differs by version
     }

@@ -11,9 +11,16 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import Backend, BackendUnavailableError, Job
-from gpm_fast._backends.triton.config import WIDTH_BLOCK, Config, choose_config
-from gpm_fast._backends.triton.table import basis_divisor, build_table
+from gpm_fast._backends.triton.config import (
+    WIDTH_UNIT,
+    Config,
+    choose_config,
+    rank_block,
+    slice_length,
+)
+from gpm_fast._backends.triton.table import Phase, basis_divisor, build_table
 
+_INTERPRETED_PROCESSORS = 2  # few, so that small tests reach every path
 _NEEDS_GPU = "it needs a GPU; with TRITON_INTERPRET=1 set at start, it runs slowly on CPU tensors"
 
 
@@ -47,8 +54,7 @@ class TritonBackend(Backend):
 
     def pack(self, basis: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
         width, rank = basis.shape
-        block_k = choose_config(rank, dtype, transposed, aligned=True).block_k
-        shape = (width + -width % WIDTH_BLOCK, rank + -rank % block_k)
+        shape = (width + -width % WIDTH_UNIT, rank + -rank % rank_block(rank, dtype))
         packed = basis.new_zeros(shape, dtype=dtype)
         packed[:width, :rank] = basis
         return packed.div_(basis_divisor(width, dtype))
@@ -68,7 +74,7 @@ class TritonBackend(Backend):
         config = choose_config(rank, dtype, transposed=False, aligned=True)
         kind = "tiled over k" if config.tiled else "fused"
         where = ", interpreted" if _kernel().INTERPRETED else ""
-        return f"triton ({kind}, {config.block_m} × {config.block_k} tiles{where})"
+        return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{where})"
 
 
 def is_aligned(job: Job) -> bool:
@@ -79,27 +85,43 @@ def is_aligned(job: Job) -> bool:
     return (job.tensor.data_ptr() | stride * size | row * size) % 16 == 0
 
 
+@cache
+def _processors(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _INTERPRETED_PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 def _launch(config: Config, jobs: Sequence[Job]) -> None:
-    device = jobs[0].tensor.device
+    device, block_m = jobs[0].tensor.device, config.tiling.block_m
     # Costly tiles first, so that cheap ones fill the tail.
     jobs = sorted(jobs, key=lambda job: -job.packed.numel())
-    rows, tiles = build_table(jobs, config.block_m)
-    table = torch.tensor(rows, dtype=torch.int64, device="cpu")
-    resident = 2  # in the interpreter: enough to exercise the loop over tiles
-    if device.type == "cuda":
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("the triton backend cannot be captured in a CUDA graph")
-        table = table.pin_memory().to(device, non_blocking=True)
-        resident = 2 * torch.cuda.get_device_properties(device).multi_processor_count
-    programs = min(tiles, resident) if config.tiled else tiles
-    parked = programs * config.block_m * max(job.packed.shape[1] for job in jobs)
-    scratch = torch.empty(parked if config.tiled else 1, dtype=torch.float32, device=device)
-    _kernel().project_kernel[(programs,)](
-        table,
-        len(rows),
-        tiles,
-        scratch,
-        **_kernel().constants(config),
-        num_warps=config.num_warps,
-        num_stages=config.num_stages,
+    tiles = [-(-job.layout.count // block_m) for job in jobs]
+    widths = [job.layout.width for job in jobs]
+    length = slice_length(tiles, widths, _processors(device))
+    if length:
+        tiles = [panels * -(-width // length) for panels, width in zip(tiles, widths, strict=True)]
+    programs = sum(tiles)
+    if config.tiled and not length:  # each program has scratch, so they are few and take turns
+        programs = min(programs, 2 * _processors(device))
+
+    table = _upload(build_table(jobs, tiles), device)
+    floats = programs * block_m * max(job.packed.shape[1] for job in jobs)
+    scratch, parts = (
+        torch.empty(floats if needed else 1, dtype=torch.float32, device=device)
+        for needed in (config.tiled, length)
     )
+    kernel = _kernel()
+    arguments = (table, scratch, parts, len(jobs), sum(tiles), (length or 0) // WIDTH_UNIT)
+    for phase in (Phase.SUM, Phase.UPDATE) if length else (Phase.WHOLE,):
+        settings = kernel.constants(config, phase) | kernel.options(config)
+        kernel.project_kernel[(programs,)](*arguments, **settings)
+
+
+def _upload(values: list[int], device: torch.device) -> Tensor:
+    table = torch.tensor(values, dtype=torch.int64, device="cpu")
+    if device.type == "cpu":
+        return table
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("the triton backend cannot be captured in a CUDA graph")
+    return table.pin_memory().to(device, non_blocking=True)

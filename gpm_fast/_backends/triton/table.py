@@ -21,19 +21,25 @@ class Column(IntEnum):
     ANCHORS = 9
 
 
+class Phase(IntEnum):
+    WHOLE = 0  # a program takes whole vectors
+    SUM = 1  # a program takes a slice of d, and leaves its part of the coefficients in memory
+    UPDATE = 2  # it adds up the parts of all slices, and updates its own
+
+
 def basis_divisor(width: int, dtype: torch.dtype) -> float:
     """What the packed basis is divided by. fp16 has no range to spare, and cannot overflow fp32."""
     return 1.0 if dtype == torch.float16 else headroom(width)
 
 
-def build_table(jobs: Sequence[Job], block_m: int) -> tuple[list[tuple[int, ...]], int]:
-    """The rows, and the number of tiles in all."""
-    rows: list[tuple[int, ...]] = []
-    tiles = 0
-    for tensor, (count, width, stride, _), packed, rank, mode, anchors in jobs:
+def build_table(jobs: Sequence[Job], tiles: Sequence[int]) -> list[int]:
+    """The rows, one after another, for jobs that have these numbers of tiles."""
+    table: list[int] = []
+    first_tile = 0
+    for job, own_tiles in zip(jobs, tiles, strict=True):
+        tensor, (count, width, stride, _), packed, rank, mode, anchors = job
         gain = int(basis_divisor(width, tensor.dtype) ** 2)
-        anchor_address = 0 if anchors is None else anchors.data_ptr()
-        matrix = (tensor.data_ptr(), count, width, stride)
-        rows.append((tiles, *matrix, packed.data_ptr(), rank, gain, mode.value, anchor_address))
-        tiles += -(-count // block_m)
-    return rows, tiles
+        table += first_tile, tensor.data_ptr(), count, width, stride, packed.data_ptr()
+        table += rank, gain, int(mode), 0 if anchors is None else anchors.data_ptr()
+        first_tile += own_tiles
+    return table
