@@ -2,13 +2,17 @@
 
 from gpm_fast import reference
 from gpm_fast._backends.registry import available_backends
+from gpm_fast._bases.builder import BasisBuilder, update_basis
 from gpm_fast._projection.functional import project, project_
 from gpm_fast._projection.projector import Projector
+from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CapacityWarning, CoverageWarning, GPMWarning, PrivacyWarning
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "GPM",
+    "BasisBuilder",
     "CapacityWarning",
     "CoverageWarning",
     "GPMWarning",
@@ -18,4 +22,5 @@ __all__ = [
     "project",
     "project_",
     "reference",
+    "update_basis",
 ]

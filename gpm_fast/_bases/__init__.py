@@ -1,0 +1,1 @@
+"""Samples in, orthonormal columns out: one file for each method, and one rank rule."""

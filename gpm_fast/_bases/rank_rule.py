@@ -1,0 +1,35 @@
+"""How many of the residual's directions a basis takes. Every method ends here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+_NOISE_FLOOR = 1e-12  # of the samples' largest energy; directions below it are rounding
+
+
+class Spectrum(NamedTuple):
+    """Of the samples' residual outside the old basis, in fp64."""
+
+    energies: Tensor  # in descending order
+    directions: Callable[[int], Tensor]  # d × count: the leading ones, of any length
+    total: float  # the energy of the samples themselves
+    largest: Callable[[], float]  # the energy of their strongest direction; may be costly
+
+
+def directions_needed(spectrum: Spectrum, threshold: float) -> int:
+    """The fewest that bring the basis to `threshold` of the energy; at 1, the numerical rank."""
+    energies, count = spectrum.energies, len(spectrum.energies)
+    if threshold < 1:
+        tie = min(1e-6, (1 - threshold) / 100)  # rounding must not decide an exact tie
+        left_out = energies.flip(0).cumsum(0).flip(0)  # with 0, 1, 2, ... directions taken
+        count = int((left_out > (1 - threshold + tie) * spectrum.total).sum())
+    if count and energies[count - 1] <= _NOISE_FLOOR * spectrum.total:
+        count = min(count, int((energies > _NOISE_FLOOR * spectrum.largest()).sum()))
+    return count
+
+
+def captured_share(spectrum: Spectrum, count: int) -> float:
+    if spectrum.total == 0:
+        return 1.0
+    return max(0.0, 1 - spectrum.energies[count:].sum().item() / spectrum.total)

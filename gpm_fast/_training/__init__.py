@@ -1,0 +1,1 @@
+"""Protecting a model: recording, optimiser hooks and the report."""

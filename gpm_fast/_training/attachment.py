@@ -1,0 +1,67 @@
+"""The hooks around an optimiser's step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch.optim import LBFGS, Optimizer
+
+from gpm_fast._training.guard import Guard
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def parameter_ids(optimizer: Optimizer) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+class Attachment:
+    """What `GPM.attach` returns."""
+
+    def __init__(
+        self, guard: Guard, optimizer: Optimizer, on_remove: Callable[["Attachment"], None]
+    ) -> None:
+        self._guard = guard
+        self._on_remove = on_remove
+        self._moving = parameter_ids(optimizer)
+        self._recordings = 0
+        self._hooks = [
+            optimizer.register_step_pre_hook(self._before_step),
+            optimizer.register_step_post_hook(self._after_step),
+        ]
+
+    def remove(self) -> None:
+        """Let the optimiser step freely again. The bases stay."""
+        for hook in self._hooks:
+            hook.remove()
+        self._on_remove(self)
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        guard = self._guard
+        if not guard.memory.recordings:
+            return None
+        if (moving := parameter_ids(optimizer)) != self._moving:
+            guard.engage()
+            self._moving = moving
+        if self._recordings != guard.memory.recordings and isinstance(optimizer, LBFGS):
+            optimizer.state.clear()  # its history would move parameters that have no gradient
+        self._recordings = guard.memory.recordings
+        guard.begin_step(moving)
+        guard.confine_gradients(moving)
+        # A closure makes new gradients inside the step. The optimiser itself is args[0].
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": partial(self._run_closure, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
+        return None
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        loss = closure()
+        self._guard.confine_gradients(self._moving)
+        return loss
+
+    def _after_step(self, *_: object) -> None:
+        if self._guard.memory.recordings:
+            self._guard.end_step(self._moving)

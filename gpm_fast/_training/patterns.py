@@ -1,0 +1,52 @@
+"""Name patterns: a module's or parameter's name, or a glob. Each covers what lies below it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from itertools import accumulate
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def lineage(name: str) -> list[str]:
+    """The name, and those of the modules above it."""
+    return list(accumulate(name.split("."), lambda parent, part: f"{parent}.{part}"))
+
+
+def covers(pattern: str, name: str) -> bool:
+    return any(own == pattern or fnmatchcase(own, pattern) for own in lineage(name))
+
+
+def check_patterns(role: str, patterns: Iterable[object], names: list[str], what: str) -> None:
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{role} has a {type(pattern).__name__}; expected a name or a glob")
+        if not any(covers(pattern, name) for name in names):
+            known = dict.fromkeys(own for name in names for own in lineage(name))
+            near = [name for name in known if name.endswith(f".{pattern}")][:3]
+            near = near or get_close_matches(pattern, known, cutoff=0.3)
+            hint = f"; near names: {', '.join(near)}" if near else ""
+            raise ValueError(f"{role}: {pattern!r} matches no {what}{hint}")
+
+
+def check_setting(
+    role: str, setting: object, names: list[str], check: Callable[[object, str], None]
+) -> None:
+    """A setting is one value for all layers, or a mapping from pattern to value."""
+    if not isinstance(setting, Mapping):
+        return check(setting, role)
+    check_patterns(role, setting, names, "projected layer")
+    for pattern, value in setting.items():
+        check(value, f"{role}[{pattern!r}]")
+
+
+def setting_for(names: Iterable[str], setting: T | Mapping[str, T], default: T) -> T:
+    """Of the patterns that cover a layer, the most literal one decides, and then the last."""
+    if not isinstance(setting, Mapping):
+        return setting
+    matching = [p for p in setting if any(covers(p, name) for name in names)]
+    if not matching:
+        return default
+    value: T = setting[max(reversed(matching), key=lambda p: len(p.replace("*", "")))]
+    return value
