@@ -60,3 +60,7 @@ class Chooser:
         if self._cpu.isa == "plain":
             return Choice(self._torch, "the C++ kernels have no SIMD for this processor")
         return Choice(self._cpu, "the default on a CPU")
+
+    def summary(self) -> str:
+        backend, reason = self.choose("", torch.float32)
+        return f"{backend.describe(16, torch.float32)}; {reason}"

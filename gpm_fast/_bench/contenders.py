@@ -1,0 +1,124 @@
+"""A workload's data, and each way to do its step."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bench.workloads import Workload
+from gpm_fast._projection.projector import Projector
+
+Step = Callable[[], object]
+_LayerStep = Callable[[Tensor, Tensor, Tensor | None], object]
+
+OURS = "gpm_fast"
+PEERS = ("mm+addmm_", "via fp32", "graph", "compile", "dense", "project_")
+
+
+def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    if g.is_contiguous():
+        coefficients = g @ basis
+        g.addmm_(coefficients if anchor is None else coefficients.sub_(anchor), basis.T, alpha=-1)
+    else:  # written for the weight as it is stored, as a user of Conv1D would
+        coefficients = basis.T @ g.T
+        g.T.addmm_(basis, coefficients if anchor is None else coefficients.sub_(anchor.T), alpha=-1)
+
+
+def _via_fp32(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    wide = g.float()
+    mm_addmm(wide, basis, anchor)
+    g.copy_(wide)
+
+
+def _formula(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    g.sub_((g @ basis if anchor is None else g @ basis - anchor) @ basis.T)
+
+
+def _dense(g: Tensor, projector: Tensor, anchor: Tensor | None) -> Tensor:
+    return g - g @ projector if g.is_contiguous() else g.T - projector @ g.T
+
+
+class Arena:
+    """Random data for a workload. On a GPU a step runs over `copies` of it, to outgrow the L2."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload = workload
+        self.device = device
+        self.copies = 1
+        if device.type == "cuda":
+            cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            self.copies = min(32, 1 + 3 * cache_bytes // workload.nbytes)
+        random = partial(
+            torch.randn, generator=torch.Generator(device).manual_seed(0), device=device
+        )
+        self._first_bases = {
+            width: torch.linalg.qr(random(width, workload.rank_at(width))).Q.contiguous()
+            for width in dict.fromkeys(width for _, width in workload.shapes)
+        }
+        # Each layer has a basis of its own, as in a real model.
+        self.bases = [self._first_bases[d].roll(i, 0) for i, (_, d) in enumerate(workload.shapes)]
+        stored = [shape[::-1] if workload.transposed else shape for shape in workload.shapes]
+        self.tensors = [
+            [random(shape, dtype=workload.dtype) for shape in stored] for _ in range(self.copies)
+        ]
+
+    def projector(self, backend: str | None) -> Projector:
+        return Projector(self.bases, dims=0 if self.workload.transposed else 1, backend=backend)
+
+    def ours(self, projector: Projector, restore: bool) -> Step:
+        if restore:
+            anchored = [(weights, projector.anchors(weights)) for weights in self.tensors]
+            return lambda: [projector.restore_(*pair) for pair in anchored]
+        return lambda: [projector.project_(grads) for grads in self.tensors]
+
+    def peer_names(self) -> list[str]:
+        workload, on_gpu = self.workload, self.device.type == "cuda"
+        absent = {
+            "via fp32": on_gpu or workload.dtype == torch.float32,
+            "graph": not on_gpu,
+            "dense": workload.restore,  # the paper has no restore
+            "project_": not workload.restore,
+        }
+        return [name for name in PEERS if not absent.get(name)]
+
+    def peer(self, name: str, projector: Projector) -> Step:
+        dtype = self.workload.dtype
+        if name == "project_":
+            return self.ours(projector, restore=False)
+        if name == "graph":
+            return _replayed(self.peer("mm+addmm_", projector))
+        if name == "via fp32":
+            return self._loop(_via_fp32, self.bases)
+        if name == "dense":  # one projector for each width, which can only flatter it
+            dense = cache(lambda d: (self._first_bases[d] @ self._first_bases[d].T).to(dtype))
+            return self._loop(_dense, [dense(width) for _, width in self.workload.shapes])
+        bases = [basis.to(dtype) for basis in self.bases]
+        if name == "compile":
+            torch.compiler.reset()  # or earlier workloads use up the limit on recompilations
+            return self._loop(torch.compile(_formula, dynamic=False, fullgraph=True), bases)
+        return self._loop(mm_addmm, bases)
+
+    def _loop(self, step: _LayerStep, operands: Sequence[Tensor]) -> Step:
+        layers = []
+        for tensors in self.tensors:
+            for tensor, operand in zip(tensors, operands, strict=True):
+                rows, anchor = tensor.T if self.workload.transposed else tensor, None
+                if self.workload.restore:
+                    anchor = rows.to(operand.dtype) @ operand
+                    anchor = anchor.T.contiguous().T if self.workload.transposed else anchor
+                layers.append((rows, operand, anchor))
+
+        def loop() -> None:
+            for layer in layers:
+                step(*layer)
+
+        return loop
+
+
+def _replayed(step: Step) -> Step:
+    step()  # cuBLAS sets itself up outside the capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return lambda: (graph.replay(), step)  # `step` keeps the captured operands alive

@@ -1,0 +1,86 @@
+"""One row of the benchmark: a workload, its peers and its floor, timed in one run."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from gpm_fast._bench.contenders import OURS, PEERS, Arena, Step
+from gpm_fast._bench.workloads import Workload
+from gpm_fast._timing import race
+
+_LARGEST_SCALED = 1 << 30  # bytes; far past any cache
+
+
+@dataclass
+class Row:
+    workload: str
+    kernels: list[str]
+    seconds: float
+    bytes_moved: int  # one read and one write
+    operations: int
+    floor_seconds: float
+    peer_seconds: dict[str, float]
+    failed_peers: dict[str, str] = field(default_factory=dict)
+
+
+class Ceilings:
+    """The device's speed at an in-place scale and at a large matrix product."""
+
+    def __init__(self, workload: Workload, device: torch.device, copies: int = 1) -> None:
+        self._workload = workload
+        nbytes = min(workload.nbytes * copies, _LARGEST_SCALED)
+        self._scaled = torch.randn(nbytes // 4, device=device)
+        self._side = min(2048 if device.type == "cpu" else 8192, 4 * int(workload.nbytes**0.5))
+        self.steps: dict[str, Step] = {"scale": self._scaled.neg_}
+        # A CPU without half-precision arithmetic is fastest in fp32, even for half-precision data.
+        for dtype in {workload.dtype, torch.float32} if device.type == "cpu" else {workload.dtype}:
+            a, b, out = torch.randn(3, self._side, self._side, device=device).to(dtype)
+            self.steps[f"product {dtype}"] = partial(torch.mm, a, b, out=out)
+
+    def floor(self, times: dict[str, float]) -> float:
+        """The larger of the times that memory and arithmetic alone would take."""
+        memory = times["scale"] * self._workload.nbytes / self._scaled.nbytes
+        product = min(times[name] for name in self.steps if name != "scale")
+        return max(memory, product * self._workload.operations / (2 * self._side**3))
+
+
+def kernels_in(description: str) -> list[str]:
+    """The distinct kernels in a `Projector.describe()`."""
+    return sorted(set(re.findall(r": (\w+ \(.*?\))", description)))
+
+
+def measure(
+    arena: Arena,
+    *,
+    backend: str | None = None,
+    peers: Collection[str] = PEERS,
+    rounds: int = 15,
+) -> Row:
+    workload, device = arena.workload, arena.device
+    projector = arena.projector(backend)
+    steps = {OURS: arena.ours(projector, workload.restore)}
+    failed = {}
+    for name in (name for name in arena.peer_names() if name in peers):
+        try:
+            step = arena.peer(name, projector)
+            step()
+        except RuntimeError as error:  # torch.compile without a compiler; no memory for a peer
+            failed[name] = str(error).strip().splitlines()[0]
+        else:
+            steps[name] = step
+    ceilings = Ceilings(workload, device, arena.copies)
+    times = race(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
+    per_copy = {name: times[name] / arena.copies for name in steps}
+    return Row(
+        workload.name,
+        kernels_in(projector.describe()),
+        per_copy.pop(OURS),
+        2 * workload.nbytes,
+        workload.operations,
+        ceilings.floor(times),
+        per_copy,
+        failed,
+    )

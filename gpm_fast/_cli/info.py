@@ -1,0 +1,28 @@
+"""Show the backends, and why one is missing."""
+
+from argparse import ArgumentParser, Namespace
+
+import torch
+
+from gpm_fast._backends.registry import BACKEND_NAMES, find_backend
+from gpm_fast._bench.results import hardware, versions
+from gpm_fast._projection.choice import Chooser
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: Namespace) -> None:
+    print(", ".join(f"{name} {version}" for name, version in versions().items()))
+    devices = [torch.device("cpu")]
+    if accelerator := torch.accelerator.current_accelerator(check_available=True):
+        count = torch.accelerator.device_count()
+        devices += [torch.device(accelerator.type, index) for index in range(count)]
+    for device in devices:
+        print(f"\n{device}: {hardware(device)}")
+        for name in BACKEND_NAMES:
+            found = find_backend(name, device)
+            state = f"missing: {found}" if isinstance(found, str) else "available"
+            print(f"  {name:<10} {state}")
+        print(f"  {'default':<10} {Chooser(None, device).summary()}")

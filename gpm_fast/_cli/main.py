@@ -1,0 +1,33 @@
+"""`gpm-fast`: parses the command, and turns bad input into one line."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Sequence
+
+from gpm_fast import __version__
+from gpm_fast._backends.interface import BackendUnavailableError
+from gpm_fast._cli import bench, demo, info
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(
+        prog="gpm-fast",
+        description="Gradient Projection Memory on fused kernels.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+    for name, module in {"demo": demo, "info": info, "bench": bench}.items():
+        text = module.__doc__
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (ValueError, OSError, BackendUnavailableError) as error:
+        print(f"gpm-fast: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

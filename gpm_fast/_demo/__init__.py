@@ -1,0 +1,1 @@
+"""The demo: a small transformer learns digits in waves."""
