@@ -21,12 +21,10 @@ from gpm_fast._backends.triton.table import Phase
 
 def facts(config, phase, arch):
     constants = kernel.constants(config, phase)
-    signature = {"table": "*i64", "scratch": "*fp32", "parts": "*fp32"}
+    signature = {"table": "*i64", "addresses": "*i64", "scratch": "*fp32", "parts": "*fp32"}
     signature |= dict.fromkeys(["layers", "tiles", "slice_units"], "i32")
     signature |= dict.fromkeys(constants, "constexpr")
-    aligned = {
-        (index,): [["tt.divisibility", 16]] for index in range(3)
-    }  # as the launch finds them
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(4)}  # as at a launch
     compiled = triton.compile(
         ASTSource(kernel.project_kernel, signature, constants, aligned),
         target=GPUTarget("cuda", arch, 32),
@@ -56,7 +54,7 @@ def facts(config, phase, arch):
 if __name__ == "__main__":
     arch, dtype = int(sys.argv[1]), getattr(torch, sys.argv[2])
     configs = {
-        choose_config(rank, dtype, transposed, aligned)
+        choose_config(rank, dtype, transposed, aligned, arch)
         for rank in range(1, 16_384)
         for transposed in (False, True)
         for aligned in (False, True)

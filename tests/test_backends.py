@@ -16,9 +16,9 @@ def native_calls(monkeypatch):
     native, seen = launcher._native(), []
     run = native.run
 
-    def watched(isa, jobs, threads):
+    def watched(isa, jobs, *rest):
         seen.append((isa, len(jobs)))
-        run(isa, jobs, threads)
+        run(isa, jobs, *rest)
 
     monkeypatch.setattr(native, "run", watched)
     return seen

@@ -12,8 +12,19 @@ using Address = std::uintptr_t;
 
 namespace {
 
-// width, rank, transposed, packed, data, count, stride, dtype, mode, anchors
-using JobRow = std::tuple<Index, Index, bool, Address, Address, Index, Index, int, int, Address>;
+// width, rank, transposed, dtype
+using ShapeRow = std::tuple<Index, Index, bool, int>;
+// shape, packed, count, stride, mode, anchors
+using JobRow = std::tuple<ShapeRow, Address, Index, Index, int, Address>;
+
+gpm::BasisShape shape_of(const ShapeRow& row) {
+  const auto [width, rank, transposed, dtype] = row;
+  return {width, rank, transposed, static_cast<gpm::Dtype>(dtype)};
+}
+
+const gpm::Kernels& serving(const std::string& isa, int dtype) {
+  return gpm::kernels_named(isa).serving(static_cast<gpm::Dtype>(dtype));
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -21,28 +32,23 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Index packed_floats(const std::string& isa, Index width, Index rank, bool transposed) {
-  return gpm::kernels_named(isa).packed_floats({width, rank, transposed});
+Index packed_floats(const std::string& isa, const ShapeRow& shape) {
+  return serving(isa, std::get<3>(shape)).packed_floats(shape_of(shape));
 }
 
-void pack(const std::string& isa, Index width, Index rank, bool transposed, Address basis,
-          Address packed) {
-  gpm::kernels_named(isa).pack({width, rank, transposed}, reinterpret_cast<const float*>(basis),
-                               reinterpret_cast<float*>(packed));
+void pack(const std::string& isa, const ShapeRow& shape, Address basis, Address packed) {
+  serving(isa, std::get<3>(shape))
+      .pack(shape_of(shape), reinterpret_cast<const float*>(basis), reinterpret_cast<float*>(packed));
 }
 
-void run(const std::string& isa, const std::vector<JobRow>& rows, int threads) {
+void run(const std::string& isa, const std::vector<JobRow>& rows, const std::vector<Address>& data,
+         int threads) {
   std::vector<gpm::Job> jobs;
   jobs.reserve(rows.size());
-  for (const auto& [width, rank, transposed, packed, data, count, stride, dtype, mode, anchors] : rows) {
-    jobs.push_back({{width, rank, transposed},
-                    reinterpret_cast<const float*>(packed),
-                    reinterpret_cast<void*>(data),
-                    count,
-                    stride,
-                    static_cast<gpm::Dtype>(dtype),
-                    static_cast<gpm::Mode>(mode),
-                    reinterpret_cast<float*>(anchors)});
+  for (const auto& [shape, packed, count, stride, mode, anchors] : rows) {
+    jobs.push_back({shape_of(shape), reinterpret_cast<const float*>(packed),
+                    reinterpret_cast<void*>(data.at(jobs.size())), count, stride,
+                    static_cast<gpm::Mode>(mode), reinterpret_cast<float*>(anchors)});
   }
   gpm::run(gpm::kernels_named(isa), jobs, threads);
 }
@@ -52,6 +58,7 @@ void run(const std::string& isa, const std::vector<JobRow>& rows, int threads) {
 PYBIND11_MODULE(_native, module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
   module.def("instruction_sets", instruction_sets);
+  module.def("serving", [](const std::string& isa, int dtype) { return serving(isa, dtype).name; });
   module.def("packed_floats", packed_floats);
   module.def("pack", pack, without_gil);
   module.def("run", run, without_gil);

@@ -8,7 +8,7 @@
 class Columns {
  public:
   static Index packed_floats(const BasisShape& s) {
-    return first_floats(s) + round_up(s.width, kTileRows) * s.rank;
+    return first_floats(s) + round_up(s.width, kTileRows) * slots_for(s.rank);
   }
 
   // One copy for each product, in the order in which it is read.
@@ -17,14 +17,14 @@ class Columns {
     const Index depth = block_depth(s);
     for (Index block = 0; block < s.width; block += depth) {
       for (Index strip = 0; strip < s.rank; strip += kTileRows) {
-        for (Index i = block; i < std::min(block + depth, s.width); ++i) {
-          for (Index j = strip; j < strip + kTileRows; ++j) *packed++ = padded_entry(s, basis, i, j) * shrink;
+        for (Index i = block; i < std::min(block + depth, s.width); i += Slots::kDepth) {
+          for (Index j = strip; j < strip + kTileRows; ++j) *packed++ = slot_along_d(s, basis, i, j, shrink);
         }
       }
     }
     for (Index row = 0; row < s.width; row += kTileRows) {
-      for (Index j = 0; j < s.rank; ++j) {
-        for (Index i = row; i < row + kTileRows; ++i) *packed++ = padded_entry(s, basis, i, j);
+      for (Index j = 0; j < s.rank; j += Slots::kDepth) {
+        for (Index i = row; i < row + kTileRows; ++i) *packed++ = slot_along_k(s, basis, i, j);
       }
     }
   }
@@ -50,6 +50,9 @@ class Columns {
       meet_anchors<kTileCols>(job, panel.first + c,
                               coefficients + (c - c % kTileCols) * job.basis.rank + c % kTileCols);
     }
+    for (Index col = 0; col < panel.count; col += kTileCols) {
+      Slots::narrow_rows(coefficients + col * job.basis.rank, job.basis.rank);
+    }
     if (job.mode != Mode::anchor) second_product<T>(panel, next, coefficients);
   }
 
@@ -57,9 +60,11 @@ class Columns {
   // Up to this rank memory limits the speed: blocks are shallow, and fp32 is read where it lies.
   static constexpr Index kLowRank = 24;
 
-  static Index block_depth(const BasisShape& s) { return s.rank <= kLowRank ? 24 : s.rank <= 128 ? 48 : 96; }
+  static Index block_depth(const BasisShape& s) {
+    return Slots::kDepth * (s.rank <= kLowRank ? 24 : s.rank <= 128 ? 48 : 96);
+  }
 
-  static Index first_floats(const BasisShape& s) { return s.width * round_up(s.rank, kTileRows); }
+  static Index first_floats(const BasisShape& s) { return slots_for(s.width) * round_up(s.rank, kTileRows); }
 
   // Prefetches the block of `ahead` that starts at `row`, during one block of `panel`.
   template <class T>
@@ -67,7 +72,7 @@ class Columns {
     const Job& job = *ahead.job;
     const BasisShape& now = panel.job->basis;
     if (row >= job.basis.width) return {};
-    const Index steps = ceil_div(panel.count, kTileCols) * block_depth(now) * now.rank / kTileRows;
+    const Index steps = ceil_div(panel.count, kTileCols) * slots_for(block_depth(now)) * now.rank / kTileRows;
     return Lookahead(static_cast<const T*>(job.data) + row * job.stride + ahead.first,
                      std::min(block_depth(job.basis), job.basis.width - row), ahead.count, job.stride, steps);
   }
@@ -81,15 +86,15 @@ class Columns {
     float* stage = scratch;
     Coefficients sums(scratch + depth * kTileCols, tiles * kTileCols * rank, ceil_div(width, depth));
     for (Index block = 0; block < width; block += depth) {
-      const Index steps = std::min(depth, width - block);
+      const Index rows = std::min(depth, width - block), steps = slots_for(rows);
       const T* g = static_cast<const T*>(job.data) + block * job.stride + panel.first;
-      const float* basis = job.packed + block * round_up(rank, kTileRows);
+      const float* basis = job.packed + slots_for(block) * round_up(rank, kTileRows);
       Lookahead lookahead = look_at<T>(panel, block + depth, panel);
-      Upcoming upcoming(basis, depth * round_up(rank, kTileRows), kTileRows, tiles);
+      Upcoming upcoming(basis, slots_for(depth) * round_up(rank, kTileRows), kTileRows, tiles);
       float* out = sums.for_next_block();
       for (Index col = 0; col < cols; col += kTileCols) {
         const bool in_place = std::is_same_v<T, float> && rank <= kLowRank && cols - col >= kTileCols;
-        if (!in_place) stage_tile(g + col, job.stride, steps, cols - col, stage);
+        if (!in_place) Slots::stage_rows(g + col, job.stride, rows, cols - col, stage);
         const float* b = in_place ? reinterpret_cast<const float*>(g + col) : stage;
         for (Index j = 0; j < rank; j += kTileRows, upcoming.advance(steps)) {
           with_constant<kTileRows>(rank - j, [&](auto tile_rows) {
@@ -104,20 +109,11 @@ class Columns {
   }
 
   template <class T>
-  static void stage_tile(const T* g, Index stride, Index rows, Index cols, float* stage) {
-    if (cols >= kTileCols) {
-      for (Index r = 0; r < rows; ++r) widen(g + r * stride, kTileCols, stage + r * kTileCols);
-    } else {
-      std::fill_n(stage, rows * kTileCols, 0.0f);
-      for (Index r = 0; r < rows; ++r) widen(g + r * stride, cols, stage + r * kTileCols);
-    }
-  }
-
-  template <class T>
   static void second_product(const Panel& panel, const Panel* next, const float* coefficients) {
     const Job& job = *panel.job;
     const Index width = job.basis.width, rank = job.basis.rank, cols = panel.count;
     const Index depth = block_depth(job.basis);
+    const Index steps = slots_for(rank);
     const Update update(job);
     const float* basis = job.packed + first_floats(job.basis);
     T* g = static_cast<T*>(job.data) + panel.first;
@@ -126,12 +122,12 @@ class Columns {
       Lookahead lookahead = block > 0 ? look_at<T>(panel, block - depth, panel)
                             : next    ? look_at<T>(*next, 0, panel)
                                       : Lookahead();
-      Upcoming upcoming(basis, (block - depth) * rank, kTileRows, ceil_div(cols, kTileCols));
+      Upcoming upcoming(basis, (block - depth) * steps, kTileRows, ceil_div(cols, kTileCols));
       for (Index col = 0; col < cols; col += kTileCols) {
-        for (Index row = block; row < end; row += kTileRows, upcoming.advance(rank)) {
+        for (Index row = block; row < end; row += kTileRows, upcoming.advance(steps)) {
           with_constant<kTileRows>(end - row, [&](auto tile_rows) {
-            update_tile<decltype(tile_rows)::value>(Interleaved{basis + row * rank}, coefficients + col * rank,
-                                                    rank, g + row * job.stride + col, job.stride, cols - col,
+            update_tile<decltype(tile_rows)::value>(Interleaved{basis + row * steps}, coefficients + col * rank,
+                                                    steps, g + row * job.stride + col, job.stride, cols - col,
                                                     update, lookahead, upcoming);
           });
         }

@@ -41,6 +41,6 @@ inline float padded_entry(const BasisShape& shape, const float* basis, Index row
   return row < shape.width && col < shape.rank ? basis[row * shape.rank + col] : 0.0f;
 }
 
-extern const Kernels avx512_kernels, avx2_kernels, neon_kernels, plain_kernels;
+extern const Kernels avx512bf16_kernels, avx512_kernels, avx2_kernels, neon_kernels, plain_kernels;
 
 }  // namespace gpm

@@ -16,7 +16,13 @@ std::vector<const Kernels*> detect() {
   unsigned eax, ebx, ecx, edx;  // older compilers' __builtin_cpu_supports does not know F16C
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c) {
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512_kernels);
+    if (__builtin_cpu_supports("avx512f")) {
+      found.push_back(&avx512_kernels);
+      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw")) {
+        // Only AMD's cores issue the bf16 dot product as often as a multiply-add.
+        found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &avx512bf16_kernels);
+      }
+    }
     found.push_back(&avx2_kernels);
   }
 #elif defined(__aarch64__)

@@ -62,6 +62,7 @@ struct Vec {
   }
 };
 
+#include "slots_fp32.h"
 #include "kernels.h"
 
 }  // namespace

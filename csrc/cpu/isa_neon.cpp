@@ -48,6 +48,7 @@ struct Vec {
   }
 };
 
+#include "slots_fp32.h"
 #include "kernels.h"
 
 }  // namespace

@@ -75,6 +75,7 @@ struct Vec {
   }
 };
 
+#include "slots_fp32.h"
 #include "kernels.h"
 
 }  // namespace

@@ -1,5 +1,5 @@
-// The kernels' entry points. Each isa_*.cpp defines `Vec`, `kTileRows` and `kTileVecs`, then
-// includes this inside its own namespace: the loops are written once and built once for each set.
+// The kernels' entry points. Each isa_*.cpp defines `Vec`, `kTileRows`, `kTileVecs` and `Slots`,
+// then includes this inside its own namespace: the loops are written once and built for each set.
 
 // In the order in which they build on each other.
 #include "tile.h"
@@ -26,22 +26,24 @@ Index scratch_floats(const Panel& panel) {
 
 template <class T>
 void run_panel_of(const Panel& panel, const Panel* next, float* scratch) {
-  (panel.job->basis.transposed ? Columns::run<T> : Rows::run<T>)(panel, next, scratch);
+  if constexpr (Slots::kDepth == 1 || std::is_same_v<T, Bf16>) {
+    (panel.job->basis.transposed ? Columns::run<T> : Rows::run<T>)(panel, next, scratch);
+  }
 }
 
 void run_panel(const Panel& panel, const Panel* next, float* scratch) {
   // Only a panel of the same kind is prefetched.
-  const Job& job = *panel.job;
-  if (next && (next->job->dtype != job.dtype || next->job->basis.transposed != job.basis.transposed)) {
+  const BasisShape& now = panel.job->basis;
+  if (next && (next->job->basis.dtype != now.dtype || next->job->basis.transposed != now.transposed)) {
     next = nullptr;
   }
-  switch (job.dtype) {
+  switch (now.dtype) {
     case Dtype::f32: return run_panel_of<float>(panel, next, scratch);
     case Dtype::bf16: return run_panel_of<Bf16>(panel, next, scratch);
     case Dtype::f16: return run_panel_of<F16>(panel, next, scratch);
   }
 }
 
-constexpr Kernels kernels(const char* name) {
-  return {name, packed_floats, pack, panel_size, scratch_floats, run_panel};
+constexpr Kernels kernels(const char* name, const Kernels* other_dtypes = nullptr) {
+  return {name, other_dtypes, packed_floats, pack, panel_size, scratch_floats, run_panel};
 }

@@ -22,6 +22,7 @@ struct BasisShape {
   Index width;      // d
   Index rank;       // k, at least 1
   bool transposed;  // packed for matrices that hold each vector as a column
+  Dtype dtype;      // of those matrices
 };
 
 // `count` vectors of length `basis.width`, in a matrix whose rows lie `stride` elements apart.
@@ -31,7 +32,6 @@ struct Job {
   void* data;
   Index count;
   Index stride;
-  Dtype dtype;
   Mode mode;
   float* anchors;  // count x rank, row-major, divided by headroom(width); for restore and anchor
 };
@@ -46,11 +46,16 @@ struct Panel {
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
+  const Kernels* other_dtypes;  // if set, this build takes only bf16
   Index (*packed_floats)(const BasisShape&);
   void (*pack)(const BasisShape&, const float* row_major_basis, float* packed);
   Index (*panel_size)(const Job&, Index share);  // about `share` vectors at most
   Index (*scratch_floats)(const Panel&);
   void (*run_panel)(const Panel&, const Panel* next, float* scratch);
+
+  const Kernels& serving(Dtype dtype) const {
+    return other_dtypes && dtype != Dtype::bf16 ? *other_dtypes : *this;
+  }
 };
 
 // The builds that this processor can run, fastest first.

@@ -2,13 +2,13 @@
 // panel is prefetched, so G crosses the memory bus once each way. One block of the basis is in L1.
 //
 // First product: a lane holds one of (kLanes / 4 directions) x (4 neighbours along d), and G is
-// broadcast four floats at a time. So k is padded to kLanes / 4, not to a whole vector.
+// broadcast four slots at a time. So k is padded to kLanes / 4, not to a whole vector.
 // Second product: lanes run along d, and the coefficients are broadcast.
 
 class Rows {
  public:
   static Index packed_floats(const BasisShape& s) {
-    return first_floats(s) + round_up(s.width, kTileCols) * s.rank;
+    return first_floats(s) + round_up(s.width, kTileCols) * slots_for(s.rank);
   }
 
   // One copy for each product, in the order in which it is read.
@@ -18,17 +18,17 @@ class Rows {
     for (Index block = 0; block < s.width; block += kBlock) {
       for (Index strip = 0; strip < s.rank; strip += kStrip) {
         const Index strip_end = std::min(strip + kStrip, round_up(s.rank, kPerVec));
-        for (Index quad = block; quad < std::min(block + kBlock, s.width); quad += 4) {
+        for (Index quad = block; quad < std::min(block + kBlock, s.width); quad += kQuad) {
           for (Index j = strip; j < strip_end; ++j) {
-            for (Index i = quad; i < quad + 4; ++i) *out++ = padded_entry(s, basis, i, j) * shrink;
+            for (Index i = 0; i < 4; ++i) *out++ = slot_along_d(s, basis, quad + i * Slots::kDepth, j, shrink);
           }
         }
       }
     }
     out = packed + first_floats(s);
     for (Index col = 0; col < s.width; col += kTileCols) {
-      for (Index j = 0; j < s.rank; ++j) {
-        for (Index i = col; i < col + kTileCols; ++i) *out++ = padded_entry(s, basis, i, j);
+      for (Index j = 0; j < s.rank; j += Slots::kDepth) {
+        for (Index i = col; i < col + kTileCols; ++i) *out++ = slot_along_k(s, basis, i, j);
       }
     }
   }
@@ -52,24 +52,32 @@ class Rows {
     Lookahead lookahead;
     if (next) {
       const Job& ahead = *next->job;
-      const Index tile_steps = ceil_div(width, 4) * ceil_div(rank, kStrip) + ceil_div(width, kTileCols) * rank;
+      const Index tile_steps = ceil_div(width, kQuad) * ceil_div(rank, kStrip) + ceil_div(width, kTileCols) * slots_for(rank);
       lookahead = Lookahead(static_cast<const T*>(ahead.data) + next->first * ahead.stride, next->count,
                             ahead.basis.width, ahead.stride, ceil_div(panel.count, kTileRows) * tile_steps);
     }
     T* g = static_cast<T*>(job.data) + panel.first * job.stride;
     float* coefficients = first_product(job, g, panel.count, scratch, lookahead);
-    for (Index r = 0; r < panel.count; ++r) meet_anchors<1>(job, panel.first + r, coefficients + r * padded_rank);
+    for (Index r = 0; r < panel.count; ++r) {
+      meet_anchors<1>(job, panel.first + r, coefficients + r * padded_rank);
+      Slots::narrow_run(coefficients + r * padded_rank, padded_rank);
+    }
     if (job.mode != Mode::anchor) second_product(job, g, panel.count, coefficients, lookahead);
   }
 
  private:
   static constexpr Index kPerVec = Vec::kLanes / 4;            // directions in a vector
   static constexpr Index kStrip = kTileVecs * kPerVec;         // directions in a tile
-  static constexpr Index kBlock = 256;                         // elements of d in one chain of sums
-  static constexpr Index kStageStride = kBlock + kLineFloats;  // rows fall into different L1 sets
+  static constexpr Index kQuad = 4 * Slots::kDepth;  // elements of d in one step
+  static constexpr Index kBlock = 64 * kQuad;  // and in one chain of sums
+  static constexpr Index kStageStride = slots_for(kBlock) + kLineFloats;  // rows fall into different L1 sets
 
   static Index first_floats(const BasisShape& s) {
-    return round_up(round_up(s.width, 4) * round_up(s.rank, kPerVec), kLineFloats);
+    return round_up(4 * ceil_div(s.width, kQuad) * round_up(s.rank, kPerVec), kLineFloats);
+  }
+
+  static bool on_slots(const void* g, Index stride) {
+    return reinterpret_cast<std::uintptr_t>(g) % sizeof(float) == 0 && stride % Slots::kDepth == 0;
   }
 
   template <class T>
@@ -79,12 +87,12 @@ class Rows {
     Coefficients sums(scratch + rows * kStageStride, rows * padded_rank, ceil_div(width, kBlock));
     const float* basis = job.packed;
     for (Index block = 0; block < width; block += kBlock) {
-      const Index length = std::min(kBlock, width - block), steps = ceil_div(length, 4);
+      const Index length = std::min(kBlock, width - block), steps = ceil_div(length, kQuad);
       RowMajorQuads a{stage, kStageStride};
-      if (std::is_same_v<T, float> && length % 4 == 0) {
-        a = {reinterpret_cast<const float*>(g + block), job.stride};
+      if (sizeof(T) * Slots::kDepth == sizeof(float) && length % kQuad == 0 && on_slots(g, job.stride)) {
+        a = {reinterpret_cast<const float*>(g + block), slots_for(job.stride)};
       } else {
-        for (Index r = 0; r < rows; ++r) widen(g + r * job.stride + block, length, stage + r * kStageStride);
+        for (Index r = 0; r < rows; ++r) Slots::stage_run(g + r * job.stride + block, length, stage + r * kStageStride);
       }
       float* out = sums.for_next_block();
       for (Index strip = 0; strip < rank; strip += kStrip) {
@@ -120,15 +128,16 @@ class Rows {
 
   template <class T>
   static void second_product(const Job& job, T* g, Index rows, const float* coefficients, Lookahead& lookahead) {
-    const Index width = job.basis.width, rank = job.basis.rank, padded_rank = round_up(rank, kStrip);
+    const Index width = job.basis.width, steps = slots_for(job.basis.rank);
+    const Index padded_rank = round_up(job.basis.rank, kStrip);
     const Update update(job);
     const float* basis = job.packed + first_floats(job.basis);
-    for (Index col = 0; col < width; col += kTileCols, basis += rank * kTileCols) {
-      Upcoming upcoming(basis, rank * kTileCols, kTileCols, ceil_div(rows, kTileRows));
-      for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(rank)) {
+    for (Index col = 0; col < width; col += kTileCols, basis += steps * kTileCols) {
+      Upcoming upcoming(basis, steps * kTileCols, kTileCols, ceil_div(rows, kTileRows));
+      for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(steps)) {
         with_constant<kTileRows>(rows - r, [&](auto tile_rows) {
           update_tile<decltype(tile_rows)::value>(RowMajor{coefficients + r * padded_rank, padded_rank}, basis,
-                                                  rank, g + r * job.stride + col, job.stride, width - col,
+                                                  steps, g + r * job.stride + col, job.stride, width - col,
                                                   update, lookahead, upcoming);
         });
       }

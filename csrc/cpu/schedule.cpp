@@ -24,7 +24,7 @@ std::vector<Panel> cut(const Kernels& kernels, const std::vector<Job>& jobs, dou
     const double fair = threads == 1 ? job.count : cost / threads / cost_per_vector(job);
     const Index share = static_cast<Index>(std::clamp<double>(fair, 1, std::max<Index>(job.count, 1)));
     for (Index first = 0, size = 0; first < job.count; first += size) {
-      size = std::min(kernels.panel_size(job, share), job.count - first);
+      size = std::min(kernels.serving(job.basis.dtype).panel_size(job, share), job.count - first);
       panels.push_back({&job, first, size});
     }
     cost -= cost_per_vector(job) * job.count;
@@ -47,7 +47,9 @@ void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
 
   // Whatever can throw happens here, before the first write and outside the parallel region.
   Index floats = 0;
-  for (const Panel& panel : panels) floats = std::max(floats, kernels.scratch_floats(panel));
+  for (const Panel& panel : panels) {
+    floats = std::max(floats, kernels.serving(panel.job->basis.dtype).scratch_floats(panel));
+  }
   std::vector<std::unique_ptr<float, AlignedDelete>> scratch(std::min<std::size_t>(threads, panels.size()));
   for (auto& buffer : scratch) {
     buffer.reset(static_cast<float*>(::operator new(floats * sizeof(float), std::align_val_t{kLineBytes})));
@@ -61,7 +63,8 @@ void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
     const std::size_t team = omp_get_num_threads();
     for (std::size_t now = me; now < panels.size();) {
       const std::size_t next = team + claimed++;
-      kernels.run_panel(panels[now], next < panels.size() ? &panels[next] : nullptr, scratch[me].get());
+      const Kernels& own = kernels.serving(panels[now].job->basis.dtype);
+      own.run_panel(panels[now], next < panels.size() ? &panels[next] : nullptr, scratch[me].get());
       now = next;
     }
   }

@@ -53,7 +53,7 @@ struct Tile {
       GPM_UNROLL for (int v = 0; v < Vecs; ++v) across[v] = Vec::load(b + s * b_stride + v * Vec::kLanes);
       GPM_UNROLL for (int r = 0; r < Rows; ++r) {
         const Vec down = a.load(r);
-        GPM_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = Vec::fma(down, across[v], sums[r][v]);
+        GPM_UNROLL for (int v = 0; v < Vecs; ++v) sums[r][v] = Slots::dot(down, across[v], sums[r][v]);
       }
     }
     lookahead.wait = wait;
@@ -84,14 +84,13 @@ GPM_NOINLINE void add_product(A a, const float* b, Index b_stride, Index steps, 
   tile.store(out);
 }
 
-// Copies `length` elements as fp32, and fills the last vector up with zeros.
-template <class T>
-GPM_INLINE void widen(const T* in, Index length, float* out) {
-  Index i = 0;
-  for (; i + Vec::kLanes <= length; i += Vec::kLanes) Vec::load(in + i).store(out + i);
-  if (i < length) {
-    T edge[Vec::kLanes] = {};
-    std::memcpy(edge, in + i, (length - i) * sizeof(T));
-    Vec::load(edge).store(out + i);
-  }
+// The slot of the packed basis that starts at (row, col), for the first product and for the second.
+inline float slot_along_d(const BasisShape& s, const float* basis, Index row, Index col, float scale) {
+  return Slots::of([&](Index i) { return padded_entry(s, basis, row + i, col) * scale; });
 }
+
+inline float slot_along_k(const BasisShape& s, const float* basis, Index row, Index col) {
+  return Slots::of([&](Index j) { return padded_entry(s, basis, row, col + j); });
+}
+
+constexpr Index slots_for(Index values) { return ceil_div(values, Slots::kDepth); }

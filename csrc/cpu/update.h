@@ -15,7 +15,7 @@ struct Update {
       GPM_UNROLL for (int v = 0; v < kTileVecs; ++v) {
         T* at = g + r * stride + v * Vec::kLanes;
         const Vec old = Overwrite ? Vec::broadcast(0.0f) : Vec::load(at);
-        Vec::fma(product.sums[r][v], Vec::broadcast(gain), old).store(at);
+        Slots::store(Vec::fma(product.sums[r][v], Vec::broadcast(gain), old), at);
       }
     }
   }
@@ -27,30 +27,30 @@ struct Update {
 };
 
 template <int Rows, class T, class A>
-GPM_NOINLINE void update_whole_tile(A a, const float* b, Index rank, T* g, Index stride, Update update,
+GPM_NOINLINE void update_whole_tile(A a, const float* b, Index steps, T* g, Index stride, Update update,
                                     Lookahead& lookahead, Upcoming upcoming) {
   alignas(kLineBytes) float earlier[Rows * kTileCols];
-  const bool several_chains = rank > kChainSteps;
+  const bool several_chains = steps > kChainSteps;
   if (several_chains) std::fill_n(earlier, Rows * kTileCols, 0.0f);
-  for (; rank > kChainSteps; rank -= kChainSteps) {
+  for (; steps > kChainSteps; steps -= kChainSteps) {
     add_product<Rows>(a, b, kTileCols, kChainSteps, earlier, lookahead, upcoming);
     a.advance(kChainSteps);
     b += kChainSteps * kTileCols;
     upcoming.advance(kChainSteps);
   }
   Tile<Rows> tile;
-  tile.multiply(a, b, kTileCols, rank, lookahead, upcoming);
+  tile.multiply(a, b, kTileCols, steps, lookahead, upcoming);
   if (several_chains) tile.add(earlier);
   update.apply(tile, g, stride);
 }
 
 // A tile that the matrix's edge cuts goes through a buffer, so nothing past the edge is touched.
 template <int Rows, class T, class A>
-GPM_INLINE void update_tile(A a, const float* b, Index rank, T* g, Index stride, Index cols,
+GPM_INLINE void update_tile(A a, const float* b, Index steps, T* g, Index stride, Index cols,
                             Update update, Lookahead& lookahead, Upcoming upcoming) {
-  if (cols >= kTileCols) return update_whole_tile<Rows>(a, b, rank, g, stride, update, lookahead, upcoming);
+  if (cols >= kTileCols) return update_whole_tile<Rows>(a, b, steps, g, stride, update, lookahead, upcoming);
   T edge[Rows * kTileCols] = {};
   for (Index r = 0; r < Rows; ++r) std::memcpy(edge + r * kTileCols, g + r * stride, cols * sizeof(T));
-  update_whole_tile<Rows>(a, b, rank, edge, kTileCols, update, lookahead, upcoming);
+  update_whole_tile<Rows>(a, b, steps, edge, kTileCols, update, lookahead, upcoming);
   for (Index r = 0; r < Rows; ++r) std::memcpy(g + r * stride, edge + r * kTileCols, cols * sizeof(T));
 }

@@ -1,7 +1,7 @@
 """What a backend is given, and what it must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -29,22 +29,37 @@ class Layout(NamedTuple):
     stride: int  # elements between the matrix's rows
     transposed: bool
 
+    def view(self, tensor: Tensor) -> Tensor:
+        """The tensor as a count × width matrix."""
+        strides = (1, self.stride) if self.transposed else (self.stride, 1)
+        return tensor.detach().as_strided((self.count, self.width), strides)
 
-class Job(NamedTuple):
-    """One matrix, not empty, that has passed every check."""
+    def is_aligned(self, address: int, dtype: torch.dtype) -> bool:
+        """Whether every row of the matrix starts and ends on a 16-byte boundary."""
+        row = self.count if self.transposed else self.width
+        return (address | self.stride * dtype.itemsize | row * dtype.itemsize) % 16 == 0
 
-    tensor: Tensor
+
+class Problem(NamedTuple):
+    """A class of layers: all that the choice of a kernel depends on. It is never empty."""
+
     layout: Layout
-    packed: Tensor
+    dtype: torch.dtype
+    aligned: bool
     rank: int  # of the packed basis; at least 1
     mode: Mode
+
+
+class Job(NamedTuple):
+    """One matrix's work. Its tensor comes with each launch, having passed every check."""
+
+    problem: Problem
+    packed: Tensor
     anchors: Tensor | None  # count × rank and contiguous, in units of the backend's choosing
 
-    def matrix(self) -> Tensor:
-        """The tensor as a count × width view."""
-        count, width, stride, transposed = self.layout
-        strides = (1, stride) if transposed else (stride, 1)
-        return self.tensor.detach().as_strided((count, width), strides)
+
+Launch = Callable[[Sequence[Tensor]], None]
+"""Takes a tensor for each job. Whoever calls it keeps the jobs alive."""
 
 
 class Backend(ABC):
@@ -55,25 +70,33 @@ class Backend(ABC):
         """The dtype of the sums, and so of the anchors, for tensors of `dtype`."""
         return torch.promote_types(dtype, torch.float32)
 
-    @abstractmethod
-    def pack_key(self, dtype: torch.dtype, transposed: bool) -> Hashable:
-        """Equal wherever `pack` gives the same result."""
+    def refusal(self, problem: Problem) -> str | None:
+        """The limit that a problem of one of `dtypes` passes, if any."""
+        return None
 
     @abstractmethod
-    def pack(self, basis: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
-        """`basis` in the form that the kernel reads, for tensors of this dtype and orientation."""
+    def pack_key(self, problem: Problem) -> Hashable:
+        """Equal wherever `pack` gives the same result for one basis."""
 
     @abstractmethod
-    def run(self, jobs: Sequence[Job]) -> None:
-        """Do jobs that are all on one device."""
+    def pack(self, basis: Tensor, problem: Problem) -> Tensor:
+        """`basis` in the form that the kernel reads."""
 
     @abstractmethod
-    def describe(self, rank: int, dtype: torch.dtype) -> str:
-        """The kernel that a job of this rank and dtype gets."""
+    def prepare(self, jobs: Sequence[Job]) -> Launch:
+        """Do once what steps would repeat, for jobs that are all on one device."""
+
+    @abstractmethod
+    def describe(self, problem: Problem) -> str:
+        """The kernel that the problem gets."""
 
 
 class BackendUnavailableError(RuntimeError):
     """The message says why."""
+
+
+class BackendBrokenError(BackendUnavailableError):
+    """It is installed and suits the device, but does not load."""
 
 
 def headroom(width: int) -> float:

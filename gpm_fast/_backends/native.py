@@ -3,7 +3,7 @@
 from importlib import import_module, resources
 from types import ModuleType
 
-from gpm_fast._backends.interface import BackendUnavailableError
+from gpm_fast._backends.interface import BackendBrokenError, BackendUnavailableError
 
 
 def load_native(package: str, needs: str) -> ModuleType:
@@ -16,4 +16,4 @@ def load_native(package: str, needs: str) -> ModuleType:
             f"its kernels were not built ({cause}); install {needs}, then reinstall gpm-fast"
         ) from error
     except ImportError as error:
-        raise BackendUnavailableError(f"its kernels do not load ({error})") from error
+        raise BackendBrokenError(f"its kernels do not load ({error})") from error

@@ -1,12 +1,13 @@
 """The `reference` backend: `gpm_fast.reference` in fp64. For checking, not for speed."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._backends.interface import KERNEL_DTYPES, Backend, Job, Mode
+from gpm_fast._backends.interface import KERNEL_DTYPES, Backend, Job, Launch, Mode, Problem
 
 
 class ReferenceBackend(Backend):
@@ -16,23 +17,27 @@ class ReferenceBackend(Backend):
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float64
 
-    def pack_key(self, dtype: torch.dtype, transposed: bool) -> Hashable:
+    def pack_key(self, problem: Problem) -> Hashable:
         return None
 
-    def pack(self, basis: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
+    def pack(self, basis: Tensor, problem: Problem) -> Tensor:
         return basis.double()
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            matrix = job.matrix()
-            wide = matrix.double()
-            if job.anchors is None:
-                removed = reference.project(wide, job.packed)
-                matrix.copy_(wide - removed if job.mode is Mode.KEEP else removed)
-            elif job.mode is Mode.ANCHOR:
-                job.anchors.copy_(reference.anchor(wide, job.packed))
-            else:
-                matrix.copy_(reference.restore(wide, job.packed, job.anchors))
+    def prepare(self, jobs: Sequence[Job]) -> Launch:
+        return partial(_run, jobs)
 
-    def describe(self, rank: int, dtype: torch.dtype) -> str:
+    def describe(self, problem: Problem) -> str:
         return "reference (fp64)"
+
+
+def _run(jobs: Sequence[Job], tensors: Sequence[Tensor]) -> None:
+    for (problem, basis, anchors), tensor in zip(jobs, tensors, strict=True):
+        matrix = problem.layout.view(tensor)
+        wide = matrix.double()
+        if anchors is None:
+            removed = reference.project(wide, basis)
+            matrix.copy_(wide - removed if problem.mode is Mode.KEEP else removed)
+        elif problem.mode is Mode.ANCHOR:
+            anchors.copy_(reference.anchor(wide, basis))
+        else:
+            matrix.copy_(reference.restore(wide, basis, anchors))

@@ -19,7 +19,7 @@ _FACTORIES: dict[str, Callable[[torch.device], Backend]] = {
     "cpu": CpuBackend,
     "cuda": _cuda,
     "triton": TritonBackend,
-    "torch": lambda device: TorchBackend(),
+    "torch": TorchBackend,
     "reference": lambda device: ReferenceBackend(),
 }
 BACKEND_NAMES = tuple(_FACTORIES)

@@ -69,8 +69,8 @@ class Arena:
     def ours(self, projector: Projector, restore: bool) -> Step:
         if restore:
             anchored = [(weights, projector.anchors(weights)) for weights in self.tensors]
-            return lambda: [projector.restore_(*pair) for pair in anchored]
-        return lambda: [projector.project_(grads) for grads in self.tensors]
+            return for_each(projector.restore_, anchored)
+        return for_each(projector.project_, [(grads,) for grads in self.tensors])
 
     def peer_names(self) -> list[str]:
         workload, on_gpu = self.workload, self.device.type == "cuda"
@@ -108,12 +108,15 @@ class Arena:
                     anchor = rows.to(operand.dtype) @ operand
                     anchor = anchor.T.contiguous().T if self.workload.transposed else anchor
                 layers.append((rows, operand, anchor))
+        return for_each(step, layers)
 
-        def loop() -> None:
-            for layer in layers:
-                step(*layer)
 
-        return loop
+def for_each(function: Callable[..., object], calls: Sequence[tuple[object, ...]]) -> Step:
+    def loop() -> None:
+        for arguments in calls:
+            function(*arguments)
+
+    return loop
 
 
 def _replayed(step: Step) -> Step:
@@ -121,4 +124,4 @@ def _replayed(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
-    return lambda: (graph.replay(), step)  # `step` keeps the captured operands alive
+    return lambda keeps_the_operands_alive=step: graph.replay()  # type: ignore[misc]

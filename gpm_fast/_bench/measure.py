@@ -39,6 +39,10 @@ class Ceilings:
         for dtype in {workload.dtype, torch.float32} if device.type == "cpu" else {workload.dtype}:
             a, b, out = torch.randn(3, self._side, self._side, device=device).to(dtype)
             self.steps[f"product {dtype}"] = partial(torch.mm, a, b, out=out)
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+            # The BLAS behind mm runs far below the peak on some processors.
+            a, b = (torch.randn(self._side, self._side).to_mkldnn() for _ in range(2))
+            self.steps["product oneDNN"] = partial(torch.nn.functional.linear, a, b)
 
     def floor(self, times: dict[str, float]) -> float:
         """The larger of the times that memory and arithmetic alone would take."""

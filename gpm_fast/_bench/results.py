@@ -29,7 +29,7 @@ def hardware(device: torch.device) -> str:
 def versions() -> dict[str, str]:
     found = {"gpm_fast": __version__, "python": platform.python_version()}
     found["torch"] = str(torch.__version__)
-    return found | {"triton": dist.version for dist in metadata.distributions(name="triton")}
+    return found | {dist.name: dist.version for dist in metadata.distributions(name="triton")}
 
 
 def as_data(rows: Sequence[Row], device: torch.device) -> dict[str, object]:

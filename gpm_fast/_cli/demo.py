@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from gpm_fast import GPM, GPMWarning, Projector
-from gpm_fast._bench.contenders import mm_addmm
+from gpm_fast._bench.contenders import for_each, mm_addmm
 from gpm_fast._bench.measure import kernels_in
 from gpm_fast._cli import arguments as shared
 from gpm_fast._demo.digits import load_waves
@@ -71,11 +71,11 @@ def _show_accuracies(after_each_wave: Iterable[list[float]]) -> float:
 def _show_speed(model: nn.Module, gpm: GPM, backend: str | None) -> None:
     bases = gpm.bases
     grads = [torch.randn_like(model.get_parameter(f"{name}.weight")) for name in bases]
-    layers = list(zip(grads, bases.values(), strict=True))
+    layers = [(g, basis, None) for g, basis in zip(grads, bases.values(), strict=True)]
     projector = Projector(bases.values(), backend=backend)
     steps = {
         "ours": lambda: projector.project_(grads),
-        "torch": lambda: [mm_addmm(g, basis, None) for g, basis in layers],
+        "torch": for_each(mm_addmm, layers),
     }
     ours, theirs = race(steps, _CPU, rounds=200, budget=2).values()
     print(f"\nBackend: {', '.join(kernels_in(gpm.describe()))}")

@@ -6,9 +6,11 @@ from typing import NamedTuple
 import torch
 
 from gpm_fast._backends.cpu.launcher import CpuBackend
-from gpm_fast._backends.interface import Backend, BackendUnavailableError
+from gpm_fast._backends.interface import Backend, BackendUnavailableError, Mode, Problem
 from gpm_fast._backends.registry import check_backend_name, find_backend
 from gpm_fast._backends.torch_ops import TorchBackend
+from gpm_fast._projection.layout import packed_rows
+from gpm_fast._projection.subspace import Subspace
 
 
 class Choice(NamedTuple):
@@ -32,7 +34,7 @@ class Chooser:
 
     def __init__(self, name: str | None, device: torch.device) -> None:
         self._named: Choice | None = None
-        self._torch = TorchBackend()
+        self._torch = TorchBackend(device)
         self._device = device
         if request := requested_backend(name):
             name, source = request
@@ -43,15 +45,22 @@ class Chooser:
         else:
             self._cpu = find_backend("cpu", device)
 
-    def choose(self, label: str, dtype: torch.dtype) -> Choice:
+    def check_dtype(self, label: str, dtype: torch.dtype) -> None:
+        if self._named and dtype not in self._named.backend.dtypes:
+            raise TypeError(
+                f"{label}: backend {self._named.backend.name!r} has no kernel for dtype "
+                f"{dtype}; backend 'torch' has"
+            )
+
+    def choose(self, label: str, problem: Problem, subspace: Subspace) -> Choice:
+        if self._named and (limit := self._named.backend.refusal(problem)):
+            raise ValueError(f"{label}: backend {self._named.backend.name!r} {limit}")
+        return self.forecast(problem)
+
+    def forecast(self, problem: Problem) -> Choice:
         if self._named:
-            if dtype not in self._named.backend.dtypes:
-                raise TypeError(
-                    f"{label}: backend {self._named.backend.name!r} has no kernel for dtype "
-                    f"{dtype}; backend 'torch' has"
-                )
             return self._named
-        if dtype == torch.float64:
+        if problem.dtype == torch.float64:
             return Choice(self._torch, "the fused kernels have no fp64")
         if self._device.type != "cpu":
             return Choice(self._torch, "no fused kernel has been proven on this device")
@@ -62,5 +71,6 @@ class Chooser:
         return Choice(self._cpu, "the default on a CPU")
 
     def summary(self) -> str:
-        backend, reason = self.choose("", torch.float32)
-        return f"{backend.describe(16, torch.float32)}; {reason}"
+        typical = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE)
+        backend, reason = self.forecast(typical)
+        return f"{backend.describe(typical)}; {reason}"

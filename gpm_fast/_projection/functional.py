@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gpm_fast._projection import checks
-from gpm_fast._projection.batch import Batch
 from gpm_fast._projection.choice import Chooser
 from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.schedule import Schedule
 from gpm_fast._projection.subspace import Subspace
 
 
@@ -36,10 +36,10 @@ def project_(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = N
 
 def _in_place(label: str, g: Tensor, basis: Tensor, dim: int, backend: str | None) -> Tensor:
     subspace = Subspace(label, basis, trusted=True)
-    batch = Batch()
-    batch.project(Layer(label, subspace, dim, Chooser(backend, g.device)), g)
-    batch.keep_clear_of("its basis", basis)
-    batch.run()
+    schedule = Schedule()
+    schedule.project(0, Layer(label, subspace, dim, Chooser(backend, g.device)), g)
+    schedule.keep_clear_of(1, "its basis", basis)
+    schedule.run([g, basis])
     return g
 
 

@@ -5,22 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import Layout
+from gpm_fast._backends.interface import Mode, Problem
 from gpm_fast._projection import checks
 from gpm_fast._projection.choice import Choice, Chooser
-from gpm_fast._projection.layout import matrix_layout
+from gpm_fast._projection.layout import matrix_layout, packed_rows
 from gpm_fast._projection.overlap import check_no_self_overlap
 from gpm_fast._projection.subspace import Subspace
 
 
-class Plan(NamedTuple):
-    """What follows from a tensor's shape, strides, dtype and device. Steps repeat these."""
-
-    signature: tuple[object, ...]
-    dtype: torch.dtype
-    span: int  # bytes; 0 for an empty tensor
-    layout: Layout | None
+class Route(NamedTuple):
+    problem: Problem
     choice: Choice
+    through_copies: bool  # no kernel can walk the tensor where it lies
 
 
 class Layer:
@@ -29,37 +25,51 @@ class Layer:
         self.label = label
         self.subspace = subspace
         self.dim = dim
+        self.last_route: Route | None = None
         self._chooser = chooser
-        self._plan: Plan | None = None
 
-    def check(self, tensor: Tensor) -> Plan:
+    def check(self, tensor: Tensor) -> int:
+        """Returns the bytes that the tensor spans: 0 for an empty one."""
         checks.check_dense(self.label, tensor)
-        signature = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-        plan = self._plan
-        if plan is None or plan.signature != signature:
-            checks.check_fit(self.label, tensor, self.dim, self.subspace.basis)
-            check_no_self_overlap(self.label, tensor)
-            span = checks.extent(tensor)
-            layout = matrix_layout(tensor, self.dim) if span else None
-            choice = self._chooser.choose(self.label, tensor.dtype)
-            plan = self._plan = Plan(signature, tensor.dtype, span, layout, choice)
-        checks.check_storage(self.label, tensor, plan.span)
-        return plan
+        checks.check_fit(self.label, tensor, self.dim, self.subspace.basis)
+        check_no_self_overlap(self.label, tensor)
+        self._chooser.check_dtype(self.label, tensor.dtype)
+        nbytes = checks.extent(tensor)
+        checks.check_storage(self.label, tensor, nbytes)
+        return nbytes
+
+    def route(self, tensor: Tensor, mode: Mode, choice: Choice | None = None) -> Route:
+        """For a checked tensor that is not empty, and 0 < k < d."""
+        width, dtype, address = self.subspace.width, tensor.dtype, tensor.data_ptr()
+        layout = matrix_layout(tensor, self.dim)
+        through_copies = False
+        if layout is None or tensor.is_neg() or address % dtype.itemsize:
+            layout, address, through_copies = packed_rows(tensor.numel() // width, width), 0, True
+        problem = Problem(layout, dtype, layout.is_aligned(address, dtype), self._rank(mode), mode)
+        choice = choice or self._chooser.choose(self.label, problem, self.subspace)
+        return Route(problem, choice, through_copies)
 
     def describe(self) -> str:
-        width, rank, plan = self.subspace.width, self.subspace.rank, self._plan
+        width, rank = self.subspace.width, self.subspace.rank
         head = f"{self.label}: d={width} k={rank} dim={self.dim}"
         if rank == 0:
             return f"{head}: no kernel, nothing is protected"
         if rank == width:
             return f"{head}: no kernel, every direction is protected"
-        dtype = plan.dtype if plan else torch.float32
-        backend, reason = plan.choice if plan else self._chooser.choose(self.label, dtype)
-        complement = self.subspace.prefers_complement
-        parts = [backend.describe(width - rank if complement else rank, dtype)]
-        if complement:
+        problem, (backend, reason), through_copies = self.last_route or self._assumed_route()
+        parts = [backend.describe(problem)]
+        if self.subspace.prefers_complement:
             parts.append(f"projects in the complement of rank {width - rank}")
-        if plan and plan.span and plan.layout is None:
+        if through_copies:
             parts.append("through small copies, as the strides form no matrix")
-        seen = str(dtype).removeprefix("torch.") + ("" if plan else " assumed")
+        seen = str(problem.dtype).removeprefix("torch.") + ("" if self.last_route else " assumed")
         return f"{head} {seen}: {', '.join(parts)}; {reason}"
+
+    def _rank(self, mode: Mode) -> int:
+        return self.subspace.width - self.subspace.rank if mode is Mode.KEEP else self.subspace.rank
+
+    def _assumed_route(self) -> Route:
+        width = self.subspace.width
+        mode = Mode.KEEP if self.subspace.prefers_complement else Mode.REMOVE
+        problem = Problem(packed_rows(width, width), torch.float32, True, self._rank(mode), mode)
+        return Route(problem, self._chooser.forecast(problem), through_copies=False)

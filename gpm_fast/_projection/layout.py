@@ -10,6 +10,10 @@ from gpm_fast._backends.interface import Layout
 _PIECE_ELEMENTS = 1 << 18
 
 
+def packed_rows(count: int, width: int) -> Layout:
+    return Layout(count, width, width, transposed=False)
+
+
 def matrix_layout(tensor: Tensor, dim: int) -> Layout | None:
     """How a kernel can walk the tensor where it lies, or None if it must go through copies."""
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))

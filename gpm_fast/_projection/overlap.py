@@ -1,17 +1,26 @@
 """Finds memory that a call would write twice. Interleaved views that share no element are fine."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 _MAX_WORK = 100_000  # the exact question is NP-hard; real strides take a few steps
 
 
-class Region(NamedTuple):
+class Span(NamedTuple):
+    position: int  # of its tensor in the call
+    nbytes: int
+    label: str
+
+
+class _Region(NamedTuple):
     start: int
     end: int
     label: str
@@ -40,10 +49,22 @@ def check_no_self_overlap(label: str, tensor: Tensor) -> None:
             )
 
 
-def check_disjoint(regions: list[Region]) -> None:
-    """`regions` are on one device."""
+def check_disjoint(spans: Sequence[Span], tensors: Sequence[Any]) -> None:
+    ranges = sorted([(tensors[index].data_ptr(), nbytes) for index, nbytes, _ in spans])
+    if all(start + nbytes <= later for (start, nbytes), (later, _) in pairwise(ranges)):
+        return
+    by_device: defaultdict[torch.device, list[_Region]] = defaultdict(list)
+    for index, nbytes, label in spans:
+        tensor = tensors[index]
+        start = tensor.data_ptr()
+        by_device[tensor.device].append(_Region(start, start + nbytes, label, tensor))
+    for regions in by_device.values():
+        _check_regions(regions)
+
+
+def _check_regions(regions: list[_Region]) -> None:
     regions.sort(key=lambda region: region.start)
-    cluster: list[Region] = []
+    cluster: list[_Region] = []
     end = 0
     for region in regions:
         if region.start >= end:
@@ -54,7 +75,7 @@ def check_disjoint(regions: list[Region]) -> None:
     _check_cluster(cluster)
 
 
-def _check_cluster(cluster: Sequence[Region]) -> None:
+def _check_cluster(cluster: Sequence[_Region]) -> None:
     if len(cluster) < 2:
         return
     origin = cluster[0].start

@@ -1,16 +1,18 @@
 """`Projector`: all the layers of a model in one call."""
 
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from gpm_fast._projection.batch import Anchor, Batch
 from gpm_fast._projection.checks import check_basis_shape
 from gpm_fast._projection.choice import Chooser, requested_backend
 from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.recent import RecentSchedules
+from gpm_fast._projection.schedule import Anchor, Schedule
 from gpm_fast._projection.subspace import Subspace
 
 T = TypeVar("T")
@@ -22,6 +24,7 @@ class Anchors:
 
     _owner: "Projector"
     _entries: tuple[Anchor | None, ...]
+    _schedules: RecentSchedules = field(default_factory=RecentSchedules)
 
     def _updated(self, newer: "Anchors") -> "Anchors":
         pairs = zip(self._entries, newer._entries, strict=True)
@@ -56,6 +59,7 @@ class Projector:
         subspaces: dict[Hashable, Subspace] = {}
         choosers: dict[torch.device, Chooser] = {}
         self._layers: list[Layer] = []
+        self._schedules = RecentSchedules()
         for label, basis, dim in zip(labels, bases, dims, strict=True):
             check_basis_shape(label, basis)
             if basis.device not in choosers:
@@ -67,20 +71,18 @@ class Projector:
 
     def project_(self, tensors: Iterable[Tensor | None]) -> None:
         """Replace each vector g by g − M(Mᵀg), in place. A None is skipped."""
-        batch = Batch()
-        for layer, tensor in self._with_layers("tensors", tensors):
-            if tensor is not None:
-                batch.project(layer, tensor)
-        batch.run()
+        given = _as_list("tensors", tensors, len(self._layers))
+        self._schedules.run(given, self._schedule_projection)
 
     def anchors(self, weights: Iterable[Tensor | None]) -> Anchors:
         """Remember W M for each weight, for `restore_`. A None is skipped."""
-        batch = Batch()
+        given = _as_list("weights", weights, len(self._layers))
+        schedule = Schedule()
         entries = tuple(
-            None if weight is None else batch.anchor(layer, weight)
-            for layer, weight in self._with_layers("weights", weights)
+            None if weight is None else schedule.anchor(index, self._layers[index], weight)
+            for index, weight in enumerate(given)
         )
-        batch.run()
+        schedule.run(given)
         return Anchors(self, entries)
 
     def restore_(self, weights: Iterable[Tensor | None], anchors: Anchors) -> None:
@@ -92,24 +94,30 @@ class Projector:
             raise TypeError(f"anchors is a {type(anchors).__name__}; expected what anchors() gave")
         if anchors._owner is not self:
             raise ValueError("these anchors were taken by another Projector")
-        batch = Batch()
-        layers = self._with_layers("weights", weights)
-        for (layer, weight), anchor in zip(layers, anchors._entries, strict=True):
-            if weight is None:
-                continue
-            if anchor is None:
-                raise ValueError(f"{layer.label}: no anchor was taken, as its weight was None")
-            batch.restore(layer, weight, anchor)
-        batch.run()
+        given = _as_list("weights", weights, len(self._layers))
+        anchors._schedules.run(given, partial(self._schedule_restore, anchors))
 
     def describe(self) -> str:
         """A line for each layer: the kernel that serves tensors like its last one, and why."""
         return "\n".join(layer.describe() for layer in self._layers)
 
-    def _with_layers(
-        self, role: str, tensors: Iterable[Tensor | None]
-    ) -> Iterable[tuple[Layer, Tensor | None]]:
-        return zip(self._layers, _as_list(role, tensors, len(self._layers)), strict=True)
+    def _schedule_projection(self, tensors: Sequence[Tensor | None]) -> Schedule:
+        schedule = Schedule()
+        for index, tensor in enumerate(tensors):
+            if tensor is not None:
+                schedule.project(index, self._layers[index], tensor)
+        return schedule
+
+    def _schedule_restore(self, anchors: Anchors, weights: Sequence[Tensor | None]) -> Schedule:
+        schedule = Schedule()
+        for index, weight in enumerate(weights):
+            layer, anchor = self._layers[index], anchors._entries[index]
+            if weight is None:
+                continue
+            if anchor is None:
+                raise ValueError(f"{layer.label}: no anchor was taken, as its weight was None")
+            schedule.restore(index, layer, weight, anchor)
+        return schedule
 
 
 def _as_list(role: str, items: Iterable[T], length: int | None = None) -> list[T]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import Backend
+from gpm_fast._backends.interface import Backend, Mode, Problem
 from gpm_fast._projection.checks import check_basis_shape
 
 
@@ -78,14 +78,13 @@ class Subspace:
         """A trusted basis serves one call, which would not repay the factorisation."""
         return not self._trusted and 2 * self.rank > self.width
 
-    def packed(
-        self, backend: Backend, dtype: torch.dtype, *, transposed: bool, complement: bool
-    ) -> Tensor:
-        key = (backend.name, complement, backend.pack_key(dtype, transposed))
+    def packed(self, backend: Backend, problem: Problem) -> Tensor:
+        complement = problem.mode is Mode.KEEP
+        key = (backend.name, complement, backend.pack_key(problem))
         if key not in self._packed:
             columns = self.basis
             if not self._trusted:
                 exact = _complement(columns) if complement else orthonormalize(columns)
-                columns = exact.to(backend.sum_dtype(dtype)).to(self.basis.device)
-            self._packed[key] = backend.pack(columns, dtype, transposed)
+                columns = exact.to(backend.sum_dtype(problem.dtype)).to(self.basis.device)
+            self._packed[key] = backend.pack(columns, problem)
         return self._packed[key]

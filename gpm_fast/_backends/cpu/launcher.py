@@ -8,7 +8,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import KERNEL_DTYPES, Backend, BackendUnavailableError, Job
+from gpm_fast._backends.interface import (
+    KERNEL_DTYPES,
+    Backend,
+    BackendUnavailableError,
+    Job,
+    Launch,
+    Problem,
+)
 from gpm_fast._backends.native import load_native
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
@@ -33,34 +40,39 @@ class CpuBackend(Backend):
                 + ", ".join(self.instruction_sets)
             )
 
-    def pack_key(self, dtype: torch.dtype, transposed: bool) -> Hashable:
-        return transposed
+    def pack_key(self, problem: Problem) -> Hashable:
+        return problem.layout.transposed, problem.dtype == torch.bfloat16
 
-    def pack(self, basis: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
-        width, rank = basis.shape
+    def pack(self, basis: Tensor, problem: Problem) -> Tensor:
         # Always a copy, which is aligned and has no lazy negation.
-        source = basis.new_empty((width, rank), dtype=torch.float32).copy_(basis)
-        packed = source.new_empty(_native().packed_floats(self.isa, width, rank, transposed))
-        _native().pack(self.isa, width, rank, transposed, source.data_ptr(), packed.data_ptr())
+        source = basis.new_empty(basis.shape, dtype=torch.float32).copy_(basis)
+        packed = source.new_empty(_native().packed_floats(self.isa, _basis_shape(problem)))
+        _native().pack(self.isa, _basis_shape(problem), source.data_ptr(), packed.data_ptr())
         return packed
 
-    def run(self, jobs: Sequence[Job]) -> None:
+    def prepare(self, jobs: Sequence[Job]) -> Launch:
         table = [
             (
-                width,
-                rank,
-                transposed,
+                _basis_shape(problem),
                 packed.data_ptr(),
-                tensor.data_ptr(),
-                count,
-                stride,
-                _DTYPE_CODES[tensor.dtype],
-                mode,
+                problem.layout.count,
+                problem.layout.stride,
+                int(problem.mode),
                 0 if anchors is None else anchors.data_ptr(),
             )
-            for tensor, (count, width, stride, transposed), packed, rank, mode, anchors in jobs
+            for problem, packed, anchors in jobs
         ]
-        _native().run(self.isa, table, torch.get_num_threads())
 
-    def describe(self, rank: int, dtype: torch.dtype) -> str:
-        return f"cpu (fused C++, {self.isa})"
+        def launch(tensors: Sequence[Tensor]) -> None:
+            addresses = [tensor.data_ptr() for tensor in tensors]
+            _native().run(self.isa, table, addresses, torch.get_num_threads())
+
+        return launch
+
+    def describe(self, problem: Problem) -> str:
+        return f"cpu (fused C++, {_native().serving(self.isa, _DTYPE_CODES[problem.dtype])})"
+
+
+def _basis_shape(problem: Problem) -> tuple[int, int, bool, int]:
+    layout = problem.layout
+    return layout.width, problem.rank, layout.transposed, _DTYPE_CODES[problem.dtype]

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from gpm_fast._backends.tuned import tuned_setting
+
 WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
 _SHORTEST_SLICE = 4 * WIDTH_UNIT  # less work than this would not repay a second launch
 
@@ -28,6 +30,11 @@ class Config(NamedTuple):
     tiled: bool  # the rank passes block_k, so coefficients go through scratch memory
     tiling: Tiling
 
+    @property
+    def tuning_key(self) -> str:
+        """All but the tiling."""
+        return " ".join(f"{name}={getattr(self, name)}" for name in self._fields[:-1])
+
 
 def rank_block(rank: int, dtype: torch.dtype) -> int:
     """The directions in one tile. Past the widest, the coefficients would spill from registers."""
@@ -35,10 +42,14 @@ def rank_block(rank: int, dtype: torch.dtype) -> int:
     return widest // 2 if rank > widest else max(16, 1 << (rank - 1).bit_length())
 
 
-def choose_config(rank: int, dtype: torch.dtype, transposed: bool, aligned: bool) -> Config:
+def choose_config(
+    rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, arch: int = 0
+) -> Config:
     block_k = rank_block(rank, dtype)
     tiling = Tiling(32, 32, 4, 3) if dtype == torch.float32 else Tiling(32, 64, 4, 3)
-    return Config(dtype, transposed, aligned, block_k, rank > block_k, tiling)
+    config = Config(dtype, transposed, aligned, block_k, rank > block_k, tiling)
+    measured = tuned_setting("triton", arch, config.tuning_key)
+    return config._replace(tiling=Tiling(*measured)) if measured else config
 
 
 def slice_length(tiles: Sequence[int], widths: Sequence[int], processors: int) -> int | None:

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from gpm_fast._backends.interface import Mode
 from gpm_fast._backends.triton.config import WIDTH_UNIT, Config
-from gpm_fast._backends.triton.table import Column, Phase
+from gpm_fast._backends.triton.table import WORD_MARK, Column, Phase
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -25,9 +25,10 @@ _WHOLE = tl.constexpr(Phase.WHOLE.value)
 _SUM = tl.constexpr(Phase.SUM.value)
 _UPDATE = tl.constexpr(Phase.UPDATE.value)
 _WIDTH_UNIT = tl.constexpr(WIDTH_UNIT)
+_WORD_MARK = tl.constexpr(WORD_MARK)
 _COLUMNS = tl.constexpr(len(Column))
 _FIRST_TILE = tl.constexpr(Column.FIRST_TILE.value)
-_DATA = tl.constexpr(Column.DATA.value)
+_POSITION = tl.constexpr(Column.POSITION.value)
 _COUNT = tl.constexpr(Column.COUNT.value)
 _WIDTH = tl.constexpr(Column.WIDTH.value)
 _STRIDE = tl.constexpr(Column.STRIDE.value)
@@ -115,6 +116,7 @@ def _narrow(coefficients: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl
 @triton.jit(do_not_specialize=["layers", "tiles", "slice_units"])
 def project_kernel(
     table: tl.tensor,
+    addresses: tl.tensor,
     scratch: tl.tensor,
     parts: tl.tensor,
     layers: tl.int32,
@@ -138,7 +140,7 @@ def project_kernel(
 
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         layer = _find_layer(table, layers, tile)
-        data = tl.load(layer + _DATA).to(tl.pointer_type(DTYPE))
+        data = tl.load(addresses + tl.load(layer + _POSITION)).to(tl.pointer_type(DTYPE))
         count = tl.load(layer + _COUNT)
         width = tl.load(layer + _WIDTH).to(tl.int32)
         stride = tl.load(layer + _STRIDE)
@@ -214,6 +216,12 @@ def project_kernel(
                 old = tl.load(where, kept[:, None] & inside, other=0.0).to(tl.float32)
                 tl.store(where, _round_to(old + product * gain, DTYPE), present[:, None] & inside)
         tl.debug_barrier()  # the next tile reuses the scratch
+
+
+@triton.jit(do_not_specialize=["first"])
+def write_kernel(out: tl.tensor, first: tl.int32, words: tl.tuple) -> None:
+    for i in tl.static_range(len(words)):
+        tl.store(out + first + i, (words[i] - _WORD_MARK) >> 1)
 
 
 def constants(config: Config, phase: Phase) -> dict[str, object]:

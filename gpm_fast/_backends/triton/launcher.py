@@ -5,12 +5,20 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import Backend, BackendUnavailableError, Job
+from gpm_fast._backends.interface import (
+    Backend,
+    BackendBrokenError,
+    BackendUnavailableError,
+    Job,
+    Launch,
+    Problem,
+)
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
@@ -18,7 +26,8 @@ from gpm_fast._backends.triton.config import (
     rank_block,
     slice_length,
 )
-from gpm_fast._backends.triton.table import Phase, basis_divisor, build_table
+from gpm_fast._backends.triton.table import WORD_COUNTS, Phase, as_word, basis_divisor, build_table
+from gpm_fast._backends.tuned import gpu_arch
 
 _INTERPRETED_PROCESSORS = 2  # few, so that small tests reach every path
 _NEEDS_GPU = "it needs a GPU; with TRITON_INTERPRET=1 set at start, it runs slowly on CPU tensors"
@@ -26,10 +35,12 @@ _NEEDS_GPU = "it needs a GPU; with TRITON_INTERPRET=1 set at start, it runs slow
 
 @cache
 def _kernel() -> ModuleType:
+    if find_spec("triton") is None:
+        raise BackendUnavailableError("it needs Triton 3.6 or newer")
     try:
         return import_module("gpm_fast._backends.triton.kernel")
     except (ImportError, AttributeError) as error:
-        raise BackendUnavailableError(f"it needs Triton 3.6 or newer ({error})") from error
+        raise BackendBrokenError(f"it needs Triton 3.6 or newer ({error})") from error
 
 
 class TritonBackend(Backend):
@@ -38,51 +49,84 @@ class TritonBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         # The table holds raw addresses, so the kernel must run where the tensors are.
         if device.type == "cuda":
+            if gpu_arch(device) < 80:
+                raise BackendUnavailableError("it needs an NVIDIA GPU of sm_80 or newer")
             if _kernel().INTERPRETED:
                 raise BackendUnavailableError("with TRITON_INTERPRET set it takes CPU tensors only")
-            if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
-                raise BackendUnavailableError("it needs an NVIDIA GPU of sm_80 or newer")
         elif (
             device.type != "cpu"
             or "TRITON_INTERPRET" not in os.environ
             or not _kernel().INTERPRETED
         ):
             raise BackendUnavailableError(_NEEDS_GPU)
+        self._arch = gpu_arch(device)
 
-    def pack_key(self, dtype: torch.dtype, transposed: bool) -> Hashable:
-        return dtype
+    def pack_key(self, problem: Problem) -> Hashable:
+        return problem.dtype
 
-    def pack(self, basis: Tensor, dtype: torch.dtype, transposed: bool) -> Tensor:
-        width, rank = basis.shape
+    def pack(self, basis: Tensor, problem: Problem) -> Tensor:
+        (width, rank), dtype = basis.shape, problem.dtype
         shape = (width + -width % WIDTH_UNIT, rank + -rank % rank_block(rank, dtype))
         packed = basis.new_zeros(shape, dtype=dtype)
         packed[:width, :rank] = basis
         return packed.div_(basis_divisor(width, dtype))
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        groups: defaultdict[Config, list[Job]] = defaultdict(list)
-        for job in jobs:
-            config = choose_config(
-                job.rank, job.tensor.dtype, job.layout.transposed, is_aligned(job)
-            )
-            groups[config].append(job)
-        with torch.cuda.device_of(jobs[0].tensor):
-            for config, group in groups.items():
-                _launch(config, group)
+    def prepare(self, jobs: Sequence[Job]) -> Launch:
+        positions: defaultdict[Config, list[int]] = defaultdict(list)
+        # Costly tiles first, so that cheap ones fill the tail.
+        for position in sorted(range(len(jobs)), key=lambda at: -jobs[at].packed.numel()):
+            positions[self.config(jobs[position].problem)].append(position)
+        with torch.cuda.device_of(jobs[0].packed):
+            groups = [_Group(config, jobs, own) for config, own in positions.items()]
 
-    def describe(self, rank: int, dtype: torch.dtype) -> str:
-        config = choose_config(rank, dtype, transposed=False, aligned=True)
+        def launch(tensors: Sequence[Tensor]) -> None:
+            with torch.cuda.device_of(tensors[0]):
+                addresses = _to_device([t.data_ptr() for t in tensors], tensors[0].device)
+                for group in groups:
+                    group.launch(addresses)
+
+        return launch
+
+    def describe(self, problem: Problem) -> str:
+        config = self.config(problem)
         kind = "tiled over k" if config.tiled else "fused"
         where = ", interpreted" if _kernel().INTERPRETED else ""
         return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{where})"
 
+    def config(self, problem: Problem) -> Config:
+        layout, dtype, aligned, rank, _ = problem
+        return choose_config(rank, dtype, layout.transposed, aligned, self._arch)
 
-def is_aligned(job: Job) -> bool:
-    """Whether the kernel's alignment hints hold. Views into flat buffers often break them."""
-    count, width, stride, transposed = job.layout
-    size = job.tensor.element_size()
-    row = count if transposed else width
-    return (job.tensor.data_ptr() | stride * size | row * size) % 16 == 0
+
+class _Group:
+    """The jobs of one configuration, and their table."""
+
+    def __init__(self, config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> None:
+        jobs = [jobs[position] for position in positions]
+        device, block_m = jobs[0].packed.device, config.tiling.block_m
+        tiles = [-(-job.problem.layout.count // block_m) for job in jobs]
+        widths = [job.problem.layout.width for job in jobs]
+        length = slice_length(tiles, widths, _processors(device))
+        if length:
+            tiles = [n * -(-width // length) for n, width in zip(tiles, widths, strict=True)]
+        self._programs = sum(tiles)
+        if config.tiled and not length:  # each program has scratch, so they are few and take turns
+            self._programs = min(self._programs, 2 * _processors(device))
+
+        self._table = _to_device(build_table(jobs, positions, tiles), device)
+        self._sizes = (len(jobs), sum(tiles), (length or 0) // WIDTH_UNIT)
+        floats = self._programs * block_m * max(job.packed.shape[1] for job in jobs)
+        self._buffer_floats = (floats if config.tiled else 1, floats if length else 1)
+        phases = (Phase.SUM, Phase.UPDATE) if length else (Phase.WHOLE,)
+        self._settings = [
+            _kernel().constants(config, p) | _kernel().options(config) for p in phases
+        ]
+
+    def launch(self, addresses: Tensor) -> None:
+        buffers = [addresses.new_empty(n, dtype=torch.float32) for n in self._buffer_floats]
+        kernel = _kernel().project_kernel[(self._programs,)]
+        for settings in self._settings:
+            kernel(self._table, addresses, *buffers, *self._sizes, **settings)
 
 
 @cache
@@ -92,36 +136,11 @@ def _processors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
 
 
-def _launch(config: Config, jobs: Sequence[Job]) -> None:
-    device, block_m = jobs[0].tensor.device, config.tiling.block_m
-    # Costly tiles first, so that cheap ones fill the tail.
-    jobs = sorted(jobs, key=lambda job: -job.packed.numel())
-    tiles = [-(-job.layout.count // block_m) for job in jobs]
-    widths = [job.layout.width for job in jobs]
-    length = slice_length(tiles, widths, _processors(device))
-    if length:
-        tiles = [panels * -(-width // length) for panels, width in zip(tiles, widths, strict=True)]
-    programs = sum(tiles)
-    if config.tiled and not length:  # each program has scratch, so they are few and take turns
-        programs = min(programs, 2 * _processors(device))
-
-    table = _upload(build_table(jobs, tiles), device)
-    floats = programs * block_m * max(job.packed.shape[1] for job in jobs)
-    scratch, parts = (
-        torch.empty(floats if needed else 1, dtype=torch.float32, device=device)
-        for needed in (config.tiled, length)
-    )
-    kernel = _kernel()
-    arguments = (table, scratch, parts, len(jobs), sum(tiles), (length or 0) // WIDTH_UNIT)
-    for phase in (Phase.SUM, Phase.UPDATE) if length else (Phase.WHOLE,):
-        settings = kernel.constants(config, phase) | kernel.options(config)
-        kernel.project_kernel[(programs,)](*arguments, **settings)
-
-
-def _upload(values: list[int], device: torch.device) -> Tensor:
-    table = torch.tensor(values, dtype=torch.int64, device="cpu")
-    if device.type == "cpu":
-        return table
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("the triton backend cannot be captured in a CUDA graph")
-    return table.pin_memory().to(device, non_blocking=True)
+def _to_device(values: Sequence[int], device: torch.device) -> Tensor:
+    """The values travel as a kernel's arguments: no wait, and a CUDA graph keeps its own copy."""
+    size = next((size for size in WORD_COUNTS if size >= len(values)), WORD_COUNTS[-1])
+    words = [as_word(value) for value in values] + [as_word(0)] * (-len(values) % size)
+    out = torch.empty(len(words), dtype=torch.int64, device=device)
+    for first in range(0, len(words), size):
+        _kernel().write_kernel[(1,)](out, first, tuple(words[first : first + size]), num_warps=1)
+    return out

@@ -7,10 +7,13 @@ import torch
 
 from gpm_fast._backends.interface import Job, headroom
 
+WORD_COUNTS = (16, 128)  # the sizes in which values are sent to the device
+WORD_MARK = 1 << 62
+
 
 class Column(IntEnum):
     FIRST_TILE = 0
-    DATA = 1
+    POSITION = 1  # of its tensor among the addresses, which each call brings anew
     COUNT = 2
     WIDTH = 3
     STRIDE = 4
@@ -32,14 +35,19 @@ def basis_divisor(width: int, dtype: torch.dtype) -> float:
     return 1.0 if dtype == torch.float16 else headroom(width)
 
 
-def build_table(jobs: Sequence[Job], tiles: Sequence[int]) -> list[int]:
+def build_table(jobs: Sequence[Job], positions: Sequence[int], tiles: Sequence[int]) -> list[int]:
     """The rows, one after another, for jobs that have these numbers of tiles."""
     table: list[int] = []
     first_tile = 0
-    for job, own_tiles in zip(jobs, tiles, strict=True):
-        tensor, (count, width, stride, _), packed, rank, mode, anchors = job
-        gain = int(basis_divisor(width, tensor.dtype) ** 2)
-        table += first_tile, tensor.data_ptr(), count, width, stride, packed.data_ptr()
+    for job, position, own_tiles in zip(jobs, positions, tiles, strict=True):
+        ((count, width, stride, _), dtype, _, rank, mode), packed, anchors = job
+        gain = int(basis_divisor(width, dtype) ** 2)
+        table += first_tile, position, count, width, stride, packed.data_ptr()
         table += rank, gain, int(mode), 0 if anchors is None else anchors.data_ptr()
         first_tile += own_tiles
     return table
+
+
+def as_word(value: int) -> int:
+    """Odd and 64 bits wide, since Triton compiles anew for integers that are small or round."""
+    return WORD_MARK | value << 1 | 1
