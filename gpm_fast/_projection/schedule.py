@@ -57,7 +57,7 @@ class Schedule:
         return Anchor(weight.shape, weight.dtype, route, values)
 
     def restore(self, position: int, layer: Layer, weight: Tensor, anchor: Anchor) -> None:
-        has_work = self._admit(position, layer, weight, may_require_grad=True)
+        self._admit(position, layer, weight, may_require_grad=True)
         if weight.shape != anchor.shape or weight.dtype != anchor.dtype:
             raise ValueError(
                 f"{layer.label}: weight has shape {tuple(weight.shape)} and dtype {weight.dtype} "
@@ -68,7 +68,7 @@ class Schedule:
             # Never in the complement: all that was learned would be rounded again at each step.
             route = layer.route(weight, Mode.RESTORE, anchor.route.choice)
             self._add(position, layer, route, anchor.values)
-        elif has_work:
+        elif anchor.values is not None:
             self._other_steps[position] = partial(Tensor.copy_, other=anchor.values)
 
     def keep_clear_of(self, position: int, label: str, tensor: Tensor) -> None:
