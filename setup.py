@@ -40,7 +40,7 @@ cpu = Pybind11Extension(
     sorted(glob("csrc/cpu/*.cpp")),
     depends=sorted(glob("csrc/cpu/*.h")),
     cxx_std=17,
-    extra_compile_args=["-O3", "-fopenmp"],
+    extra_compile_args=["-O3", "-g0", "-fopenmp", *os.environ.get("GPM_FAST_CXXFLAGS", "").split()],
     extra_link_args=["-fopenmp"],
     optional=True,
 )

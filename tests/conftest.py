@@ -5,6 +5,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from support import Target, targets
 
+from gpm_fast._backends import torch_ops
+
 # Triton fixes its mode when it is imported, which nothing above does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -28,13 +30,27 @@ def _seeded_with_two_threads():
     torch.set_num_threads(2)
 
 
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GPM_FAST_CACHE_DIR", str(tmp_path / "choices"))
+    return tmp_path / "choices"
+
+
 @pytest.fixture(params=targets(), ids=str)
 def target(request, monkeypatch) -> Target:
     """Each backend, instruction set and device in turn."""
-    if request.param.isa:
+    if request.param.backend == "cpu" and request.param.isa:
         monkeypatch.setenv("GPM_FAST_CPU_ISA", request.param.isa)
+    if request.param.isa == "matrix":  # the route that GPUs and CPUs with AMX take for bf16
+        monkeypatch.setattr(torch_ops, "has_bf16_matrix_units", lambda device: True)
     request.param.require()
     return request.param
+
+
+def pytest_collection_modifyitems(config, items):
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 def pytest_sessionfinish(session):

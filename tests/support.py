@@ -47,7 +47,7 @@ class Target(NamedTuple):
 def targets():
     cpu = find_backend("cpu", torch.device("cpu"))
     instruction_sets = [None] if isinstance(cpu, str) else cpu.instruction_sets
-    found = [Target("reference"), Target("torch")]
+    found = [Target("reference"), Target("torch"), Target("torch", isa="matrix")]
     found += [Target("cpu", isa=isa) for isa in instruction_sets]
     if torch.cuda.is_available():
         return [*found, Target("torch", "cuda"), Target("triton", "cuda")]

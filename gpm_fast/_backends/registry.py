@@ -30,10 +30,14 @@ def check_backend_name(name: str, source: str = "backend") -> None:
         raise ValueError(f"{source} is {name!r}; expected one of {', '.join(BACKEND_NAMES)}")
 
 
+def make_backend(name: str, device: torch.device) -> Backend:
+    return _FACTORIES[name](device)
+
+
 def find_backend(name: str, device: torch.device) -> Backend | str:
     """The backend, or the reason why `device` cannot run it."""
     try:
-        return _FACTORIES[name](device)
+        return make_backend(name, device)
     except BackendUnavailableError as error:
         return str(error)
 

@@ -39,6 +39,17 @@ def _dense(g: Tensor, projector: Tensor, anchor: Tensor | None) -> Tensor:
     return g - g @ projector if g.is_contiguous() else g.T - projector @ g.T
 
 
+def peer_names(workload: Workload, device: torch.device) -> list[str]:
+    on_gpu = device.type == "cuda"
+    absent = {
+        "via fp32": on_gpu or workload.dtype == torch.float32,
+        "graph": not on_gpu,
+        "dense": workload.restore,  # the paper has no restore
+        "project_": not workload.restore,
+    }
+    return [name for name in PEERS if not absent.get(name)]
+
+
 class Arena:
     """Random data for a workload. On a GPU a step runs over `copies` of it, to outgrow the L2."""
 
@@ -71,16 +82,6 @@ class Arena:
             anchored = [(weights, projector.anchors(weights)) for weights in self.tensors]
             return for_each(projector.restore_, anchored)
         return for_each(projector.project_, [(grads,) for grads in self.tensors])
-
-    def peer_names(self) -> list[str]:
-        workload, on_gpu = self.workload, self.device.type == "cuda"
-        absent = {
-            "via fp32": on_gpu or workload.dtype == torch.float32,
-            "graph": not on_gpu,
-            "dense": workload.restore,  # the paper has no restore
-            "project_": not workload.restore,
-        }
-        return [name for name in PEERS if not absent.get(name)]
 
     def peer(self, name: str, projector: Projector) -> Step:
         dtype = self.workload.dtype

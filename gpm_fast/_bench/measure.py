@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from gpm_fast._bench.contenders import OURS, PEERS, Arena, Step
+from gpm_fast._bench.contenders import OURS, PEERS, Arena, Step, peer_names
 from gpm_fast._bench.workloads import Workload
 from gpm_fast._timing import race
 
@@ -67,7 +67,7 @@ def measure(
     projector = arena.projector(backend)
     steps = {OURS: arena.ours(projector, workload.restore)}
     failed = {}
-    for name in (name for name in arena.peer_names() if name in peers):
+    for name in (name for name in peer_names(workload, device) if name in peers):
         try:
             step = arena.peer(name, projector)
             step()

@@ -1,35 +1,14 @@
 """Rows as a table for people, and as data with the machine that they came from."""
 
-import platform
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
-from importlib import metadata
-from pathlib import Path
 
 import torch
 
-from gpm_fast import __version__
 from gpm_fast._bench.contenders import PEERS
 from gpm_fast._bench.measure import Row
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    if device.type != "cpu":
-        return device.type
-    info = Path("/proc/cpuinfo")
-    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text(encoding="utf-8"))
-    name = named[1] if named else platform.processor() or platform.machine()
-    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-
-
-def versions() -> dict[str, str]:
-    found = {"gpm_fast": __version__, "python": platform.python_version()}
-    found["torch"] = str(torch.__version__)
-    return found | {dist.name: dist.version for dist in metadata.distributions(name="triton")}
+from gpm_fast._machine import hardware, versions
 
 
 def as_data(rows: Sequence[Row], device: torch.device) -> dict[str, object]:

@@ -10,8 +10,9 @@ import torch
 from gpm_fast._bench import workloads
 from gpm_fast._bench.contenders import PEERS, Arena
 from gpm_fast._bench.measure import Row, measure
-from gpm_fast._bench.results import as_cells, as_data, hardware
+from gpm_fast._bench.results import as_cells, as_data
 from gpm_fast._cli import arguments as shared
+from gpm_fast._machine import hardware
 from gpm_fast._table import format_table
 
 

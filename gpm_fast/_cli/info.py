@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 from gpm_fast._backends.registry import BACKEND_NAMES, find_backend
-from gpm_fast._bench.results import hardware, versions
+from gpm_fast._machine import hardware, versions
 from gpm_fast._projection.choice import Chooser
 
 

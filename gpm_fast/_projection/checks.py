@@ -75,7 +75,12 @@ def check_storage(label: str, tensor: Tensor, span: int, role: str = "tensor") -
 def check_writable(label: str, tensor: Tensor, *, may_require_grad: bool) -> None:
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ValueError(f"{label}: an inference tensor cannot be changed outside inference mode")
-    if not may_require_grad and tensor.requires_grad and torch.is_grad_enabled():
+    if not may_require_grad:
+        check_untracked(label, tensor)
+
+
+def check_untracked(label: str, tensor: Tensor) -> None:
+    if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
             f"{label}: tensor requires grad, and autograd cannot follow this write; "
             "use torch.no_grad(), or gpm_fast.project for a differentiable result"

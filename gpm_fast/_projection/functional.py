@@ -18,6 +18,8 @@ def project(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = No
 
     `basis` must have orthonormal columns; `Projector` checks that, and is faster for repeated use.
     """
+    if torch.compiler.is_compiling():
+        return _project_op(g, basis.detach(), dim, backend)  # type: ignore[no-any-return]
     checks.check_dense("project", g)
     checks.check_dense("project", basis, "basis")
     checks.check_dim("project", dim)
@@ -27,6 +29,11 @@ def project(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = No
 
 def project_(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = None) -> Tensor:
     """`project` in place. Returns `g`."""
+    if torch.compiler.is_compiling():
+        if g.requires_grad and torch.is_grad_enabled():
+            return g.copy_(project(g, basis, dim=dim, backend=backend))
+        _project_op_(g, basis.detach(), dim, backend)
+        return g
     checks.check_dense("project_", g)
     has_tangent = forward_ad.unpack_dual(g).tangent is not None
     if has_tangent or (g.requires_grad and not g.is_leaf and torch.is_grad_enabled()):
@@ -72,3 +79,22 @@ class _Project(torch.autograd.Function):
             raise ValueError("project: vmap can run over g, but not over the basis")
         batched = g.movedim(in_dims[0], 0)
         return project(batched, basis, dim=dim + (dim >= 0), backend=backend), 0
+
+
+# The same two as operators, for torch.compile. Eager calls are spared the dispatcher's cost.
+@torch.library.custom_op("gpm_fast::project", mutates_args=())
+def _project_op(g: Tensor, basis: Tensor, dim: int, backend: str | None) -> Tensor:
+    return _Project.forward(g, basis, dim, backend)
+
+
+@torch.library.custom_op("gpm_fast::project_", mutates_args=["g"])
+def _project_op_(g: Tensor, basis: Tensor, dim: int, backend: str | None) -> None:
+    _in_place("project_", g, basis, dim, backend)
+
+
+def _op_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return _project_op(grad, ctx.saved_tensors[0], ctx.dim, ctx.backend), None, None, None
+
+
+_project_op.register_fake(lambda g, basis, dim, backend: g.clone())
+_project_op.register_autograd(_op_backward, setup_context=_Project.setup_context)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gpm_fast._backends.interface import Mode, Problem
 from gpm_fast._projection import checks
-from gpm_fast._projection.choice import Choice, Chooser
+from gpm_fast._projection.choice import Chooser
+from gpm_fast._projection.contest import Choice
 from gpm_fast._projection.layout import matrix_layout, packed_rows
 from gpm_fast._projection.overlap import check_no_self_overlap
 from gpm_fast._projection.subspace import Subspace
@@ -56,20 +57,22 @@ class Layer:
             return f"{head}: no kernel, nothing is protected"
         if rank == width:
             return f"{head}: no kernel, every direction is protected"
-        problem, (backend, reason), through_copies = self.last_route or self._assumed_route()
-        parts = [backend.describe(problem)]
-        if self.subspace.prefers_complement:
+        route, complement = self.last_route, self.subspace.prefers_complement
+        if route:
+            kernel, reason = route.choice.backend.describe(route.problem), route.choice.reason
+        else:
+            mode = Mode.KEEP if complement else Mode.REMOVE
+            assumed = Problem(
+                packed_rows(width, width), torch.float32, True, self._rank(mode), mode
+            )
+            kernel, reason = self._chooser.forecast(assumed)
+        parts = [kernel]
+        if complement:
             parts.append(f"projects in the complement of rank {width - rank}")
-        if through_copies:
+        if route and route.through_copies:
             parts.append("through small copies, as the strides form no matrix")
-        seen = str(problem.dtype).removeprefix("torch.") + ("" if self.last_route else " assumed")
+        seen = str(route.problem.dtype).removeprefix("torch.") if route else "float32 assumed"
         return f"{head} {seen}: {', '.join(parts)}; {reason}"
 
     def _rank(self, mode: Mode) -> int:
         return self.subspace.width - self.subspace.rank if mode is Mode.KEEP else self.subspace.rank
-
-    def _assumed_route(self) -> Route:
-        width = self.subspace.width
-        mode = Mode.KEEP if self.subspace.prefers_complement else Mode.REMOVE
-        problem = Problem(packed_rows(width, width), torch.float32, True, self._rank(mode), mode)
-        return Route(problem, self._chooser.forecast(problem), through_copies=False)

@@ -8,9 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gpm_fast._projection.checks import check_basis_shape
+from gpm_fast._projection.checks import check_basis_shape, check_untracked
 from gpm_fast._projection.choice import Chooser, requested_backend
+from gpm_fast._projection.handles import Handled
 from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.layer_ops import project_layers_, restore_layers_, without_gaps
 from gpm_fast._projection.recent import RecentSchedules
 from gpm_fast._projection.schedule import Anchor, Schedule
 from gpm_fast._projection.subspace import Subspace
@@ -19,7 +21,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Anchors:
+class Anchors(Handled):
     """Opaque: give it back to the `Projector` that made it."""
 
     _owner: "Projector"
@@ -31,7 +33,7 @@ class Anchors:
         return Anchors(self._owner, tuple(new or old for old, new in pairs))
 
 
-class Projector:
+class Projector(Handled):
     """Projects the tensors of many layers, each against its own basis.
 
     `bases` are d × k with orthonormal columns; they are checked and copied here. `dims` names the
@@ -63,7 +65,7 @@ class Projector:
         for label, basis, dim in zip(labels, bases, dims, strict=True):
             check_basis_shape(label, basis)
             if basis.device not in choosers:
-                choosers[basis.device] = Chooser(backend, basis.device)
+                choosers[basis.device] = Chooser(backend, basis.device, len(bases))
             key = (basis.device, basis.data_ptr(), basis.dtype, basis.shape, basis.stride())
             if key not in subspaces:
                 subspaces[key] = Subspace(label, basis, trusted=False)
@@ -72,10 +74,19 @@ class Projector:
     def project_(self, tensors: Iterable[Tensor | None]) -> None:
         """Replace each vector g by g − M(Mᵀg), in place. A None is skipped."""
         given = _as_list("tensors", tensors, len(self._layers))
-        self._schedules.run(given, self._schedule_projection)
+        if torch.compiler.is_compiling():
+            for layer, tensor in zip(self._layers, given, strict=True):
+                if tensor is not None:
+                    check_untracked(layer.label, tensor)
+            project_layers_(*without_gaps(given), self._handle)
+        else:
+            self._schedules.run(given, self._schedule_projection)
 
     def anchors(self, weights: Iterable[Tensor | None]) -> Anchors:
         """Remember W M for each weight, for `restore_`. A None is skipped."""
+        if torch.compiler.is_compiling():  # anchors are an object, which no graph can return
+            taken: Anchors = torch.compiler.disable(self.anchors)(weights)
+            return taken
         given = _as_list("weights", weights, len(self._layers))
         schedule = Schedule()
         entries = tuple(
@@ -95,7 +106,11 @@ class Projector:
         if anchors._owner is not self:
             raise ValueError("these anchors were taken by another Projector")
         given = _as_list("weights", weights, len(self._layers))
-        anchors._schedules.run(given, partial(self._schedule_restore, anchors))
+        if torch.compiler.is_compiling():
+            with torch.no_grad():
+                restore_layers_(*without_gaps(given), anchors._handle)
+        else:
+            anchors._schedules.run(given, partial(self._schedule_restore, anchors))
 
     def describe(self) -> str:
         """A line for each layer: the kernel that serves tensors like its last one, and why."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpm_fast._projection.capture import is_capturing
 from gpm_fast._projection.schedule import Schedule
 
 _KEPT = 8  # enough for several optimisers that take turns
@@ -23,7 +24,8 @@ class RecentSchedules:
     def run(
         self, tensors: Sequence[Tensor | None], make: Callable[[Sequence[Tensor | None]], Schedule]
     ) -> None:
-        signature = _signature(tensors)
+        # A graph outlives any schedule here, so it gets tables of its own.
+        signature = None if is_capturing() else _signature(tensors)
         for known, schedule in tuple(self._recent):
             if known == signature:
                 return schedule.run(tensors)
@@ -56,4 +58,5 @@ def _signature(tensors: Sequence[Any]) -> object:
         ]
     except (AttributeError, TypeError, RuntimeError):
         return None
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), forms
+    modes = (torch.is_grad_enabled(), torch.is_inference_mode_enabled())
+    return modes, torch.are_deterministic_algorithms_enabled(), forms

@@ -107,7 +107,9 @@ class Schedule:
 
     def _add(self, position: int, layer: Layer, route: Route, anchors: Tensor | None) -> None:
         backend = route.choice.backend
-        job = Job(route.problem, layer.subspace.packed(backend, route.problem), anchors)
+        job = Job(
+            route.problem, layer.subspace.packed(layer.label, backend, route.problem), anchors
+        )
         self._routes.append((layer, route))
         if route.through_copies:
             self._other_steps[position] = partial(_run_through_copies, backend, job, layer.dim)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import Backend, Mode, Problem
+from gpm_fast._projection.capture import refuse_during_capture
 from gpm_fast._projection.checks import check_basis_shape
 
 
@@ -70,21 +71,26 @@ class Subspace:
             check_orthonormal(label, basis)
             self.basis = basis.detach().clone()  # the caller may change theirs
         self.width, self.rank = basis.shape
-        self._trusted = trusted
+        self.trusted = trusted
         self._packed: dict[Hashable, Tensor] = {}
 
     @property
     def prefers_complement(self) -> bool:
         """A trusted basis serves one call, which would not repay the factorisation."""
-        return not self._trusted and 2 * self.rank > self.width
+        return not self.trusted and 2 * self.rank > self.width
 
-    def packed(self, backend: Backend, problem: Problem) -> Tensor:
-        complement = problem.mode is Mode.KEEP
-        key = (backend.name, complement, backend.pack_key(problem))
+    def columns(self, problem: Problem, dtype: torch.dtype) -> Tensor:
+        """What a kernel multiplies by: the basis, or its complement."""
+        if self.trusted:
+            return self.basis
+        exact = _complement if problem.mode is Mode.KEEP else orthonormalize
+        return exact(self.basis).to(dtype).to(self.basis.device)
+
+    def packed(self, label: str, backend: Backend, problem: Problem) -> Tensor:
+        key = (backend.name, problem.mode is Mode.KEEP, backend.pack_key(problem))
         if key not in self._packed:
-            columns = self.basis
-            if not self._trusted:
-                exact = _complement(columns) if complement else orthonormalize(columns)
-                columns = exact.to(backend.sum_dtype(problem.dtype)).to(self.basis.device)
+            if not self.trusted:
+                refuse_during_capture(label, self.basis.device)
+            columns = self.columns(problem, backend.sum_dtype(problem.dtype))
             self._packed[key] = backend.pack(columns, problem)
         return self._packed[key]

@@ -1,0 +1,123 @@
+// Runs the C++ kernels without Python, so that sanitizers and emulators can watch them. Every buffer
+// is allocated at its exact size, and the gaps between a matrix's rows are checked afterwards.
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+
+#include "project.h"
+
+using namespace gpm;
+
+namespace {
+
+std::mt19937 random_bits(0);
+
+Index draw(Index low, Index high) { return std::uniform_int_distribution<Index>(low, high)(random_bits); }
+
+// A matrix's memory. Values are multiples of 1/16 below 8, which every dtype holds exactly.
+class Memory {
+ public:
+  Memory(Dtype dtype, Index size) : dtype_(dtype), bytes_(size * (dtype == Dtype::f32 ? 4 : 2)) {
+    for (Index i = 0; i < size; ++i) set(i, draw(-127, 127) / 16.0f);
+  }
+
+  void* at(Index i) { return bytes_.data() + i * (dtype_ == Dtype::f32 ? 4 : 2); }
+
+  double get(Index i) {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, at(i), dtype_ == Dtype::f32 ? 4 : 2);
+    if (dtype_ == Dtype::f16) {
+      const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+      const double size = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
+      return bits >> 15 ? -size : size;
+    }
+    if (dtype_ == Dtype::bf16) bits <<= 16;
+    float value;
+    std::memcpy(&value, &bits, 4);
+    return value;
+  }
+
+ private:
+  void set(Index i, float value) {
+    std::uint32_t bits;
+    std::memcpy(&bits, &value, 4);
+    if (dtype_ == Dtype::bf16) bits >>= 16;
+    if (dtype_ == Dtype::f16 && value != 0) bits = (bits >> 16 & 0x8000) | (((bits & 0x7fffffff) >> 13) - (112 << 10));
+    std::memcpy(at(i), &bits, dtype_ == Dtype::f32 ? 4 : 2);
+  }
+
+  Dtype dtype_;
+  std::vector<char> bytes_;
+};
+
+// Columns of the discrete cosine transform are orthonormal.
+std::vector<float> cosine_basis(Index width, Index rank) {
+  std::vector<float> basis(width * rank);
+  for (Index i = 0; i < width; ++i) {
+    for (Index j = 0; j < rank; ++j) {
+      basis[i * rank + j] = std::sqrt((j ? 2.0 : 1.0) / width) * std::cos(M_PI * (i + 0.5) * j / width);
+    }
+  }
+  return basis;
+}
+
+bool passes(const Kernels& kernels, BasisShape shape, Index count, Mode mode) {
+  const auto [width, rank, transposed, dtype] = shape;
+  const Index rows = transposed ? width : count, cols = transposed ? count : width;
+  const Index stride = cols + draw(0, 1) * draw(1, 9), offset = draw(0, 1);
+  const Index size = offset + (rows - 1) * stride + cols;
+  const std::vector<float> basis = cosine_basis(width, rank);
+  std::vector<float> packed(kernels.serving(dtype).packed_floats(shape)), anchors(count * rank);
+  kernels.serving(dtype).pack(shape, basis.data(), packed.data());
+
+  Memory anchored(dtype, size), before(dtype, size), after = before;
+  Job job{shape, packed.data(), anchored.at(offset), count, stride, Mode::anchor, anchors.data()};
+  if (mode == Mode::restore) run(kernels, {job}, 2);
+  job.data = after.at(offset);
+  job.mode = mode;
+  run(kernels, {job}, 2);
+
+  double error = 0, energy = 0;
+  for (Index v = 0; v < count; ++v) {
+    const auto at = [&, t = transposed](Index i) { return offset + (t ? i * stride + v : v * stride + i); };
+    std::vector<double> coefficients(rank);
+    for (Index i = 0; i < width; ++i) {
+      const double moved = before.get(at(i)) - (mode == Mode::restore ? anchored.get(at(i)) : 0);
+      for (Index j = 0; j < rank; ++j) coefficients[j] += moved * basis[i * rank + j];
+      energy += std::pow(before.get(at(i)), 2) + std::pow(moved, 2);
+    }
+    for (Index i = 0; i < width; ++i) {
+      double inside = 0;
+      for (Index j = 0; j < rank; ++j) inside += coefficients[j] * basis[i * rank + j];
+      error += std::pow(after.get(at(i)) - (mode == Mode::keep ? inside : before.get(at(i)) - inside), 2);
+    }
+  }
+  for (Index i = 0; i < size; ++i) {
+    if ((i < offset || (i - offset) % stride >= cols) && after.get(i) != before.get(i)) return false;
+  }
+  const double bound = dtype == Dtype::f32 ? 5e-6 : dtype == Dtype::bf16 ? 1.2e-2 : 1.5e-3;
+  return error <= bound * bound * energy / 2;
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const int cases = std::atoi(arguments[1]);
+  for (const Kernels* kernels : supported_kernels()) {
+    for (int n = 0; n < cases; ++n) {
+      // Mostly small and ragged; now and then long enough for several blocks, chains and panels.
+      const Index width = n % 50 == 7 ? 33001 : draw(1, n % 5 ? 80 : 700);
+      const Index rank = draw(1, std::min<Index>(width, width > 1000 ? 3 : 300));
+      const Index count = draw(1, width > 1000 ? 3 : n % 7 ? 30 : 210);
+      const BasisShape shape{width, rank, draw(0, 1) == 1, static_cast<Dtype>(n % 3)};
+      const Mode mode = static_cast<Mode>(draw(0, 2));
+      if (!passes(*kernels, shape, count, mode)) {
+        std::printf("%s failed case %d: %ld x %ld, rank %ld\n", kernels->name, n, count, width, rank);
+        return 1;
+      }
+    }
+    std::printf("%s\n", kernels->name);
+  }
+}
