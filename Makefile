@@ -11,13 +11,13 @@ BUILT := $(VENV)/.built$(if $(KEEP_TORCH),-own-torch)
 OWN_PACKAGES := import os, torch; print(os.path.dirname(os.path.dirname(torch.__file__)))
 VENV_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench gpu-check clean
 
 demo: $(BUILT)
 	$(BIN)/gpm-fast demo
 
-test: $(VENV)/.test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+test: $(VENV)/.test $(VENV)/extra
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -26,6 +26,10 @@ lint: $(VENV)/.lint
 
 bench: $(BUILT)
 	$(BIN)/gpm-fast bench $(BENCH_ARGS)
+
+# Uses PYTHON's own packages, and fetches nothing.
+gpu-check:
+	cd bench && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m gpu_check $(GPU_CHECK_ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info gpm_fast/_backends/*/*.so
@@ -41,6 +45,10 @@ ifneq ($(KEEP_TORCH),)
 endif
 	GPM_FAST_REQUIRE_NATIVE=1 $(INSTALL) --editable '.[demo]'
 	touch $@
+
+# The oldest Triton that must compile the kernel, and the headers that state mma's fragment layouts.
+$(VENV)/extra: | $(BIN)/python
+	$(INSTALL) --no-deps --target $@ 'nvidia-cutlass==4.2.*' "triton==3.6.*; sys_platform == 'linux'"
 
 # The extras' own requirements, so that the kernels are not built again for each.
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(BUILT)

@@ -1,6 +1,9 @@
 """Builds the native kernels. Without a compiler the package installs, and records why."""
 
 import os
+import shutil
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
 
@@ -25,13 +28,48 @@ class BuildOrExplain(build_ext):
 
     def build_extension(self, extension: Extension) -> None:
         try:
-            super().build_extension(extension)
+            if extension is cuda:
+                self.build_with_nvcc(extension)
+            else:
+                super().build_extension(extension)
         except (BaseError, CCompilerError) as error:
-            if os.environ.get("GPM_FAST_REQUIRE_NATIVE") == "1":
+            is_expected = extension is not cuda or not why_no_cuda()
+            if is_expected and os.environ.get("GPM_FAST_REQUIRE_NATIVE") == "1":
                 raise
             failures[extension.name] = str(error)
             self.warn(f"{extension.name} was not built: {error}")
 
+    def build_with_nvcc(self, extension: Extension) -> None:
+        """nvcc also links, since it knows where its static runtime is."""
+        if cause := why_no_cuda():
+            raise BaseError(cause)
+        binary, folder = Path(self.get_ext_fullpath(extension.name)), Path(self.build_temp, "cuda")
+        for path in (binary.parent, folder):
+            path.mkdir(parents=True, exist_ok=True)
+        includes = [*extension.include_dirs, sysconfig.get_path("include")]
+        flags = [*NVCC_FLAGS, *(f"-I{path}" for path in includes)]
+        objects = {source: f"{folder / Path(source).stem}.o" for source in extension.sources}
+        commands = [["nvcc", *flags, "-c", source, "-o", made] for source, made in objects.items()]
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.spawn, commands))
+        self.spawn(["nvcc", *NVCC_FLAGS, "-shared", *objects.values(), "-o", str(binary)])
+
+
+def why_no_cuda() -> str | None:
+    if os.environ.get("GPM_FAST_BUILD_CUDA") == "0":
+        return "GPM_FAST_BUILD_CUDA was 0"
+    return None if shutil.which("nvcc") else "nvcc was not on the PATH"
+
+
+NVCC_FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-cudart=static",
+    "-Xcompiler=-fPIC,-fvisibility=hidden",
+    # One PTX serves the three chips, and is kept for later ones.
+    "-arch=compute_80",
+    "-code=sm_80,sm_89,sm_90,compute_80",
+]
 
 failures: dict[str, str] = {}
 
@@ -45,5 +83,11 @@ cpu = Pybind11Extension(
     optional=True,
 )
 
+cuda = Pybind11Extension(
+    "gpm_fast._backends.cuda._native",
+    sorted(glob("csrc/cuda/*.cu") + glob("csrc/cuda/*.cpp")),
+    optional=True,
+)
+
 with ParallelCompile():
-    setup(ext_modules=[cpu], cmdclass={"build_ext": BuildOrExplain})
+    setup(ext_modules=[cpu, cuda], cmdclass={"build_ext": BuildOrExplain})

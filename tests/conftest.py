@@ -3,15 +3,18 @@ import os
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import Target, targets
+from support import ON_TWIN, Target, targets
+from twin import TwinBackend
 
-from gpm_fast._backends import torch_ops
+from gpm_fast._backends import registry, torch_ops
 
 # Triton fixes its mode when it is imported, which nothing above does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 for variable in ("GPM_FAST_BACKEND", "GPM_FAST_CPU_ISA"):
     os.environ.pop(variable, None)
+if ON_TWIN:
+    registry._FACTORIES["cuda"] = TwinBackend
 
 settings.register_profile(
     "seeded",

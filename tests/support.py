@@ -11,9 +11,13 @@ import torch
 
 import gpm_fast
 from gpm_fast import reference
+from gpm_fast._backends.cuda.config import MAX_RANK
 from gpm_fast._backends.registry import find_backend
 
 ROOT = Path(__file__).parent.parent
+EXTRA = Path(sys.prefix, "extra")  # where `make test` puts the oldest Triton, and CUTLASS
+ON_TWIN = "GPM_FAST_TEST_TWIN" in os.environ
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}
 BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
 
 each_dtype = pytest.mark.parametrize("dtype", BOUNDS, ids=["fp32", "bf16", "fp16"])
@@ -33,6 +37,10 @@ class Target(NamedTuple):
         if isinstance(found, str):
             pytest.skip(f"{self}: {found}")
 
+    def fitting(self, rank):
+        """The rank itself, or the largest that the backend takes."""
+        return min(rank, MAX_RANK) if self.backend == "cuda" else rank
+
     def projector(self, bases, dims=None):
         bases = [basis.to(self.device) for basis in bases]
         return gpm_fast.Projector(bases, dims=dims, backend=self.backend)
@@ -44,13 +52,18 @@ class Target(NamedTuple):
         return out.cpu()
 
 
+CUDA = Target("cuda", "cpu" if ON_TWIN else "cuda")
+
+
 def targets():
+    if ON_TWIN:
+        return [CUDA]
     cpu = find_backend("cpu", torch.device("cpu"))
     instruction_sets = [None] if isinstance(cpu, str) else cpu.instruction_sets
     found = [Target("reference"), Target("torch"), Target("torch", isa="matrix")]
     found += [Target("cpu", isa=isa) for isa in instruction_sets]
     if torch.cuda.is_available():
-        return [*found, Target("torch", "cuda"), Target("triton", "cuda")]
+        return [*found, Target("torch", "cuda"), Target("triton", "cuda"), CUDA]
     return [*found, Target("triton")]
 
 

@@ -25,6 +25,7 @@ def test_the_demo_keeps_the_waves_that_plain_training_loses(capsys):
     assert "Backend: cpu (fused C++" in out
 
 
+@pytest.mark.host
 def test_info_explains_each_missing_backend():
     out = run_python("-m", "gpm_fast", "info").stdout
     assert re.search(r"cpu +available", out)

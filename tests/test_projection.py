@@ -45,7 +45,7 @@ def test_worked_example(target, dtype):
     ],
 )
 def test_matches_the_exact_projector(target, dtype, dim, count, width, rank):
-    basis = random_basis(width, rank)
+    basis = random_basis(width, target.fitting(rank))
     g = oriented(torch.randn(count, width), dim).to(dtype)
     out = target.project(g, basis, dim)
     assert_projected(out, g, basis, dim)
@@ -119,7 +119,7 @@ def test_layers_of_one_call_may_differ_in_everything(target):
         ((16,), 0, 4, torch.float16),
         ((5, 8), -1, 8, torch.bfloat16),
         ((70, 150), -1, 70, torch.float32),
-        ((40, 300), -1, 140, torch.float32),
+        ((40, 300), -1, target.fitting(140), torch.float32),
         ((5, 8), -1, 0, torch.float32),
     ]
     bases = [random_basis(shape[dim], rank) for shape, dim, rank, _ in layers]

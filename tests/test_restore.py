@@ -30,7 +30,7 @@ def assert_restored(weight, start, moved, basis, dim=-1):
     [(1, 5, 0), (7, 13, 3), (72, 128, 16), (67, 100, 50), (35, 170, 136), (6, 20, 20)],
 )
 def test_restore_undoes_the_protected_part_of_a_step(target, dtype, dim, count, width, rank):
-    basis = random_basis(width, rank)
+    basis = random_basis(width, target.fitting(rank))
     projector = target.projector([basis], dim)
     weight = oriented(torch.randn(count, width), dim).to(target.device, dtype)
     start = weight.clone()

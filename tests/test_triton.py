@@ -1,16 +1,16 @@
 """What is particular to the Triton backend: its launches, its rules and the code it compiles to."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 import torch
-from support import ROOT, Target, assert_projected, random_basis, run_python
+from support import EXTRA, ROOT, SHARED_MEMORY, Target, assert_projected, random_basis, run_python
 
 from gpm_fast._backends.triton import launcher
 from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config, slice_length
-from gpm_fast._backends.triton.table import Phase
+from gpm_fast._backends.triton.table import WORD_COUNTS, Phase
 
-SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448}
 TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -78,14 +78,30 @@ def test_the_rule_keeps_coefficients_in_registers_while_they_fit(rank, dtype, bl
     assert WIDTH_UNIT % config.tiling.block_d == 0
 
 
+def run_with(version, *arguments):
+    """With the installed Triton, or the oldest that the package accepts."""
+    if not (find_spec("triton") if version == "installed" else any(EXTRA.glob("triton-3.6*"))):
+        pytest.skip(f"needs the {version} Triton, which `make test` fetches")
+    path = {} if version == "installed" else {"PYTHONPATH": str(EXTRA)}
+    return json.loads(run_python(*arguments, **path).stdout)
+
+
 @pytest.mark.compiles
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("version", ["installed", "oldest"])
+def test_new_addresses_and_sizes_compile_nothing_anew(version):
+    compiled = run_with(version, ROOT / "tests/launch_triton.py")
+    assert compiled == {"write_kernel": len(WORD_COUNTS), "project_kernel": 1}
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("version", "arch"), [*(("installed", arch) for arch in SHARED_MEMORY), ("oldest", 90)]
+)
 @pytest.mark.parametrize(
     ("dtype", "operand"), [("float32", "tf32"), ("bfloat16", "bf16"), ("float16", "f16")]
 )
-def test_every_configuration_compiles_to_the_intended_code(arch, dtype, operand):
-    pytest.importorskip("triton")
-    kernels = json.loads(run_python(ROOT / "tests/compile_triton.py", arch, dtype).stdout)
+def test_every_configuration_compiles_to_the_intended_code(version, arch, dtype, operand):
+    kernels = run_with(version, ROOT / "tests/compile_triton.py", arch, dtype)
     assert len(kernels) >= 48
     for kernel in kernels:
         assert kernel["mma"], kernel

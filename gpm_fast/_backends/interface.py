@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+C = TypeVar("C")
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """In the order of `Dtype` in csrc."""
@@ -102,3 +104,16 @@ class BackendBrokenError(BackendUnavailableError):
 def headroom(width: int) -> float:
     """A power of two above √width. Coefficients divided by it cannot overflow."""
     return float(2 << ((width - 1).bit_length() + 1) // 2)
+
+
+def basis_divisor(width: int, dtype: torch.dtype) -> float:
+    """For a basis packed in `dtype`. fp16 has no range to spare, and cannot overflow fp32."""
+    return 1.0 if dtype == torch.float16 else headroom(width)
+
+
+def grouped(jobs: Sequence[Job], config: Callable[[Problem], C]) -> dict[C, list[int]]:
+    """The jobs' positions by configuration. Costly ones come first, so cheap ones fill the tail."""
+    groups: dict[C, list[int]] = {}
+    for position in sorted(range(len(jobs)), key=lambda at: -jobs[at].packed.numel()):
+        groups.setdefault(config(jobs[position].problem), []).append(position)
+    return groups

@@ -5,19 +5,15 @@ from collections.abc import Callable
 import torch
 
 from gpm_fast._backends.cpu.launcher import CpuBackend
+from gpm_fast._backends.cuda.launcher import CudaBackend
 from gpm_fast._backends.interface import Backend, BackendUnavailableError
 from gpm_fast._backends.reference_ops import ReferenceBackend
 from gpm_fast._backends.torch_ops import TorchBackend
 from gpm_fast._backends.triton.launcher import TritonBackend
 
-
-def _cuda(device: torch.device) -> Backend:
-    raise BackendUnavailableError("this version has no CUDA C++ kernels")
-
-
 _FACTORIES: dict[str, Callable[[torch.device], Backend]] = {
     "cpu": CpuBackend,
-    "cuda": _cuda,
+    "cuda": CudaBackend,
     "triton": TritonBackend,
     "torch": TorchBackend,
     "reference": lambda device: ReferenceBackend(),

@@ -27,9 +27,11 @@ def allows_tf32(device: torch.device) -> bool:
 class Trial:
     """`columns` are what the kernels pack; `layers` is how many a call may bring."""
 
-    def __init__(self, problem: Problem, columns: Tensor, layers: int) -> None:
+    def __init__(
+        self, problem: Problem, columns: Tensor, layers: int, scratch_bytes: int = _SCRATCH_BYTES
+    ) -> None:
         (count, width, _, transposed), dtype = problem.layout, problem.dtype
-        fitting = max(64, _SCRATCH_BYTES // (width * dtype.itemsize) // 64 * 64)
+        fitting = max(64, scratch_bytes // (width * dtype.itemsize) // 64 * 64)
         count = min(count, fitting)
         layout = problem.layout._replace(count=count, stride=count if transposed else width)
         copies = max(1, min(layers, _MOST_COPIES, fitting // count))

@@ -1,7 +1,6 @@
 """Sorts jobs by configuration and launches the Triton kernel once for each."""
 
 import os
-from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from functools import cache
 from importlib import import_module
@@ -18,6 +17,8 @@ from gpm_fast._backends.interface import (
     Job,
     Launch,
     Problem,
+    basis_divisor,
+    grouped,
 )
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
@@ -26,7 +27,7 @@ from gpm_fast._backends.triton.config import (
     rank_block,
     slice_length,
 )
-from gpm_fast._backends.triton.table import WORD_COUNTS, Phase, as_word, basis_divisor, build_table
+from gpm_fast._backends.triton.table import WORD_COUNTS, Phase, as_word, build_table
 from gpm_fast._backends.tuned import gpu_arch
 
 _INTERPRETED_PROCESSORS = 2  # few, so that small tests reach every path
@@ -72,10 +73,7 @@ class TritonBackend(Backend):
         return packed.div_(basis_divisor(width, dtype))
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
-        positions: defaultdict[Config, list[int]] = defaultdict(list)
-        # Costly tiles first, so that cheap ones fill the tail.
-        for position in sorted(range(len(jobs)), key=lambda at: -jobs[at].packed.numel()):
-            positions[self.config(jobs[position].problem)].append(position)
+        positions = grouped(jobs, self.config)
         with torch.cuda.device_of(jobs[0].packed):
             groups = [_Group(config, jobs, own) for config, own in positions.items()]
 

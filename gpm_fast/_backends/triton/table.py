@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from enum import IntEnum
 
-import torch
-
-from gpm_fast._backends.interface import Job, headroom
+from gpm_fast._backends.interface import Job, basis_divisor
 
 WORD_COUNTS = (16, 128)  # the sizes in which values are sent to the device
 WORD_MARK = 1 << 62
@@ -28,11 +26,6 @@ class Phase(IntEnum):
     WHOLE = 0  # a program takes whole vectors
     SUM = 1  # a program takes a slice of d, and leaves its part of the coefficients in memory
     UPDATE = 2  # it adds up the parts of all slices, and updates its own
-
-
-def basis_divisor(width: int, dtype: torch.dtype) -> float:
-    """What the packed basis is divided by. fp16 has no range to spare, and cannot overflow fp32."""
-    return 1.0 if dtype == torch.float16 else headroom(width)
 
 
 def build_table(jobs: Sequence[Job], positions: Sequence[int], tiles: Sequence[int]) -> list[int]:

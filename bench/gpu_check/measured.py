@@ -1,0 +1,61 @@
+"""The parts that measure. Each row is written as it comes, and a failed one hides no other."""
+
+import json
+import sys
+import traceback
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import gpm_fast
+from gpm_fast._backends.cuda.config import MAX_RANK
+from gpm_fast._bench.contenders import PEERS, Arena
+from gpm_fast._bench.measure import measure
+from gpm_fast._bench.workloads import ON_GPU
+from gpu_check import sweep
+
+
+def benchmark(device: torch.device, backends: list[str | None]) -> Iterator[dict[str, Any]]:
+    """`None` is the default choice, which alone meets the slow peers."""
+    tiny = device.type == "cpu"
+    for backend in backends:
+        peers = PEERS if backend is None and not tiny else ("mm+addmm_", "graph", "project_")
+        for workload in ON_GPU:
+            if backend == "cuda" and not 1 <= workload.rank <= MAX_RANK:
+                continue
+            workload = workload.shrunk() if tiny else workload
+            row: dict[str, Any] = {"backend": backend or "default", "workload": workload.name}
+            try:
+                arena = Arena(workload, device)
+                row |= asdict(measure(arena, backend=backend, peers=peers, rounds=1 if tiny else 7))
+            except Exception as error:
+                traceback.print_exc()
+                row["error"] = f"{type(error).__name__}: {error}"
+            arena = None  # the next workload needs the memory
+            yield row
+
+
+def main(what: str, path: Path, device: torch.device) -> int:
+    if not gpm_fast.available_backends(device):
+        sys.exit(f"torch {torch.__version__} finds no GPU here")
+    fused: list[str | None] = ["triton"] if device.type == "cpu" else ["cuda", "triton"]
+    if what == "sweep":
+        rows = sweep.sweep(device, [name for name in fused if name])
+    else:
+        rows = benchmark(device, [None] if what == "bench" else fused)
+    done = []
+    for row in rows:
+        done.append(row)
+        with path.open("a", encoding="utf-8") as file:
+            print(json.dumps(row), file=file)
+        print(row, flush=True)
+        if what == "sweep":  # the later parts run the installed copy, and should run it tuned
+            sweep.write_settings(done, Path(gpm_fast.__file__).parent)
+    return int(any("error" in row for row in done))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1], Path(sys.argv[2]), torch.device(sys.argv[3])))

@@ -1,0 +1,39 @@
+// Python's view of project.h. Tensors arrive as addresses, so this does not link to torch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "project.h"
+
+namespace py = pybind11;
+using namespace gpm::cuda;
+using Address = std::uintptr_t;
+
+namespace {
+
+// dtype, transposed, padded rank, panel, slots
+using ConfigRow = std::tuple<int, bool, int, int, int>;
+// position among the call's addresses, packed, anchors, stride, count, width, gain, rank, mode, aligned
+using LayerRow = std::tuple<std::size_t, Address, Address, std::int64_t, int, int, float, std::uint8_t, int, bool>;
+
+void run_rows(const ConfigRow& config, const std::vector<LayerRow>& rows, const std::vector<Address>& data,
+              int device, Address stream) {
+  std::vector<Layer> layers;
+  layers.reserve(rows.size());
+  for (const auto& [position, packed, anchors, stride, count, width, gain, rank, mode, aligned] : rows) {
+    layers.push_back({reinterpret_cast<void*>(data.at(position)), reinterpret_cast<const void*>(packed),
+                      reinterpret_cast<float*>(anchors), stride, count, width, gain, rank, static_cast<Mode>(mode),
+                      aligned});
+  }
+  const auto [dtype, transposed, padded_rank, panel, slots] = config;
+  run({static_cast<Dtype>(dtype), transposed, padded_rank, panel, slots}, layers, device,
+      reinterpret_cast<void*>(stream));
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  module.def("shared_memory_limit", shared_memory_limit);
+  module.def("run", run_rows, py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,127 @@
+// The fused kernel. One launch serves every layer in a table, which is passed by value.
+//
+// A block takes a panel of vectors, and its eight warps take turns along d, a chunk each. A warp
+// copies its chunks asynchronously into a ring of its own in shared memory, so the sweeps need no
+// barrier between warps. The first sweep sums G M in registers. The second goes back and updates G,
+// starting with the chunks that are still in the ring: a panel that fits is read once, and of a
+// larger one only the start is read again, most recent part first, while it is likely in L2.
+#pragma once
+
+#include "coefficients.cuh"
+
+namespace gpm::cuda {
+
+constexpr int kTableLayers = 512;  // within the 32 KB that CUDA 12.1 allows for parameters
+constexpr int kMostInFlight = 4;   // chunks, for each warp
+
+struct Table {
+  int size;
+  int slots;
+  int first_block[kTableLayers];
+  Layer layers[kTableLayers];
+};
+
+GPM_DEVICE int find_layer(const Table& table, int block) {
+  int low = 0;
+  for (int high = table.size; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (table.first_block[middle] <= block ? low : high) = middle;
+  }
+  return low;
+}
+
+// Each turn of a sweep commits one group of copies, even an empty one, so the count is constant.
+GPM_DEVICE void await_oldest(int in_flight) {
+  switch (in_flight) {
+    case 1: wait_copies<0>(); break;
+    case 2: wait_copies<1>(); break;
+    case 3: wait_copies<2>(); break;
+    default: wait_copies<kMostInFlight - 1>();
+  }
+  sync_warp();  // each lane has waited only for its own copies
+}
+
+// A warp's view of the panel. Its turn t is the panel's chunk t * kWarps + warp.
+template <class Tile>
+class Sweeps {
+ public:
+  GPM_DEVICE Sweeps(const Layer& layer, int first_vector, Unit* rings, int slots, int warp, Lane lane)
+      : chunks_(layer, first_vector, lane),
+        ring_(rings + warp * slots * Tile::kChunkUnits),
+        slots_(slots),
+        in_flight_(slots < kMostInFlight ? slots : kMostInFlight),
+        warp_(warp),
+        turns_((chunks_in(layer) + kWarps - 1 - warp) / kWarps),
+        lane_(lane) {}
+
+  static GPM_DEVICE int chunks_in(const Layer& layer) {
+    return (layer.width + Tile::kChunkWidth - 1) / Tile::kChunkWidth;
+  }
+
+  GPM_DEVICE void sum(Sums<Tile>& sums, const Unit* packed) const {
+    if (turns_ == 0) return;
+    GPM_NO_UNROLL for (int turn = 0; turn < in_flight_; ++turn) fetch(turn, turn < turns_);
+    BasisQueue<Tile> basis(packed, chunk(0), lane_);
+    GPM_NO_UNROLL for (int turn = 0; turn < turns_; ++turn) {
+      basis.begin_chunk(chunk(turn + 1 < turns_ ? turn + 1 : turn));
+      await_oldest(in_flight_);
+      sum_chunk(sums, chunks_, slot(turn), basis);
+      sync_warp();  // the slot may now be filled again
+      fetch(turn + in_flight_, turn + in_flight_ < turns_);
+    }
+  }
+
+  GPM_DEVICE void update(const Coefficients<Tile>& coefficients, bool overwrite, const Unit* packed) const {
+    if (turns_ == 0) return;
+    BasisQueue<Tile> basis(packed, chunk(turns_ - 1), lane_);
+    GPM_NO_UNROLL for (int turn = turns_ - 1; turn >= 0; --turn) {
+      basis.begin_chunk(chunk(turn ? turn - 1 : 0));
+      await_oldest(in_flight_);
+      update_chunk(coefficients, overwrite, chunks_, slot(turn), basis);
+      sync_warp();  // fragments and whole units belong to different lanes
+      chunks_.write_back(chunk(turn), slot(turn));
+      // Each lane fills again only what it has just written back.
+      fetch(turn - slots_, turn >= slots_ && !overwrite);
+    }
+  }
+
+ private:
+  GPM_DEVICE int chunk(int turn) const { return turn * kWarps + warp_; }
+  GPM_DEVICE Unit* slot(int turn) const { return ring_ + turn % slots_ * Tile::kChunkUnits; }
+
+  GPM_DEVICE void fetch(int turn, bool needed) const {
+    if (needed) chunks_.fetch(chunk(turn), slot(turn));
+    commit_copies();
+  }
+
+  Chunks<Tile> chunks_;
+  Unit* ring_;
+  int slots_, in_flight_, warp_, turns_;
+  Lane lane_;
+};
+
+template <class Tile>
+__global__ void __launch_bounds__(kThreads, 1) project_kernel(GPM_BY_VALUE(Table) table) {
+  const int index = find_layer(table, block_index());
+  const Layer& layer = table.layers[index];
+  const int first_vector = (block_index() - table.first_block[index]) * Tile::kPanel;
+  const int warp = thread_index() / 32;
+  const Lane lane{thread_index() % 32};
+  float* total = reinterpret_cast<float*>(shared_memory());
+  const Unit* packed = static_cast<const Unit*>(layer.packed);
+  const Sweeps<Tile> sweeps(layer, first_vector, shared_memory() + Tile::kCoefficientUnits, table.slots, warp, lane);
+
+  Sums<Tile> sums;
+  sweeps.sum(sums, packed);
+  add_across_warps(sums, total, warp, lane);
+  if (layer.mode == Mode::restore || layer.mode == Mode::anchor) {
+    meet_anchors<Tile>(layer, first_vector, total);
+    if (layer.mode == Mode::anchor) return;
+    sync_block();  // every warp reads all the coefficients
+  }
+  const bool overwrite = layer.mode == Mode::keep;
+  sweeps.update(take_coefficients<Tile>(total, overwrite ? layer.gain : -layer.gain, lane), overwrite,
+                packed + Sweeps<Tile>::chunks_in(layer) * BasisQueue<Tile>::kChunkUnits);
+}
+
+}  // namespace gpm::cuda

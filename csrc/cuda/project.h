@@ -1,0 +1,45 @@
+// The CUDA projection, on raw pointers. Callers prove that every pointer covers its extent.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace gpm::cuda {
+
+// The numbers of these two are shared with gpm_fast/_backends.
+enum class Dtype { f32, bf16, f16 };
+enum class Mode : std::uint8_t {
+  remove,   // G <- G - (G M) Mt
+  keep,     // G <- (G M) Mt, where M spans the complement
+  restore,  // G <- G - (G M - A) Mt
+  anchor,   // A <- G M
+};
+
+// `count` vectors of length `width`, in a matrix whose rows lie `stride` elements apart.
+struct Layer {
+  void* data;
+  const void* packed;  // see gpm_fast/_backends/cuda/packing.py
+  float* anchors;      // count x rank, row-major, divided by `gain`
+  std::int64_t stride;
+  int count;
+  int width;
+  float gain;  // what the first product's basis was divided by
+  std::uint8_t rank;
+  Mode mode;
+  bool aligned;  // every row of the matrix starts and ends on a 16-byte boundary
+};
+
+// Layers with equal configurations share a launch.
+struct Config {
+  Dtype dtype;
+  bool transposed;  // the matrix holds each vector as a column
+  int padded_rank;
+  int panel;  // vectors for each block
+  int slots;  // chunks of the panel that each warp keeps in shared memory
+};
+
+// These throw std::runtime_error if CUDA reports an error.
+int shared_memory_limit(int device);
+void run(const Config& config, const std::vector<Layer>& layers, int device, void* stream);
+
+}  // namespace gpm::cuda

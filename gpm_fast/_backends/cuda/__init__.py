@@ -1,0 +1,1 @@
+"""The `cuda` backend: the fused CUDA C++ kernel of csrc/cuda."""

@@ -1,0 +1,58 @@
+// The twin of csrc/cuda/ptx.cuh. It takes that file's place, and the rest of the kernel is unchanged.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "cuda_runtime.h"
+#include "hardware.h"
+#include "types.cuh"
+
+#define GPM_BY_VALUE(Type) const Type&
+
+namespace gpm::cuda {
+
+constexpr twin::Operand operand(float) { return twin::Operand::tf32; }
+constexpr twin::Operand operand(Bf16) { return twin::Operand::bf16; }
+constexpr twin::Operand operand(F16) { return twin::Operand::f16; }
+
+inline int thread_index() { return twin::running_thread; }
+inline int block_index() { return twin::running_block; }
+inline void sync_block() { twin::meet_block(); }
+inline void sync_warp() { twin::meet_warp("bar.warp"); }
+inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
+inline Word as_word(float x) { return __builtin_bit_cast(Word, x); }
+inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared); }
+inline Unit load_constant(const Unit* global) { return *global; }
+inline void store_streaming(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
+
+using twin::commit_copies, twin::copy_async, twin::shuffle_xor, twin::transpose_matrix;
+
+template <int Pending>
+void wait_copies() {
+  twin::wait_copies(Pending);
+}
+
+template <bool Transpose>
+Unit load_matrices(const Unit* row) {
+  Unit u;
+  twin::load_matrices(Transpose, row, u.w);
+  return u;
+}
+
+template <class T>
+void mma(T, float (&sums)[4], const Unit& a, Word b0, Word b1) {
+  twin::mma(operand(T{}), sums, a.w, b0, b1);
+}
+
+template <class T>
+Word round_pair(T, float low, float high) {
+  return twin::round_to(operand(T{}), low) | Word{twin::round_to(operand(T{}), high)} << 16;
+}
+
+template <class T>
+float widen(T x) {
+  return twin::widen(operand(x), x.bits);
+}
+
+}  // namespace gpm::cuda
