@@ -15,6 +15,7 @@ from setuptools.errors import BaseError, CCompilerError
 
 class BuildOrExplain(build_ext):
     def run(self) -> None:
+        self.force = True  # an earlier build may have had other flags
         super().run()
         # Only now does an editable install's path lead into the source tree.
         for extension in self.extensions:
@@ -35,7 +36,8 @@ class BuildOrExplain(build_ext):
         except (BaseError, CCompilerError) as error:
             is_expected = extension is not cuda or not why_no_cuda()
             if is_expected and os.environ.get("GPM_FAST_REQUIRE_NATIVE") == "1":
-                raise
+                # Not the error itself, which setuptools ignores for an optional extension.
+                raise SystemExit(f"{extension.name} was not built: {error}") from error
             failures[extension.name] = str(error)
             self.warn(f"{extension.name} was not built: {error}")
 

@@ -1,4 +1,4 @@
-"""`make gpu-check`, rehearsed without a GPU, so that it does not fail on a typo when one appears."""
+"""`make gpu-check`, rehearsed without a GPU, so that no typo wastes the time on one."""
 
 import json
 import sys

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,18 +24,17 @@ def benchmark(device: torch.device, backends: list[str | None]) -> Iterator[dict
     tiny = device.type == "cpu"
     for backend in backends:
         peers = PEERS if backend is None and not tiny else ("mm+addmm_", "graph", "project_")
+        timed = partial(measure, backend=backend, peers=peers, rounds=1 if tiny else 7)
         for workload in ON_GPU:
             if backend == "cuda" and not 1 <= workload.rank <= MAX_RANK:
                 continue
             workload = workload.shrunk() if tiny else workload
             row: dict[str, Any] = {"backend": backend or "default", "workload": workload.name}
             try:
-                arena = Arena(workload, device)
-                row |= asdict(measure(arena, backend=backend, peers=peers, rounds=1 if tiny else 7))
+                row |= asdict(timed(Arena(workload, device)))
             except Exception as error:
                 traceback.print_exc()
                 row["error"] = f"{type(error).__name__}: {error}"
-            arena = None  # the next workload needs the memory
             yield row
 
 

@@ -55,7 +55,7 @@ def _sanitized(tool: str, setting: Setting, details: Path) -> Command:
     cases = f"({cases}) and few_rows" if setting.rehearse else cases
     words = _pytest(details, *files, "-m", "not compiles", "-k", cases)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
-    sanitizer += ["--kernel-name", "kernel_substring=project_kernel"]
+    sanitizer += ["--kernel-name", "kns=project_kernel"]
     # With torch's cache, a read past a tensor would still be inside an allocation.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "GPM_FAST_FORBID_SKIPS": "1"}
     return words if setting.rehearse else [*sanitizer, *words], environment
