@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from gpm_fast._backends.interface import Job, Layout, Mode, Problem
 from gpm_fast._backends.triton import kernel, launcher
+from gpm_fast._bases.pieces import Piece
 
 triton.runtime.driver.set_active(
     SimpleNamespace(
@@ -38,4 +39,9 @@ for layers, count in [(1, 256), (16, 64), (200, 72)]:
     problem = Problem(Layout(count, 64, 64, False), torch.bfloat16, True, 9, Mode.REMOVE)
     jobs = [Job(problem, backend.pack(torch.eye(64)[:, :9], problem), None)] * layers
     backend.prepare(jobs)([torch.empty(count, 64, dtype=torch.bfloat16) for _ in jobs])
+    piece = Piece.plain(torch.empty(count, 64, dtype=torch.bfloat16))._replace(
+        normalize=layers == 1
+    )
+    for probe in (None, torch.empty(64, 64)):
+        piece.add_to(backend, torch.empty(64, 64, dtype=torch.float64), probe)
 print(json.dumps({name: len(hashes) for name, hashes in compiled.items()}))

@@ -122,7 +122,7 @@ def test_max_rank_caps_the_total_width_and_warns():
     samples, old = torch.randn(100, 10), random_basis(10, 2)
     builder = BasisBuilder(10, old, max_rank=5)
     builder.add(samples)
-    with pytest.warns(CoverageWarning, match="max_rank = 5 stopped"):
+    with pytest.warns(CoverageWarning, match="max_rank stopped .* at 5 columns"):
         result = builder.finish()
     assert result.basis.shape == (10, 5)
     assert result.captured == pytest.approx(share(samples, result.basis), abs=1e-6)

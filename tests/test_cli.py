@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import ROOT, assert_projected, run_python
 
-from gpm_fast._bench import workloads
+from gpm_fast._bench import bases, workloads
 from gpm_fast._bench.contenders import Arena
 from gpm_fast._cli.main import main
 
@@ -42,6 +42,14 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
         assert row["workload"] in out
         assert "mm+addmm_" in row["peer_seconds"]
         assert not row["failed_peers"]
+
+
+def test_the_benchmark_of_bases_gives_each_row_a_peer_and_a_quality(tmp_path):
+    path = tmp_path / "rows.json"
+    assert main(["bench", "--bases", "--tiny", "--device=cpu", "--rounds=1", f"--json={path}"]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert len(rows) == 2 * len(bases.CASES)
+    assert all(row["peer_seconds"] > 0 and row["quality"] for row in rows)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

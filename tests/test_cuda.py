@@ -13,7 +13,8 @@ from gpm_fast._backends.interface import KERNEL_DTYPES, Layout, Mode, Problem
 
 pytestmark = pytest.mark.host
 
-SHARED_SUITE = ["test_projection.py", "test_restore.py", "test_cuda_kernel.py"]
+SHARED_SUITE = ["test_projection.py", "test_restore.py", "test_moments.py", "test_cuda_kernel.py"]
+MOMENT_KERNELS = 9
 RANKS = (16, 32, 64, 128)
 
 
@@ -44,9 +45,11 @@ def dump(*options):
 def test_each_chips_code_has_no_spills_and_the_intended_instructions(arch):
     instances = 2 * sum(len(built_panels(dtype, rank)) for dtype in KERNEL_DTYPES for rank in RANKS)
     usage = re.findall(r"STACK:(\d+) \S+ LOCAL:(\d+)", dump("-res-usage", f"-arch=sm_{arch}"))
-    assert usage == [("0", "0")] * instances
-    kernels = dump("-sass", f"-arch=sm_{arch}").split("Function : ")[1:]
+    assert usage == [("0", "0")] * (instances + MOMENT_KERNELS)
+    functions = dump("-sass", f"-arch=sm_{arch}").split("Function : ")[1:]
+    kernels = [code for code in functions if "project_kernel" in code]
     assert len(kernels) == instances
+    assert all("HMMA.1688.F32.TF32" in code for code in functions if code not in kernels)
     for code in kernels:
         dtype, transposed = re.match(r"\S+Tiling\w*?(Bf16|F16|If)E?Lb(\d)", code).groups()
         mma = {"If": "HMMA.1688.F32.TF32", "Bf16": "HMMA.16816.F32.BF16", "F16": "HMMA.16816.F32"}

@@ -1,6 +1,7 @@
 """What is particular to the Triton backend: its launches, its rules and the code it compiles to."""
 
 import json
+import re
 from importlib.util import find_spec
 
 import pytest
@@ -90,7 +91,9 @@ def run_with(version, *arguments):
 @pytest.mark.parametrize("version", ["installed", "oldest"])
 def test_new_addresses_and_sizes_compile_nothing_anew(version):
     compiled = run_with(version, ROOT / "tests/launch_triton.py")
-    assert compiled == {"write_kernel": len(WORD_COUNTS), "project_kernel": 1}
+    assert compiled == {"write_kernel": len(WORD_COUNTS), "project_kernel": 1} | dict.fromkeys(
+        ["moment_coefficients_kernel", "moment_sums_kernel"], 2
+    )
 
 
 @pytest.mark.compiles
@@ -113,3 +116,17 @@ def test_every_configuration_compiles_to_the_intended_code(version, arch, dtype,
             assert kernel["async_bytes"] == [16], kernel
             assert not any(name.endswith("b16") for name in kernel["accesses"]), kernel
             assert any(name.startswith("st.global.v4") for name in kernel["accesses"]), kernel
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("version", "arch"), [*(("installed", arch) for arch in SHARED_MEMORY), ("oldest", 90)]
+)
+def test_the_kernels_for_bases_compile_to_the_intended_code(version, arch):
+    kernels = run_with(version, ROOT / "tests/compile_triton.py", arch, "moments")
+    assert len(kernels) == 12
+    for kernel in kernels:
+        only_measures = re.fullmatch("moment_coefficients.*True", kernel["config"])
+        assert only_measures or any(".f32.tf32.tf32" in name for name in kernel["mma"]), kernel
+        assert kernel["spilled"] == 0, kernel
+        assert kernel["shared"] <= SHARED_MEMORY[arch], kernel

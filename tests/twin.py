@@ -36,7 +36,7 @@ def compile_objects(folder, stems, *, sanitized, mutation=None):
     common = ["-std=c++17", "-fPIC", "-fno-strict-aliasing", *(f"-I{path}" for path in includes)]
 
     def compile_one(stem):
-        [source] = folder.glob(f"{stem}.c*")
+        [source] = [*folder.glob(f"{stem}.cu"), *folder.glob(f"{stem}.cpp")]
         own = {"fibers": ["-O2", "-fcf-protection=none"], "hardware": ["-O3"], "bindings": ["-O0"]}
         flags = own.get(stem, ["-O1", *SANITIZERS] if sanitized else ["-O0"])
         run("g++", *common, *flags, "-x", "c++", "-c", source, "-o", folder / f"{stem}.o")

@@ -13,6 +13,8 @@ import torch
 
 import gpm_fast
 from gpm_fast._backends.cuda.config import MAX_RANK
+from gpm_fast._bench import bases
+from gpm_fast._bench.activations import synthetic_samples
 from gpm_fast._bench.contenders import PEERS, Arena
 from gpm_fast._bench.measure import measure
 from gpm_fast._bench.workloads import ON_GPU
@@ -38,12 +40,31 @@ def benchmark(device: torch.device, backends: list[str | None]) -> Iterator[dict
             yield row
 
 
+def basis_benchmark(device: torch.device, backends: list[str | None]) -> Iterator[dict[str, Any]]:
+    """On synthetic samples, as there is no network for a model; and without the slow CPU peers."""
+    tiny = device.type == "cpu"
+    samples = synthetic_samples(tiny)[-1].to(device)
+    for backend in backends:
+        for case in bases.CASES:
+            row: dict[str, Any] = {"backend": backend or "default", "workload": case.__name__}
+            try:
+                row |= asdict(
+                    case(bases.Bench(samples, backend, 1 if tiny else 3, cpu_peers=False))
+                )
+            except Exception as error:
+                traceback.print_exc()
+                row["error"] = f"{type(error).__name__}: {error}"
+            yield row
+
+
 def main(what: str, path: Path, device: torch.device) -> int:
     if not gpm_fast.available_backends(device):
         sys.exit(f"torch {torch.__version__} finds no GPU here")
     fused: list[str | None] = ["triton"] if device.type == "cpu" else ["cuda", "triton"]
     if what == "sweep":
         rows = sweep.sweep(device, [name for name in fused if name])
+    elif what == "bases":
+        rows = basis_benchmark(device, [None, *fused])
     else:
         rows = benchmark(device, [None] if what == "bench" else fused)
     done = []

@@ -50,12 +50,17 @@ def _suite(setting: Setting, details: Path) -> Command:
 
 
 def _sanitized(tool: str, setting: Setting, details: Path) -> Command:
-    files = [ROOT / "tests" / f"test_{name}.py" for name in ("cuda_kernel", "triton", "projection")]
-    cases = "test_cuda_kernel or test_triton or (flat_buffer and (cuda or triton))"
+    files = [
+        ROOT / "tests" / f"test_{name}.py"
+        for name in ("cuda_kernel", "triton", "projection", "moments")
+    ]
+    cases = (
+        "test_cuda_kernel or test_triton or ((flat_buffer or ragged_sizes) and (cuda or triton))"
+    )
     cases = f"({cases}) and few_rows" if setting.rehearse else cases
     words = _pytest(details, *files, "-m", "not compiles", "-k", cases)
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
-    sanitizer += ["--kernel-name", "kns=project_kernel"]
+    sanitizer += ["--kernel-name", "kns=project_kernel", "--kernel-name", "kns=moment_"]
     # With torch's cache, a read past a tensor would still be inside an allocation.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "GPM_FAST_FORBID_SKIPS": "1"}
     return words if setting.rehearse else [*sanitizer, *words], environment
@@ -81,6 +86,7 @@ PARTS: dict[str, Callable[[Setting, Path], Command]] = {
     "sweep": partial(_measured, "sweep"),
     "bench": partial(_measured, "bench"),
     "kernels": partial(_measured, "kernels"),
+    "bases": partial(_measured, "bases"),
     "publish": _publish,
 }
 

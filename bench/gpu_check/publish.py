@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from gpm_fast._bench.bases import BasisRow
 from gpm_fast._bench.measure import Row
 from gpm_fast._bench.results import as_cells
 from gpu_check.parts import PARTS
@@ -32,16 +33,20 @@ def publish(results: Path, root: Path) -> None:
         "![Share of the floor, by workload and backend](gpu-results.png)",
     ]
     for backend in dict.fromkeys(row["backend"] for row in timed):
-        own = [_as_row(row) for row in timed if row["backend"] == backend]
+        own = [_as(Row, row) for row in timed if row["backend"] == backend]
         page += [f"## Backend: {backend}", _table(*as_cells(own))]
+    rows += (basis_rows := records.get("bases", {}).get("rows", []))
+    cells = [[r["backend"], *_as(BasisRow, r).cells()] for r in basis_rows if "error" not in r]
+    if cells:
+        page += ["## Bases, on synthetic samples", _table(["backend", *BasisRow.HEADER], cells)]
     if failed := [f"- {r['workload']} on {r['backend']}" for r in rows if "error" in r]:
         page += ["## Did not run", "\n".join(failed)]
     (root / "docs/gpu-results.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
     _plot(timed, root / "docs/gpu-results.png")
 
 
-def _as_row(row: Record) -> Row:
-    return Row(**{field.name: row[field.name] for field in fields(Row)})
+def _as(kind: Any, row: Record) -> Any:
+    return kind(**{field.name: row[field.name] for field in fields(kind)})
 
 
 def _statuses(records: dict[str, Record]) -> Iterable[list[str]]:

@@ -53,6 +53,16 @@ void run(const std::string& isa, const std::vector<JobRow>& rows, const std::vec
   gpm::run(gpm::kernels_named(isa), jobs, threads);
 }
 
+void add_moments(const std::string& isa, Address rows, int dtype, Index count, Index width, Index stride,
+                 Address factors, bool normalize, Address probe, Index columns, Address energies,
+                 Address coefficients, Address sums, Address gain, int threads) {
+  const gpm::MomentJob job{reinterpret_cast<const void*>(rows), static_cast<gpm::Dtype>(dtype), count, width, stride,
+                           reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
+                           columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
+                           reinterpret_cast<double*>(sums), *reinterpret_cast<const double*>(gain)};
+  gpm::add_moments(gpm::kernels_named(isa), job, threads);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -62,4 +72,5 @@ PYBIND11_MODULE(_native, module) {
   module.def("packed_floats", packed_floats);
   module.def("pack", pack, without_gil);
   module.def("run", run, without_gil);
+  module.def("add_moments", add_moments, without_gil);
 }

@@ -25,6 +25,7 @@ struct F16 {
 constexpr Index kLineBytes = 64;
 constexpr Index kLineFloats = kLineBytes / sizeof(float);
 constexpr Index kL2Floats = 128 * 1024;  // what a basis or a panel's coefficients may take of L2
+constexpr Index kMomentPanel = 512, kMomentStrip = 64;  // rows and columns; see moments.h
 
 constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }

@@ -44,6 +44,13 @@ void run_panel(const Panel& panel, const Panel* next, float* scratch) {
   }
 }
 
+#ifdef GPM_SLOTS_ARE_FP32
+#include "moments.h"
+constexpr auto run_moments = Moments::run;
+#else
+constexpr std::nullptr_t run_moments = nullptr;  // bases need fp32, which `other_dtypes` has
+#endif
+
 constexpr Kernels kernels(const char* name, const Kernels* other_dtypes = nullptr) {
-  return {name, other_dtypes, packed_floats, pack, panel_size, scratch_floats, run_panel};
+  return {name, other_dtypes, packed_floats, pack, panel_size, scratch_floats, run_panel, run_moments};
 }

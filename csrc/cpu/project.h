@@ -1,4 +1,4 @@
-// The CPU projection, on raw pointers. Callers prove that every pointer covers its extent.
+// The CPU kernels, on raw pointers. Callers prove that every pointer covers its extent.
 #pragma once
 
 #include <cstdint>
@@ -43,6 +43,22 @@ struct Panel {
   Index count;
 };
 
+// With X the rows, each times its factor, and with `normalize` then brought to length 1:
+// energies = |row * factor|^2, coefficients = X probe, and sums += gain Xt (X probe).
+struct MomentJob {
+  const void* rows;
+  Dtype dtype;
+  Index count, width, stride;
+  const float* factors;  // a row whose factor is 0 is not read, and nothing is written for it
+  bool normalize;
+  const float* probe;  // width x columns; if null, the identity, and only the lower half of sums is right
+  Index columns;
+  float* energies;
+  float* coefficients;  // count x columns, or null
+  double* sums;         // width x columns, or null
+  double gain;
+};
+
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
@@ -52,6 +68,7 @@ struct Kernels {
   Index (*panel_size)(const Job&, Index share);  // about `share` vectors at most
   Index (*scratch_floats)(const Panel&);
   void (*run_panel)(const Panel&, const Panel* next, float* scratch);
+  void (*run_moments)(const MomentJob&, const Index* kept_rows, Index count, float* scratch);
 
   const Kernels& serving(Dtype dtype) const {
     return other_dtypes && dtype != Dtype::bf16 ? *other_dtypes : *this;
@@ -66,5 +83,7 @@ const Kernels& kernels_named(const std::string& name);
 
 // All jobs in one parallel region. The result's bits do not depend on `threads`.
 void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads);
+
+void add_moments(const Kernels& kernels, const MomentJob& job, int threads);
 
 }  // namespace gpm

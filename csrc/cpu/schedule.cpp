@@ -36,6 +36,12 @@ struct AlignedDelete {
   void operator()(float* p) const { ::operator delete(p, std::align_val_t{kLineBytes}); }
 };
 
+using Scratch = std::unique_ptr<float, AlignedDelete>;
+
+Scratch allocate(Index floats) {
+  return Scratch(static_cast<float*>(::operator new(floats * sizeof(float), std::align_val_t{kLineBytes})));
+}
+
 }  // namespace
 
 void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
@@ -50,10 +56,8 @@ void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
   for (const Panel& panel : panels) {
     floats = std::max(floats, kernels.serving(panel.job->basis.dtype).scratch_floats(panel));
   }
-  std::vector<std::unique_ptr<float, AlignedDelete>> scratch(std::min<std::size_t>(threads, panels.size()));
-  for (auto& buffer : scratch) {
-    buffer.reset(static_cast<float*>(::operator new(floats * sizeof(float), std::align_val_t{kLineBytes})));
-  }
+  std::vector<Scratch> scratch(std::min<std::size_t>(threads, panels.size()));
+  for (auto& buffer : scratch) buffer = allocate(floats);
 
   // A thread claims its next panel early, so that it can prefetch it.
   std::atomic<std::size_t> claimed{0};
@@ -68,6 +72,18 @@ void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
       now = next;
     }
   }
+}
+
+void add_moments(const Kernels& kernels, const MomentJob& job, int threads) {
+  std::vector<Index> kept;
+  for (Index row = 0; row < job.count; ++row) {
+    if (job.factors[row] != 0) kept.push_back(row);
+  }
+  const Index count = static_cast<Index>(kept.size());
+  const Index columns = round_up(job.width, kMomentStrip) + (job.probe ? round_up(job.columns, kMomentStrip) : 0);
+  const Scratch scratch = allocate(std::min(count, kMomentPanel) * columns);
+#pragma omp parallel num_threads(threads) if (1.0 * count * job.width * job.columns >= kCostWorthAThread)
+  kernels.serving(Dtype::f32).run_moments(job, kept.data(), count, scratch.get());
 }
 
 }  // namespace gpm

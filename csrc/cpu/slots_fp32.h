@@ -1,4 +1,5 @@
 // The micro-kernel multiplies 32-bit slots. Here a slot is one fp32 value, whatever G's dtype.
+#define GPM_SLOTS_ARE_FP32
 
 struct Slots {
   static constexpr Index kDepth = 1;  // neighbours along the summed axis that share a slot

@@ -31,9 +31,20 @@ void run_rows(const ConfigRow& config, const std::vector<LayerRow>& rows, const 
       reinterpret_cast<void*>(stream));
 }
 
+void add_moments_at(Address rows, int dtype, int count, int width, std::int64_t stride, Address factors,
+                    bool normalize, Address probe, int columns, Address energies, Address coefficients,
+                    Address sums, Address gain, int device, Address stream) {
+  const MomentJob job{reinterpret_cast<const void*>(rows), static_cast<Dtype>(dtype), count, width, stride,
+                      reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
+                      columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
+                      reinterpret_cast<double*>(sums), reinterpret_cast<const double*>(gain)};
+  add_moments(job, device, reinterpret_cast<void*>(stream));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.def("shared_memory_limit", shared_memory_limit);
   module.def("run", run_rows, py::call_guard<py::gil_scoped_release>());
+  module.def("add_moments", add_moments_at, py::call_guard<py::gil_scoped_release>());
 }

@@ -1,16 +1,11 @@
 // Fills the table and launches on the caller's device and stream. Nothing here waits for the device.
 #include <climits>
-#include <stdexcept>
-#include <string>
 
+#include "check.cuh"
 #include "instances.cuh"
 
 namespace gpm::cuda {
 namespace {
-
-void check(cudaError_t status, const char* call) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string(call) + ": " + cudaGetErrorString(status));
-}
 
 Instance instance_for(const Config& config) {
   const auto find = config.dtype == Dtype::f32 ? find_f32 : config.dtype == Dtype::bf16 ? find_bf16 : find_f16;

@@ -1,4 +1,4 @@
-// The CUDA projection, on raw pointers. Callers prove that every pointer covers its extent.
+// The CUDA kernels, on raw pointers. Callers prove that every pointer covers its extent.
 #pragma once
 
 #include <cstdint>
@@ -38,8 +38,26 @@ struct Config {
   int slots;  // chunks of the panel that each warp keeps in shared memory
 };
 
+// With X the rows, each times its factor: energies = |row of X|^2, coefficients = X probe, and
+// sums += gain Xt W (X probe), where W is 1 / energies if `normalize`, and 1 otherwise.
+struct MomentJob {
+  const void* rows;
+  Dtype dtype;
+  int count, width;
+  std::int64_t stride;
+  const float* factors;  // a row whose factor is 0 counts as zeros
+  bool normalize;
+  const float* probe;  // width x columns; if null, the identity, and only the lower half of sums is right
+  int columns;
+  float* energies;
+  float* coefficients;  // count x columns, if there is a probe
+  double* sums;         // width x columns, or null
+  const double* gain;
+};
+
 // These throw std::runtime_error if CUDA reports an error.
 int shared_memory_limit(int device);
 void run(const Config& config, const std::vector<Layer>& layers, int device, void* stream);
+void add_moments(const MomentJob& job, int device, void* stream);
 
 }  // namespace gpm::cuda

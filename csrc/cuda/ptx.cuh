@@ -16,6 +16,7 @@ GPM_DEVICE int block_index() { return blockIdx.x; }
 GPM_DEVICE void sync_block() { __syncthreads(); }
 GPM_DEVICE void sync_warp() { __syncwarp(); }
 GPM_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+GPM_DEVICE float divide(float a, float b) { return __fdividef(a, b); }  // to 2 ulp
 GPM_DEVICE float as_float(Word bits) { return __uint_as_float(bits); }
 GPM_DEVICE Word as_word(float x) { return __float_as_uint(x); }
 

@@ -64,9 +64,41 @@ Launch = Callable[[Sequence[Tensor]], None]
 """Takes a tensor for each job. Whoever calls it keeps the jobs alive."""
 
 
+class Moments(NamedTuple):
+    """One batch's part of the sums that a basis is made from. All but `rows` is contiguous.
+
+    Let X be the rows, each times its factor. Then `energies` ← each row's ‖x‖², `coefficients` ←
+    X · probe, and `sums` += gain · Xᵀ W X · probe, where W is 1 / energies if `normalize`. Without
+    a probe the sums are the Gram matrix, of which only the lower triangle is right.
+    """
+
+    rows: Tensor  # count × width and not empty, with neighbours in a row adjacent
+    factors: Tensor  # fp32; they bring entries near or below 1. A 0 leaves its row out.
+    normalize: bool
+    probe: Tensor | None  # width × columns, in the backend's `moment_dtype`, as are the next two
+    energies: Tensor  # zeros to begin with
+    coefficients: Tensor | None  # given with a probe; defined only without `normalize`
+    sums: Tensor | None  # fp64
+    gain: Tensor  # one fp64 number
+
+    @property
+    def columns(self) -> int:
+        return (self.rows if self.probe is None else self.probe).shape[1]
+
+    def as_numbers(self) -> tuple[int, ...]:
+        """In the order of `MomentJob` in csrc."""
+        rows, factors, probe, energies, coefficients, sums, gain = (
+            0 if part is None else part.data_ptr() for part in self if not isinstance(part, bool)
+        )
+        form = (KERNEL_DTYPES.index(self.rows.dtype), *self.rows.shape, self.rows.stride(0))
+        given = (rows, *form, factors, self.normalize, probe, self.columns)
+        return *given, energies, coefficients, sums, gain
+
+
 class Backend(ABC):
     name: str
     dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES
+    moment_dtype = torch.float32
 
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of the sums, and so of the anchors, for tensors of `dtype`."""
@@ -87,6 +119,10 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         """Do once what steps would repeat, for jobs that are all on one device."""
+
+    @abstractmethod
+    def add_moments(self, job: Moments) -> None:
+        """Without waiting for the device."""
 
     @abstractmethod
     def describe(self, problem: Problem) -> str:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._backends.interface import KERNEL_DTYPES, Backend, Job, Launch, Mode, Problem
+from gpm_fast._backends.interface import KERNEL_DTYPES, Backend, Job, Launch, Mode, Moments, Problem
+from gpm_fast._backends.torch_moments import add_moments_in_fp64
 
 
 class ReferenceBackend(Backend):
     name = "reference"
     dtypes = (*KERNEL_DTYPES, torch.float64)
+    moment_dtype = torch.float64
 
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float64
@@ -25,6 +27,9 @@ class ReferenceBackend(Backend):
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         return partial(_run, jobs)
+
+    def add_moments(self, job: Moments) -> None:
+        add_moments_in_fp64(job)
 
     def describe(self, problem: Problem) -> str:
         return "reference (fp64)"

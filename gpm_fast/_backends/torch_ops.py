@@ -16,9 +16,11 @@ from gpm_fast._backends.interface import (
     Job,
     Launch,
     Mode,
+    Moments,
     Problem,
     headroom,
 )
+from gpm_fast._backends.torch_moments import add_moments_in_fp64
 from gpm_fast._backends.tuned import gpu_arch
 
 # BLAS libraries sum skinny products in one chain, which misses the fp32 bound on wide layers.
@@ -38,6 +40,7 @@ def has_bf16_matrix_units(device: torch.device) -> bool:
 class TorchBackend(Backend):
     name = "torch"
     dtypes = (*KERNEL_DTYPES, torch.float64)
+    moment_dtype = torch.float64
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -60,6 +63,9 @@ class TorchBackend(Backend):
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         return partial(self._run, jobs)
+
+    def add_moments(self, job: Moments) -> None:
+        add_moments_in_fp64(job)
 
     def describe(self, problem: Problem) -> str:
         return "torch (mm + addmm_)"

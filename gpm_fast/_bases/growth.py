@@ -1,111 +1,134 @@
 """One basis growing from a stream of samples. It reports and never warns: its callers do."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._bases import settings
-from gpm_fast._bases.exact import ExactStatistics
-from gpm_fast._bases.rank_rule import captured_share, directions_needed
-from gpm_fast._bases.samples import kept_rows, unit_rows
+from gpm_fast._bases.methods import Plan, resolve_auto, streamed_directions
+from gpm_fast._bases.rank_rule import captured_share, directions_needed, is_within_reach
+from gpm_fast._bases.samples import as_batch, check_form
+from gpm_fast._bases.settings import Settings, check_count
+from gpm_fast._bases.stream import Stream
 from gpm_fast._projection.subspace import check_orthonormal, orthonormalize, precise_device
 
-_ROWS_AT_ONCE = 2048  # bounds the fp64 copy of a batch
 _ORTHONORMAL_ENOUGH = 9e-6  # results promise 1e-5, after they are rounded to fp32
 
 
 class Outcome(NamedTuple):
     basis: Tensor
-    added: int
-    captured: float
-    samples: int
-    effective_samples: float  # as many of equal energy would spread the energy as evenly
-    stopped_short: bool  # of the threshold, because of max_rank
+    method: str
+    added: int = 0
+    captured: float = 0.0
+    samples: int = 0
+    effective_samples: float = 0.0  # as many of equal energy would spread the energy as evenly
+    stopped_by: str | None = None  # what kept the basis short of the threshold, in words
 
 
 class Growth:
+    """`directions` overrides how many new ones a streaming method resolves."""
+
     def __init__(
         self,
         label: str,
         width: int,
         basis: Tensor | None,
-        *,
-        threshold: float,
-        max_rank: int | None,
-        method: str,
-        normalize: bool,
+        settings: Settings,
+        directions: int | None = None,
     ) -> None:
-        settings.check_count(width, f"{label}: d", least=1)
-        settings.check_threshold(threshold)
-        settings.check_max_rank(max_rank)
-        settings.check_method(method)
-        self._label = label
-        self._width = width
-        self._threshold = float(threshold)
-        self._max_rank = width if max_rank is None else min(int(max_rank), width)
-        self._normalize = normalize
+        check_count(width, f"{label}: d", least=1)
+        self.label = label
+        self._settings = settings = settings.checked()
+        self._width = width = int(width)
+        self._max_rank = width if settings.max_rank is None else min(settings.max_rank, width)
         self._old = torch.empty(width, 0, device="cpu") if basis is None else self._admit(basis)
+        self.free = self._max_rank - self._old.shape[1]
+        if directions is None:
+            directions = streamed_directions(width, self._old.shape[1], settings.max_rank)
+        layer, method = (width, min(directions, self.free)), settings.method
+        if method == "auto":
+            [method] = resolve_auto([layer], settings.memory_budget)
+        self._plan = Plan(method, *layer)
         self._device = None if basis is None else basis.device
         self._dtype = torch.float32
-        self._statistics = ExactStatistics(width)
-        self._samples = 0
-        self._energy_moments: Tensor | int = 0  # the sums of the samples' energies and of squares
+        self._stream: Stream | None = None
+
+    def fork(self) -> "Growth":
+        """A copy that takes other samples from here on."""
+        other = copy.copy(self)
+        with _own_modes(self._device):
+            other._stream = self._stream and self._stream.fork()
+        return other
 
     def add(self, samples: Tensor, mask: Tensor | None = None) -> None:
-        rows = kept_rows(self._label, samples, self._width, mask)
-        if self._device not in (None, rows.device):
+        check_form(self.label, samples, self._width, mask)
+        if self._device not in (None, samples.device):
             raise ValueError(
-                f"{self._label}: samples are on device {rows.device}, "
+                f"{self.label}: samples are on device {samples.device}, "
                 f"but the basis or earlier samples are on {self._device}"
             )
-        self._device = rows.device
-        self._dtype = torch.promote_types(self._dtype, rows.dtype)
-        for first in range(0, len(rows), _ROWS_AT_ONCE):
-            piece = rows[first : first + _ROWS_AT_ONCE].to(precise_device(rows.device))
-            piece = piece.to(torch.float64, copy=True)
-            if self._normalize:
-                piece = unit_rows(piece)
-            energies = piece.square().sum(dim=1)
-            moments = torch.stack([energies.sum(), energies.square().sum()])
-            self._energy_moments = self._energy_moments + moments
-            with torch.inference_mode(False):  # a later batch may come outside that mode
-                self._statistics.add(piece)
-            self._samples += len(piece)
+        if samples.numel():
+            with _own_modes(samples.device):
+                batch, stream = as_batch(self.label, samples, mask), self._stream
+                if stream is None:
+                    old = self._old.to(batch.rows.device)
+                    stream = Stream(self._plan, self._settings, old, samples.dtype)
+                stream.add(self.label, batch)
+                self._stream = stream
+        self._device = samples.device
+        self._dtype = torch.promote_types(self._dtype, samples.dtype)
+
+    def add_all(self, samples: Tensor) -> None:
+        """For the only batch there is, which a sketch may therefore read twice."""
+        self.add(samples)
+        with _own_modes(self._device):
+            again = self._stream and self._stream.for_second_pass()
+        if again:
+            self._stream = again
+            self.add(samples)
 
     def finish(self) -> Outcome:
-        old = self._old.to(self._dtype, copy=True).to(self._device)
-        if not isinstance(self._energy_moments, Tensor):
-            return Outcome(old, 0, 0.0, 0, 0.0, stopped_short=False)
-        precise = orthonormalize(old)
-        spectrum = self._statistics.spectrum(precise)
-        needed = min(directions_needed(spectrum, self._threshold), self._width - old.shape[1])
-        count = min(needed, self._max_rank - old.shape[1])
-        # Weak directions come out slightly askew to the old ones and to each other.
-        new = torch.linalg.qr(reference.project(spectrum.directions(count), precise, dim=0)).Q
-        energy, squares = self._energy_moments.tolist()
-        return Outcome(
-            torch.cat([old, new.to(old.dtype).to(old.device)], dim=1),
-            count,
-            captured_share(spectrum, count),
-            self._samples,
-            energy**2 / squares if squares else self._samples,
-            stopped_short=count < needed,
-        )
+        old, method = self._old.to(self._dtype, copy=True).to(self._device), self._plan.method
+        if self._stream is None or not (samples := self._stream.count(self.label)):
+            return Outcome(old, method)
+        with _own_modes(self._device):
+            precise, threshold = orthonormalize(old), self._settings.threshold
+            spectrum, effective = self._stream.spectrum(self.label, precise)
+            needed = min(directions_needed(spectrum, threshold), self._width - old.shape[1])
+            count = min(needed, self.free if method == "exact" else self._plan.directions)
+            # Weak directions come out slightly askew to the old ones and to each other.
+            new = reference.project(spectrum.directions(count), precise, dim=0)
+            new = torch.linalg.qr(new).Q.to(old.dtype).to(old.device)
+            basis, captured = torch.cat([old, new], dim=1), captured_share(spectrum, count)
+        stopped_by = None
+        if count < needed or not is_within_reach(spectrum, threshold):
+            stopped_by = "max_rank" if count == self.free else "the streaming method's width"
+        return Outcome(basis, method, count, captured, samples, effective, stopped_by)
 
     def _admit(self, basis: Tensor) -> Tensor:
-        error = check_orthonormal(self._label, basis)
+        error = check_orthonormal(self.label, basis)
         width, rank = basis.shape
         if width != self._width:
             raise ValueError(
-                f"{self._label}: basis has {width} rows, but samples have d = {self._width}"
+                f"{self.label}: basis has {width} rows, but samples have d = {self._width}"
             )
         if rank > self._max_rank:
             raise ValueError(
-                f"{self._label}: max_rank is {self._max_rank}, but the basis already has {rank} "
+                f"{self.label}: max_rank is {self._max_rank}, but the basis already has {rank} "
                 "columns, and old columns are never dropped"
             )
         if error <= _ORTHONORMAL_ENOUGH:
             return basis.detach().clone()
         return orthonormalize(basis)
+
+
+@contextmanager
+def _own_modes(device: torch.device | None) -> Iterator[None]:
+    """A later batch may come outside inference mode, and autocast would lower the precision."""
+    kind = precise_device(device or torch.device("cpu")).type
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield

@@ -1,9 +1,36 @@
-"""Checks of the settings that every way to a basis shares."""
+"""The settings that every way to a basis shares, and their checks."""
 
 from numbers import Integral, Real
+from typing import NamedTuple
+
+from gpm_fast._projection.choice import requested_backend
 
 DEFAULT_THRESHOLD = 0.97
-_METHODS = ("auto", "exact")
+DEFAULT_MEMORY_BUDGET = 4 << 30
+_METHODS = ("auto", "exact", "randomized", "incremental")
+
+
+class Settings(NamedTuple):
+    threshold: float
+    max_rank: int | None
+    method: str
+    normalize: bool
+    backend: str | None
+    memory_budget: float
+
+    def checked(self) -> "Settings":
+        check_threshold(self.threshold)
+        check_max_rank(self.max_rank)
+        requested_backend(self.backend)
+        if self.method not in _METHODS:
+            raise ValueError(f"method is {self.method!r}; expected one of {', '.join(_METHODS)}")
+        budget: object = self.memory_budget
+        if not isinstance(budget, Real) or isinstance(budget, bool):
+            raise TypeError(f"memory_budget is {budget!r}; expected a number of bytes")
+        if not self.memory_budget >= 0:
+            raise ValueError(f"memory_budget is {budget}; expected 0 or more bytes")
+        max_rank = None if self.max_rank is None else int(self.max_rank)
+        return self._replace(threshold=float(self.threshold), max_rank=max_rank)
 
 
 def check_threshold(threshold: object, label: str = "threshold") -> None:
@@ -23,10 +50,3 @@ def check_count(count: object, label: str, least: int) -> None:
         raise TypeError(f"{label} is {count!r}; expected an integer")
     if int(count) < least:
         raise ValueError(f"{label} is {count}; expected {least} or more")
-
-
-def check_method(method: object) -> None:
-    if method in ("randomized", "incremental"):
-        raise NotImplementedError(f"this version has no method {method!r}; use 'exact'")
-    if method not in _METHODS:
-        raise ValueError(f"method is {method!r}; expected one of {', '.join(_METHODS)}")

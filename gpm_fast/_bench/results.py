@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 import torch
 
+from gpm_fast._bench.bases import BasisRow
 from gpm_fast._bench.contenders import PEERS
 from gpm_fast._bench.measure import Row
 from gpm_fast._machine import hardware, versions
 
 
-def as_data(rows: Sequence[Row], device: torch.device) -> dict[str, object]:
+def as_data(rows: Sequence[Row | BasisRow], device: torch.device) -> dict[str, object]:
     return {
         "hardware": hardware(device),
         "versions": versions(),

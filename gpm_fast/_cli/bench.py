@@ -1,4 +1,4 @@
-"""Time the projection beside PyTorch's ways of doing it."""
+"""Time the projection, or the basis updates, beside the usual ways of doing them."""
 
 import json
 import sys
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from gpm_fast._bench import workloads
+from gpm_fast._bench import bases, workloads
+from gpm_fast._bench.activations import distilgpt2_samples, synthetic_samples
 from gpm_fast._bench.contenders import PEERS, Arena
 from gpm_fast._bench.measure import Row, measure
 from gpm_fast._bench.results import as_cells, as_data
@@ -19,6 +20,8 @@ from gpm_fast._table import format_table
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="GLOB", help="default: those that suit the device")
+    add("--bases", action="store_true", help="time the basis updates instead")
+    add("--text", type=Path, metavar="FILE", help="for --bases: distilgpt2's activations on this")
     add("--list", action="store_true", help="name all workloads and stop")
     default = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", type=shared.device, default=default, help="default: %(default)s")
@@ -34,9 +37,15 @@ def run(arguments: Namespace) -> None:
         print("\n".join(workload.name for workload in workloads.ALL))
         return
     device, path = arguments.device, arguments.json
+    if arguments.bases and (arguments.workloads or arguments.skip):
+        raise ValueError("--bases takes no workloads and no --skip")
+    if arguments.text and not arguments.bases:
+        raise ValueError("--text is for --bases")
     chosen = workloads.select(arguments.workloads, device)
     if path:
         path.open("a").close()  # a path that cannot be written fails before the wait
+    if arguments.bases:
+        return _run_bases(arguments)
     peers = [name for name in PEERS if name not in arguments.skip]
     rows: list[Row] = []
     for number, workload in enumerate(chosen, 1):
@@ -50,10 +59,28 @@ def run(arguments: Namespace) -> None:
                 rounds=arguments.rounds,
             )
         )
-        if path:
-            path.write_text(json.dumps(as_data(rows, device), indent=1) + "\n", encoding="utf-8")
+        _save(path, as_data(rows, device))
     print(f"{hardware(device)}; {', '.join(sorted({k for row in rows for k in row.kernels}))}")
     print(format_table(*as_cells(rows)))
     print("A ratio is the peer's time divided by gpm_fast's, so above 1 gpm_fast is faster.")
     for name, cause in {pair: None for row in rows for pair in row.failed_peers.items()}:
         print(f"The peer {name!r} did not run: {cause}")
+
+
+def _run_bases(arguments: Namespace) -> None:
+    text, device = arguments.text, arguments.device
+    source = f"distilgpt2 on {text.name}" if text else "synthetic samples"
+    rows = []
+    for samples in distilgpt2_samples(text) if text else synthetic_samples(arguments.tiny):
+        bench = bases.Bench(samples.to(device), arguments.backend, min(arguments.rounds, 5))
+        for case in bases.CASES:
+            print(f"d = {samples.shape[-1]}: {case.__name__}", file=sys.stderr)
+            rows.append(case(bench))
+            _save(arguments.json, as_data(rows, device) | {"samples": source})
+    print(f"{hardware(device)}; {source}")
+    print(format_table(bases.BasisRow.HEADER, [row.cells() for row in rows]))
+
+
+def _save(path: Path | None, data: dict[str, object]) -> None:
+    if path:
+        path.write_text(json.dumps(data, indent=1) + "\n", encoding="utf-8")

@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from gpm_fast._backends.cpu.launcher import CpuBackend
-from gpm_fast._backends.interface import BackendUnavailableError, Mode, Problem
+from gpm_fast._backends.interface import Backend, BackendUnavailableError, Mode, Problem
 from gpm_fast._backends.registry import check_backend_name, find_backend
 from gpm_fast._backends.torch_ops import TorchBackend, has_bf16_matrix_units
 from gpm_fast._projection.capture import refuse_during_capture
@@ -14,6 +14,7 @@ from gpm_fast._projection.contest import Choice, Contest
 from gpm_fast._projection.layout import packed_rows
 from gpm_fast._projection.subspace import Subspace
 
+_TYPICAL = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE)
 _FEWEST_FOR_MATRIX_UNITS = 1 << 18  # elements; below it, PyTorch's calls cost more than the work
 
 
@@ -89,8 +90,11 @@ class Chooser:
         return backend.describe(problem), reason
 
     def summary(self) -> str:
-        typical = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE)
-        return "; ".join(self.forecast(typical))
+        return "; ".join(self.forecast(_TYPICAL))
+
+    def usual_backend(self) -> Backend:
+        """For fp32, and without a contest."""
+        return self._by_rule(_TYPICAL).backend
 
     def _by_rule(self, problem: Problem) -> Choice:
         if self._named:

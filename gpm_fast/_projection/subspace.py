@@ -52,7 +52,7 @@ def orthonormalize(basis: Tensor) -> Tensor:
     return result
 
 
-def _complement(basis: Tensor) -> Tensor:
+def complement(basis: Tensor) -> Tensor:
     reflectors, scales = torch.geqrf(to_fp64(basis))
     width, rank = basis.shape
     last_axes = reflectors.new_zeros(width, width - rank)
@@ -83,7 +83,7 @@ class Subspace:
         """What a kernel multiplies by: the basis, or its complement."""
         if self.trusted:
             return self.basis
-        exact = _complement if problem.mode is Mode.KEEP else orthonormalize
+        exact = complement if problem.mode is Mode.KEEP else orthonormalize
         return exact(self.basis).to(dtype).to(self.basis.device)
 
     def packed(self, label: str, backend: Backend, problem: Problem) -> Tensor:

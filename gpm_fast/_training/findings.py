@@ -14,8 +14,14 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     ),
     (
         CoverageWarning,
-        lambda outcome: outcome.stopped_short,
+        lambda outcome: outcome.stopped_by == "max_rank",
         "max_rank stopped the basis short of the threshold",
+    ),
+    (
+        CoverageWarning,
+        lambda outcome: outcome.stopped_by not in (None, "max_rank"),
+        "the streaming method's width stopped the basis short of the threshold; "
+        "a higher max_rank widens it",
     ),
     (
         CoverageWarning,

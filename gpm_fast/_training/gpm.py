@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gpm_fast._bases import settings
-from gpm_fast._bases.growth import Growth
-from gpm_fast._projection.choice import Chooser, requested_backend
+from gpm_fast._projection.choice import Chooser
 from gpm_fast._training.attachment import Attachment, parameter_ids
 from gpm_fast._training.findings import findings
 from gpm_fast._training.guard import Guard
-from gpm_fast._training.inventory import Site, excludable_names
+from gpm_fast._training.inventory import excludable_names
 from gpm_fast._training.patterns import check_patterns, check_setting, setting_for
 from gpm_fast._training.recording import Observer, Recording
 from gpm_fast._training.report import Report, make_report
+from gpm_fast._training.sharing import SharedGrowths
 
 Threshold = float | Mapping[str, float]
 MaxRank = int | Mapping[str, int | None] | None
@@ -29,6 +29,7 @@ class GPM:
 
     `threshold` is the share of each layer's input energy to protect, and `max_rank` caps a layer's
     basis; either may map name patterns to values. Modules that `exclude` names train freely.
+    `method="auto"` is exact while all layers' statistics fit in `memory_budget` bytes.
     """
 
     def __init__(
@@ -40,20 +41,19 @@ class GPM:
         normalize: bool = False,
         exclude: str | Iterable[str] = (),
         backend: str | None = None,
+        *,
+        memory_budget: float = settings.DEFAULT_MEMORY_BUDGET,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-        settings.check_method(method)
-        requested_backend(backend)
+        shared = settings.Settings(1.0, None, method, normalize, backend, memory_budget)
+        self._settings = shared.checked()
         exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
         check_patterns("exclude", exclude, excludable_names(model), "module or parameter")
         self._guard = Guard(model, exclude, backend)
         self._check_settings(threshold, max_rank)
         self._threshold = dict(threshold) if isinstance(threshold, Mapping) else threshold
         self._max_rank = dict(max_rank) if isinstance(max_rank, Mapping) else max_rank
-        self._method = method
-        self._normalize = normalize
-        self._backend = backend
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._is_recording = False
 
@@ -89,8 +89,8 @@ class GPM:
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
         inventory = guard.inventory
         for device in {site.weight.device for site in inventory.sites}:
-            Chooser(self._backend, device)  # a backend that cannot run says so before the work
-        growths = {site: self._growth(site, threshold, max_rank) for site in inventory.sites}
+            Chooser(self._settings.backend, device)  # one that cannot run says so before the work
+        growths = self._growths(threshold, max_rank)
         recording = Recording(inventory.site_names())
         observer = Observer(growths, recording)
         self._is_recording = True
@@ -99,8 +99,7 @@ class GPM:
                 yield recording
         finally:
             self._is_recording = False
-        seen = [site for site in growths if site not in observer.bypassed]
-        outcomes = {site: growths.pop(site).finish() for site in seen}
+        outcomes = growths.finish(without=observer.bypassed)
         for warning in findings(outcomes, observer.bypassed, inventory):
             warnings.warn(warning, stacklevel=3)
         guard.memory.commit(outcomes, observer.bypassed)
@@ -146,18 +145,17 @@ class GPM:
         check_setting("threshold", threshold, names, settings.check_threshold)
         check_setting("max_rank", max_rank, names, settings.check_max_rank)
 
-    def _growth(self, site: Site, threshold: Threshold | None, max_rank: MaxRank) -> Growth:
-        share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)
-        cap = setting_for(site.names, self._max_rank, None)
-        return Growth(
-            site.label,
-            site.width,
-            self._guard.memory.entry(site).basis,
-            threshold=share if threshold is None else setting_for(site.names, threshold, share),
-            max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
-            method=self._method,
-            normalize=self._normalize,
-        )
+    def _growths(self, threshold: Threshold | None, max_rank: MaxRank) -> SharedGrowths:
+        wanted = {}
+        for site in self._guard.inventory.sites:
+            share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)
+            cap = setting_for(site.names, self._max_rank, None)
+            own = self._settings._replace(
+                threshold=share if threshold is None else setting_for(site.names, threshold, share),
+                max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
+            )
+            wanted[site] = (self._guard.memory.entry(site).basis, own)
+        return SharedGrowths(wanted)
 
     def _detach(self, attachment: Attachment) -> None:
         for optimizer in [o for o, known in self._attachments.items() if known is attachment]:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from gpm_fast._bases.growth import Growth
-from gpm_fast._bases.samples import as_keep_mask
+from gpm_fast._bases.samples import check_mask
 from gpm_fast._kinds.dense import input_rows
 from gpm_fast._training.inventory import Site
 from gpm_fast._training.patterns import check_setting, setting_for
+from gpm_fast._training.sharing import SharedGrowths
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
 
@@ -40,7 +40,7 @@ class Recording:
 
 def _check_mask(mask: object, label: str) -> None:
     if mask is not None:
-        as_keep_mask(label, mask)
+        check_mask(mask, label)
 
 
 def _mask_for(site: Site, mask: Tensor | None, rows: torch.Size) -> Tensor | None:
@@ -59,17 +59,17 @@ def _mask_for(site: Site, mask: Tensor | None, rows: torch.Size) -> Tensor | Non
 
 
 class Observer(TorchFunctionMode):
-    """Feeds each layer's input to its `Growth`, and notices weights that are used elsewhere.
+    """Feeds each layer's input to its basis, and notices weights that are used elsewhere.
 
     Hooks cannot see such a use (`nn.MultiheadAttention` makes one), so its inputs are unknown.
     """
 
-    def __init__(self, growths: Mapping[Site, Growth], recording: Recording) -> None:
+    def __init__(self, growths: SharedGrowths, recording: Recording) -> None:
         super().__init__()
         self.bypassed: set[Site] = set()
         self._growths = growths
         self._recording = recording
-        self._sites = {id(site.weight): site for site in growths}
+        self._sites = {id(site.weight): site for site in growths.sites}
         self._running: Site | None = None
 
     @contextmanager
@@ -78,7 +78,7 @@ class Observer(TorchFunctionMode):
             for module in model.modules():
                 stack.callback(setattr, module, "training", module.training)
             model.eval()
-            for site in self._growths:
+            for site in self._growths.sites:
                 for module in site.modules:
                     enter = partial(self._enter, site)
                     stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -97,7 +97,7 @@ class Observer(TorchFunctionMode):
     ) -> None:
         rows = input_rows(args, kwargs)
         mask = setting_for(site.names, self._recording.mask, None)
-        self._growths[site].add(rows, _mask_for(site, mask, rows.shape[:-1]))
+        self._growths.add(site, rows, _mask_for(site, mask, rows.shape[:-1]))
         self._running = site
 
     def _leave(self, *_: object) -> None:

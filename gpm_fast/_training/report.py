@@ -15,6 +15,7 @@ class LayerReport:
     k: int
     samples: int  # in the last recording
     captured: float  # the share of their energy that is protected
+    method: str  # that the last recording took
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +34,9 @@ class Report:
             else "GPM before its first recording: nothing is protected or held still yet"
         ]
         rows = map(_cells, self.layers)
-        lines.append(format_table(["layer", "d", "k", "used", "samples", "captured"], rows))
+        lines.append(
+            format_table(["layer", "d", "k", "used", "samples", "captured", "method"], rows)
+        )
         by_reason = defaultdict(list)
         for name, reason in self.held_still.items():
             by_reason[f"Held still ({reason})"].append(name)
@@ -45,14 +48,15 @@ class Report:
 
 def _cells(layer: LayerReport) -> list[object]:
     captured = f"{layer.captured:.1%}" if layer.samples else "-"
-    return [layer.name, layer.d, layer.k, f"{layer.k / layer.d:.0%}", layer.samples, captured]
+    used = f"{layer.k / layer.d:.0%}"
+    return [layer.name, layer.d, layer.k, used, layer.samples, captured, layer.method or "-"]
 
 
 def make_report(inventory: Inventory, memory: Memory) -> Report:
     layers = []
     for site in inventory.sites:
-        basis, samples, captured = memory.entry(site)
-        layers.append(LayerReport(site.name, site.width, basis.shape[1], samples, captured))
+        basis, samples, captured, method = memory.entry(site)
+        layers.append(LayerReport(site.name, site.width, basis.shape[1], samples, captured, method))
     return Report(
         memory.recordings,
         tuple(layers),

@@ -101,6 +101,37 @@ bool passes(const Kernels& kernels, BasisShape shape, Index count, Mode mode) {
   return error <= bound * bound * energy / 2;
 }
 
+bool moments_pass(const Kernels& kernels, Dtype dtype, Index count, Index width, Index probe_columns) {
+  const Index stride = width + draw(0, 3), columns = probe_columns ? probe_columns : width;
+  Memory rows(dtype, (count - 1) * stride + width), probe(Dtype::f32, width * probe_columns);
+  std::vector<float> factors(count), energies(count), coefficients(count * probe_columns);
+  for (float& factor : factors) factor = draw(0, 3) ? 0.125f : 0.0f;
+  std::vector<double> sums(width * columns), expected = sums;
+  const bool normalize = draw(0, 1);
+  add_moments(kernels, {rows.at(0), dtype, count, width, stride, factors.data(), normalize,
+                        probe_columns ? static_cast<float*>(probe.at(0)) : nullptr, columns, energies.data(),
+                        probe_columns ? coefficients.data() : nullptr, sums.data(), 3.0}, 2);
+  for (Index r = 0; r < count; ++r) {
+    std::vector<double> x(width), c(columns);
+    double energy = 0;
+    for (Index i = 0; i < width; ++i) x[i] = rows.get(r * stride + i) * factors[r], energy += x[i] * x[i];
+    for (Index j = 0; j < probe_columns; ++j) {
+      for (Index i = 0; i < width; ++i) c[j] += x[i] * probe.get(i * columns + j);
+    }
+    if (!probe_columns) c = x;
+    if (std::fabs(energies[r] - energy) > 1e-6 * energy) return false;
+    for (Index i = 0; i < width && energy; ++i) {
+      for (Index j = 0; j < columns; ++j) expected[i * columns + j] += 3 * x[i] * c[j] / (normalize ? energy : 1);
+    }
+  }
+  double error = 0, size = 0;
+  for (Index i = 0; i < width * columns; ++i) {
+    if (!probe_columns && i % columns > i / columns) continue;
+    error += std::pow(sums[i] - expected[i], 2), size += std::pow(expected[i], 2);
+  }
+  return error <= 1e-12 * size;
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -113,7 +144,9 @@ int main(int, char** arguments) {
       const Index count = draw(1, width > 1000 ? 3 : n % 7 ? 30 : 210);
       const BasisShape shape{width, rank, draw(0, 1) == 1, static_cast<Dtype>(n % 3)};
       const Mode mode = static_cast<Mode>(draw(0, 2));
-      if (!passes(*kernels, shape, count, mode)) {
+      const bool with_moments = n % 4 == 0 && width < 200;
+      if (!passes(*kernels, shape, count, mode) ||
+          (with_moments && !moments_pass(*kernels, shape.dtype, n % 28 ? count : 800, width, draw(0, 1) * draw(1, 90)))) {
         std::printf("%s failed case %d: %ld x %ld, rank %ld\n", kernels->name, n, count, width, rank);
         return 1;
       }

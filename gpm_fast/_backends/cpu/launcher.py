@@ -14,6 +14,7 @@ from gpm_fast._backends.interface import (
     BackendUnavailableError,
     Job,
     Launch,
+    Moments,
     Problem,
 )
 from gpm_fast._backends.native import load_native
@@ -68,6 +69,9 @@ class CpuBackend(Backend):
             _native().run(self.isa, table, addresses, torch.get_num_threads())
 
         return launch
+
+    def add_moments(self, job: Moments) -> None:
+        _native().add_moments(self.isa, *job.as_numbers(), torch.get_num_threads())
 
     def describe(self, problem: Problem) -> str:
         return f"cpu (fused C++, {_native().serving(self.isa, _DTYPE_CODES[problem.dtype])})"

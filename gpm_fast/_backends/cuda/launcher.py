@@ -16,6 +16,7 @@ from gpm_fast._backends.interface import (
     BackendUnavailableError,
     Job,
     Launch,
+    Moments,
     Problem,
     basis_divisor,
     grouped,
@@ -74,6 +75,10 @@ class CudaBackend(Backend):
                     self._native().run(settings, rows, addresses, self._index(), self._stream())
 
         return launch
+
+    def add_moments(self, job: Moments) -> None:
+        with torch.cuda.device_of(job.rows):
+            self._native().add_moments(*job.as_numbers(), self._index(), self._stream())
 
     def describe(self, problem: Problem) -> str:
         config = self.config(problem)

@@ -60,6 +60,14 @@ def _dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_compensated(total: tl.tensor, lost: tl.tensor, term: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Tensor cores truncate as they add, so blocks are summed outside them, by Kahan's method."""
+    term -= lost
+    grown = total + term
+    return grown, (grown - total) - term
+
+
+@triton.jit
 def _find_layer(table: tl.tensor, layers: tl.tensor, tile: tl.tensor) -> tl.tensor:
     low = layers * 0
     high = layers
@@ -92,12 +100,7 @@ def _coefficients(
         g = tl.load(vectors[:, None] + along.to(tl.int64)[None, :] * step, inside, other=0.0)
         m = tl.load(basis + along.to(tl.int64)[:, None] * padded_rank + tl.arange(0, BLOCK_K))
         if g.dtype == tl.float32:
-            # Tensor cores truncate as they add, so blocks are summed outside them, with Kahan's
-            # compensation.
-            term = _dot(g, m) - lost
-            grown = total + term
-            lost = (grown - total) - term
-            total = grown
+            total, lost = add_compensated(total, lost, _dot(g, m))
         else:
             total += _dot(g, m)
     return total

@@ -16,6 +16,7 @@ from gpm_fast._backends.interface import (
     BackendUnavailableError,
     Job,
     Launch,
+    Moments,
     Problem,
     basis_divisor,
     grouped,
@@ -84,6 +85,20 @@ class TritonBackend(Backend):
                     group.launch(addresses)
 
         return launch
+
+    def add_moments(self, job: Moments) -> None:
+        kernels = import_module("gpm_fast._backends.triton.moments")
+        rows, factors, normalize, probe, energies, coefficients, sums, gain = job
+        (count, width), is_gram = rows.shape, probe is None
+        down, along, across = (-(-size // kernels.SIDE) for size in (count, width, job.columns))
+        given, sizes = (rows, factors, energies), (rows.stride(0), count, width, job.columns)
+        settings = {"GRAM": is_gram, **kernels.OPTIONS}
+        with torch.cuda.device_of(rows):
+            first = kernels.moment_coefficients_kernel[down, 1 if is_gram else across]
+            first(*given, probe, coefficients, *sizes, **settings)
+            if sums is not None:
+                second = kernels.moment_sums_kernel[along, across]
+                second(*given, coefficients, sums, gain, *sizes, int(normalize), **settings)
 
     def describe(self, problem: Problem) -> str:
         config = self.config(problem)

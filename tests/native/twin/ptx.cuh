@@ -20,6 +20,7 @@ inline int thread_index() { return twin::running_thread; }
 inline int block_index() { return twin::running_block; }
 inline void sync_block() { twin::meet_block(); }
 inline void sync_warp() { twin::meet_warp("bar.warp"); }
+inline float divide(float a, float b) { return a / b; }
 inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
 inline Word as_word(float x) { return __builtin_bit_cast(Word, x); }
 inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared); }
