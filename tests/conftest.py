@@ -44,8 +44,8 @@ def target(request, monkeypatch) -> Target:
     """Each backend, instruction set and device in turn."""
     if request.param.backend == "cpu" and request.param.isa:
         monkeypatch.setenv("GPM_FAST_CPU_ISA", request.param.isa)
-    if request.param.isa == "matrix":  # the route that GPUs and CPUs with AMX take for bf16
-        monkeypatch.setattr(torch_ops, "has_bf16_matrix_units", lambda device: True)
+    if request.param.isa == "matrix":  # the route that GPUs take for half precision
+        monkeypatch.setattr(torch_ops, "matrix_unit_dtypes", lambda _: (torch.bfloat16, torch.half))
     request.param.require()
     return request.param
 

@@ -151,6 +151,14 @@ def test_restores_are_checked_as_restores(restart, monkeypatch):
     torch.testing.assert_close(weight @ basis, start @ basis)
 
 
+def test_sound_kernels_pass_on_the_tiniest_layers(restart):
+    for width in (4, 8) * 12:
+        restart(["cpu"])
+        projector = Projector([random_basis(width, 1)] * 16)
+        projector.anchors(list(torch.randn(16, 1, width).bfloat16()))
+        assert "failed" not in projector.describe()
+
+
 def test_a_backend_that_does_not_load_warns_and_an_absent_one_does_not(restart, monkeypatch):
     def broken(device):
         raise BackendBrokenError("the driver is too old")
@@ -242,7 +250,7 @@ def test_without_memory_for_a_contest_torch_serves(restart, monkeypatch):
 
 def test_a_cpu_with_matrix_units_contests_its_large_bf16_layers(races, monkeypatch):
     for module in (choice, torch_ops):
-        monkeypatch.setattr(module, "has_bf16_matrix_units", lambda device: True)
+        monkeypatch.setattr(module, "matrix_unit_dtypes", lambda device: (torch.bfloat16,))
     choice.contest_on.cache_clear()
     assert "default on a CPU" in outcome(dtype=torch.bfloat16)
     assert "fastest" in outcome(width=12_000, dtype=torch.bfloat16)

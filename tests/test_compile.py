@@ -145,6 +145,22 @@ def test_the_callers_stream_is_used(backend):
 
 
 @pytest.mark.gpu
+def test_inductors_own_cuda_graphs():
+    basis, start = on_device(random_basis(256, 20), torch.randn(96, 256))
+    projector, weight = Projector([basis]), torch.nn.Parameter(start.clone())
+    anchors = projector.anchors([weight])
+
+    @torch.compile(mode="reduce-overhead")
+    @torch.no_grad()
+    def step():
+        projector.restore_([weight.add_(1)], anchors)
+
+    for _ in range(4):
+        step()
+    assert_projected(weight.detach() - start, torch.full((96, 256), 4.0), basis)
+
+
+@pytest.mark.gpu
 def test_layers_on_several_devices():
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
     basis, g = random_basis(64, 5), torch.randn(24, 64)

@@ -102,7 +102,7 @@ if ON_TWIN:
         assert copied.value - before == reads * g.nbytes
 
     def test_the_sweep_checks_and_times_each_tiling():
-        rows = list(sweep.sweep(torch.device("cpu"), ["cuda"]))
+        rows = list(sweep.sweep(torch.device("cpu"), "cuda"))
         assert [row["tiling"] for row in rows if row["seconds"] > 0] == [[32, 1], [16, 1], [16, 2]]
 
     def test_a_failed_launch_raises():

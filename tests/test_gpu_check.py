@@ -46,8 +46,14 @@ def test_a_part_that_fails_or_hangs_keeps_its_rows(tmp_path, monkeypatch, progra
 
     monkeypatch.setitem(parts.PARTS, "sweep", part)
     monkeypatch.setattr(parts, "LIMIT_SECONDS", 30 if outcome == "failed" else 0.2)
-    assert not parts.run_part("sweep", parts.Setting(tmp_path, "abc", rehearse=True))
+    setting = parts.Setting(tmp_path, "newer", rehearse=True)
+    assert not parts.run_part("sweep", setting)
+    assert not (tmp_path / "sweep.json").exists()  # nothing was built
+    (setting.site / "gpm_fast").mkdir(parents=True)
+    (setting.site / "commit").write_text("built")
+    assert not parts.run_part("sweep", setting)
     record = json.loads((tmp_path / "sweep.json").read_text())
+    assert record["commit"] == "built"
     assert (record["outcome"], record["rows"]) == (outcome, [{"seconds": 1.0}])
 
 

@@ -9,8 +9,9 @@ import torch
 from support import EXTRA, ROOT, SHARED_MEMORY, Target, assert_projected, random_basis, run_python
 
 from gpm_fast._backends.triton import launcher
-from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config, slice_length
+from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config, plan_grid, slice_length
 from gpm_fast._backends.triton.table import WORD_COUNTS, Phase
+from gpm_fast._bench.workloads import ON_GPU
 
 TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 
@@ -77,6 +78,17 @@ def test_the_rule_keeps_coefficients_in_registers_while_they_fit(rank, dtype, bl
     config = choose_config(rank, dtype, transposed=False, aligned=True)
     assert (config.block_k, config.tiled) == (block_k, tiled)
     assert WIDTH_UNIT % config.tiling.block_d == 0
+
+
+@pytest.mark.parametrize("rank", [16, 50, 128, 1638, 5734])
+@pytest.mark.parametrize("workload", [w for w in ON_GPU if w.rank == 50], ids=lambda w: w.name)
+def test_scratch_is_nothing_for_a_fused_model_and_never_rivals_the_tensors(workload, rank):
+    config = choose_config(rank, workload.dtype, workload.transposed, aligned=True)
+    for shapes in (workload.shapes, workload.shapes[:1]):
+        grid = plan_grid(config, shapes, rank + -rank % config.block_k, processors=132)
+        used = 4 * grid.scratch_floats * (config.tiled + bool(grid.slice_length))
+        assert used <= max(8 << 20, workload.nbytes * len(shapes) / len(workload.shapes) / 4)
+        assert used == 0 or config.tiled or len(shapes) == 1
 
 
 def run_with(version, *arguments):

@@ -32,10 +32,13 @@ class Setting:
 
 
 def _build(setting: Setting, details: Path) -> Command:
-    options = ["--no-build-isolation", "--no-deps", "--no-index", "--upgrade", "--target"]
     quick = {"GPM_FAST_BUILD_CUDA": "0", "GPM_FAST_CXXFLAGS": "-O0"} if setting.rehearse else {}
-    words = [sys.executable, "-m", "pip", "install", "--verbose", *options, setting.site, ROOT]
-    return words, quick | {"GPM_FAST_REQUIRE_NATIVE": "1"}
+    shutil.rmtree(setting.site, ignore_errors=True)  # an older build must not stand in
+    setting.site.mkdir(parents=True)
+    commit = setting.commit or _output("git", "describe", "--always", "--dirty") or "unknown"
+    (setting.site / "commit").write_text(commit, encoding="utf-8")
+    kernels = ["cpu"] if setting.rehearse else ["cpu", "cuda"]
+    return [sys.executable, "-m", "gpu_check.build", setting.site, *kernels], quick
 
 
 def _pytest(details: Path, *words: object) -> list[object]:
@@ -95,6 +98,9 @@ def run_part(name: str, setting: Setting) -> bool:
     setting.out.mkdir(parents=True, exist_ok=True)
     log, details = setting.out / f"{name}.log", setting.out / f"{name}.details"
     details.unlink(missing_ok=True)
+    if name not in ("build", "publish") and not (setting.site / "gpm_fast").exists():
+        print(f"{name}: there is no build to check; run the part 'build' first")
+        return False
     words, added = PARTS[name](setting, details)
     # A contest's cache from an earlier build would choose for this one.
     paths = {"PYTHONPATH": str(setting.site), "GPM_FAST_CACHE_DIR": str(setting.site / "choices")}
@@ -154,11 +160,13 @@ def _provenance(setting: Setting) -> dict[str, object]:
         "device = torch.device('cuda' if torch.cuda.is_available() else 'cpu'); "
         "print(json.dumps({'hardware': hardware(device), 'versions': versions()}))"
     )
+    machine = f"import sys; sys.path.insert(0, {str(setting.site)!r}); {machine}"
     found: dict[str, object] = json.loads(_output(sys.executable, "-c", machine) or "{}")
+    built = setting.site / "commit"
     return found | {
         "nvcc": _output("nvcc", "--version").partition("release ")[2].partition(",")[0],
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
-        "commit": setting.commit or _output("git", "describe", "--always", "--dirty") or "unknown",
+        "commit": built.read_text(encoding="utf-8") if built.exists() else "none was built",
         "date": time.strftime("%Y-%m-%d"),
         "rehearsal": setting.rehearse,
     }

@@ -4,7 +4,7 @@ import copy
 import json
 import multiprocessing
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import suppress
 from itertools import product
 from pathlib import Path
@@ -39,22 +39,24 @@ class Case(NamedTuple):
     device: torch.device
 
 
-def sweep(device: torch.device, backends: Sequence[str]) -> Iterator[dict[str, Any]]:
+def sweep(device: torch.device, name: str) -> Iterator[dict[str, Any]]:
     """The headline cases come first, in case time runs out."""
     kinds = list(product((False, True), (torch.bfloat16, torch.float32), (16, 64, 128, 32, 256)))
-    for name in backends:
-        cases = [
-            Case(name, dtype, transposed, rank, device)
-            for transposed, dtype, rank in (kinds[:1] if device.type == "cpu" else kinds)
-            # Triton tiles fp32 from rank 65, so 256 would repeat 128's configuration.
-            if rank <= cuda.MAX_RANK or (name == "triton" and dtype != torch.float32)
-        ]
-        if name == "triton":  # compiling is most of the time, and fills a cache on disk
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(min(8, len(cases)), mp_context=context) as pool:
-                list(pool.map(_compile, cases))
-        for case in cases:
+    cases = [
+        Case(name, dtype, transposed, rank, device)
+        for transposed, dtype, rank in (kinds[:1] if device.type == "cpu" else kinds)
+        # Triton tiles fp32 from rank 65, so 256 would repeat 128's configuration.
+        if rank <= cuda.MAX_RANK or (name == "triton" and dtype != torch.float32)
+    ]
+    if name == "triton":  # compiling is most of the time, and fills a cache on disk
+        context = multiprocessing.get_context("spawn")
+        with suppress(BrokenExecutor), ProcessPoolExecutor(min(8, len(cases)), context) as pool:
+            list(pool.map(_compile, cases))
+    for case in cases:
+        try:
             yield from _rows(case, _SCRATCH_BYTES)
+        except Exception as error:
+            yield {"backend": name, "case": str(case), "error": f"{type(error).__name__}: {error}"}
 
 
 def write_settings(rows: Sequence[dict[str, Any]], package: Path) -> None:
@@ -94,6 +96,7 @@ def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[dict[s
             unfit = type(error).__name__ in ("OutOfResources", "SpillError")
             row["unfit" if unfit else "error"] = f"{type(error).__name__}: {error}"
             steps = {key: step for key, step in steps.items() if key[0] != tiling}
+            yield rows.pop(tiling)  # now, as the fault may make all that follows fail
     for (tiling, _), seconds in race(steps if timed else {}, case.device, 5, budget=0.1).items():
         rows[tiling]["seconds"] = rows[tiling].get("seconds", 0) + seconds
     yield from rows.values()

@@ -1,6 +1,6 @@
 """The `torch` backend: `mm` + `addmm_` in place, on any device.
 
-Half-precision tensors go through fp32 in slices, except bf16 where the device has matrix units.
+Half-precision tensors go through fp32 in slices, except where the device has matrix units.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from gpm_fast._backends.interface import (
     Mode,
     Moments,
     Problem,
+    basis_divisor,
     headroom,
 )
 from gpm_fast._backends.torch_moments import add_moments_in_fp64
@@ -25,16 +26,21 @@ from gpm_fast._backends.tuned import gpu_arch
 
 # BLAS libraries sum skinny products in one chain, which misses the fp32 bound on wide layers.
 _CHAIN = 256
+_NARROW_SUMS = (
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
 # Temporaries may have this many elements, or an eighth of the tensor's if that is more.
 _SMALL_TEMPORARY = 1 << 18
 _SMALL_GPU_TEMPORARY = 1 << 25  # smaller products leave a GPU idle
 
 
 @cache
-def has_bf16_matrix_units(device: torch.device) -> bool:
+def matrix_unit_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
     if device.type == "cpu":
-        return bool(torch.cpu._is_amx_tile_supported())
-    return gpu_arch(device) >= 80
+        return (torch.bfloat16,) if torch.cpu._is_amx_tile_supported() else ()
+    return (torch.bfloat16, torch.float16) if gpu_arch(device) >= 80 else ()
 
 
 class TorchBackend(Backend):
@@ -46,14 +52,15 @@ class TorchBackend(Backend):
         self._device = device
 
     def pack_key(self, problem: Problem) -> torch.dtype:
-        if problem.dtype == torch.bfloat16 and has_bf16_matrix_units(self._device):
-            return torch.bfloat16
+        if problem.dtype in matrix_unit_dtypes(self._device):
+            return problem.dtype
         return self.sum_dtype(problem.dtype)
 
     def pack(self, basis: Tensor, problem: Problem) -> Tensor:
         # The headroom is undone here and not by `alpha`, which BLAS may apply to the coefficients.
-        dtype, scale = self.pack_key(problem), headroom(len(basis))
-        if dtype != torch.bfloat16:
+        dtype = self.pack_key(problem)
+        scale = basis_divisor(len(basis), dtype)
+        if dtype.itemsize > 2:
             return basis.to(dtype).contiguous() * scale
         # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes.
         width, rank = basis.shape
@@ -82,18 +89,20 @@ def _sums_in_fp32(device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        matmul, flag = torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"
-        if device.type == "cuda" and getattr(matmul, flag):
-            setattr(matmul, flag, False)
-            stack.callback(setattr, matmul, flag, True)
+        matmul = torch.backends.cuda.matmul
+        for flag in _NARROW_SUMS if device.type == "cuda" else ():
+            if getattr(matmul, flag):
+                setattr(matmul, flag, False)
+                stack.callback(setattr, matmul, flag, True)
         yield
 
 
 def _run_in_slices(job: Job, matrix: Tensor, small: int) -> None:
     problem, packed, anchors = job
     count, width = matrix.shape
-    run = _run_bf16 if packed.dtype == torch.bfloat16 else _run_wide
-    widens = matrix.dtype != packed.dtype or (run is _run_bf16 and _widens_for(matrix, anchors))
+    run = _run_half if packed.element_size() == 2 else _run_wide
+    widens = matrix.dtype != packed.dtype or (run is _run_half and not matrix.is_cuda)
+    widens &= not (packed.dtype == torch.bfloat16 and anchors is None)
     step = max(1, max(small, count * width // 8) // (width if widens else problem.rank))
     if step >= count:
         return run(matrix, packed, problem.mode, anchors)
@@ -102,24 +111,25 @@ def _run_in_slices(job: Job, matrix: Tensor, small: int) -> None:
         run(matrix[first : first + step], packed, problem.mode, part)
 
 
-def _widens_for(matrix: Tensor, anchors: Tensor | None) -> bool:
-    """Anchors meet unrounded sums, which only CUDA's mm gives for bf16 operands."""
-    return anchors is not None and not matrix.is_cuda
-
-
-def _run_bf16(matrix: Tensor, packed: Tensor, mode: Mode, anchors: Tensor | None) -> None:
+def _run_half(matrix: Tensor, packed: Tensor, mode: Mode, anchors: Tensor | None) -> None:
     shrunk, grown = packed
-    if anchors is None:
+    if anchors is None and matrix.dtype == torch.bfloat16:
         return _update(matrix, _mm_along_memory(matrix, shrunk), grown, mode)
-    if _widens_for(matrix, anchors):
-        sums = matrix.float() @ shrunk.float()
-    else:
+    if matrix.is_cuda:
         sums = torch.mm(matrix, shrunk, out_dtype=torch.float32)
-    if mode is Mode.ANCHOR:
-        anchors.copy_(sums[:, : anchors.shape[1]])
-    else:
+    else:  # no other device's mm leaves its sums unrounded
+        sums = matrix.float() @ shrunk.float()
+    if anchors is not None:
+        if mode is Mode.ANCHOR:
+            anchors.copy_(sums[:, : anchors.shape[1]])
+            return None
         sums[:, : anchors.shape[1]].sub_(anchors)
-        _update(matrix, sums.bfloat16(), grown, mode)
+    if matrix.dtype == torch.float16:
+        # Loss-scaled coefficients overflow fp16, so the basis takes over a power of two from them.
+        peak = torch.linalg.vector_norm(sums, torch.inf, dim=1).nan_to_num_(0, 0).max()
+        excess = (peak / 2**15).clamp_(min=1).log2_().ceil_().exp2_()
+        sums, grown = sums.div_(excess), grown * excess
+    return _update(matrix, sums.to(matrix.dtype), grown, mode)
 
 
 def _mm_along_memory(matrix: Tensor, basis: Tensor) -> Tensor:
@@ -147,7 +157,7 @@ def _update(matrix: Tensor, coefficients: Tensor, basis: Tensor, mode: Mode) -> 
 
 
 def _product(matrix: Tensor, basis: Tensor, scale: float) -> Tensor:
-    """matrix @ (basis · scale), summed pairwise over short chains."""
+    """matrix @ (basis · scale), summed pairwise. `addmm_` would let BLAS continue the chain."""
     chains = -(-len(basis) // _CHAIN)
     if chains == 1:
         return matrix @ (basis * scale)

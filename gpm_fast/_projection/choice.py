@@ -8,7 +8,7 @@ import torch
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import Backend, BackendUnavailableError, Mode, Problem
 from gpm_fast._backends.registry import check_backend_name, find_backend
-from gpm_fast._backends.torch_ops import TorchBackend, has_bf16_matrix_units
+from gpm_fast._backends.torch_ops import TorchBackend, matrix_unit_dtypes
 from gpm_fast._projection.capture import refuse_during_capture
 from gpm_fast._projection.contest import Choice, Contest
 from gpm_fast._projection.layout import packed_rows
@@ -33,10 +33,9 @@ def is_contested(device: torch.device, problem: Problem) -> bool:
     if device.type != "cpu":
         return device.type == "cuda"
     return (
-        problem.dtype == torch.bfloat16
+        problem.dtype in matrix_unit_dtypes(device)
         and problem.mode is not Mode.RESTORE
         and problem.layout.count * problem.layout.width >= _FEWEST_FOR_MATRIX_UNITS
-        and has_bf16_matrix_units(device)
     )
 
 

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from gpm_fast._projection.handles import find
 
+# A first call keeps what it packs, which Inductor's own CUDA graphs do not allow.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
 
-@torch.library.custom_op("gpm_fast::project_layers_", mutates_args=["tensors"])
+
+@torch.library.custom_op("gpm_fast::project_layers_", mutates_args=["tensors"], tags=_TAGS)
 def project_layers_(tensors: list[Tensor], present: list[bool], projector: int) -> None:
     find(projector).project_(_with_gaps(tensors, present))
 
 
-@torch.library.custom_op("gpm_fast::restore_layers_", mutates_args=["weights"])
+@torch.library.custom_op("gpm_fast::restore_layers_", mutates_args=["weights"], tags=_TAGS)
 def restore_layers_(weights: list[Tensor], present: list[bool], anchors: int) -> None:
     found = find(anchors)
     found._owner.restore_(_with_gaps(weights, present), found)

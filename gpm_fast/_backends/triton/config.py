@@ -9,6 +9,7 @@ from gpm_fast._backends.tuned import tuned_setting
 
 WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
 _SHORTEST_SLICE = 4 * WIDTH_UNIT  # less work than this would not repay a second launch
+_SMALL_SCRATCH = 8 << 20  # bytes; more only up to a quarter of the tensors' own
 
 
 class Tiling(NamedTuple):
@@ -59,3 +60,29 @@ def slice_length(tiles: Sequence[int], widths: Sequence[int], processors: int) -
     work = sum(count * width for count, width in zip(tiles, widths, strict=True))
     length = max(_SHORTEST_SLICE, -(-work // (2 * processors * WIDTH_UNIT)) * WIDTH_UNIT)
     return length if length < max(widths) else None
+
+
+class Grid(NamedTuple):
+    tiles: list[int]  # of each layer
+    programs: int
+    slice_length: int | None
+    scratch_floats: int  # of each buffer that is in use
+
+
+def plan_grid(
+    config: Config, shapes: Sequence[tuple[int, int]], padded_rank: int, processors: int
+) -> Grid:
+    """As many programs as fill the chip, unless their scratch would rival the tensors' size."""
+    block_m, widths = config.tiling.block_m, [width for _, width in shapes]
+    panels = [-(-count // block_m) for count, _ in shapes]
+    nbytes = sum(count * width for count, width in shapes) * config.dtype.itemsize
+    floats = block_m * padded_rank
+    affordable = max(1, max(_SMALL_SCRATCH, nbytes // 4) // (4 * floats))
+    if length := slice_length(panels, widths, processors):
+        tiles = [n * -(-width // length) for n, width in zip(panels, widths, strict=True)]
+        if sum(tiles) * (1 + config.tiled) <= affordable:
+            return Grid(tiles, sum(tiles), length, sum(tiles) * floats)
+    if not config.tiled:
+        return Grid(panels, sum(panels), None, 0)
+    programs = min(sum(panels), 2 * processors, affordable)  # they take turns
+    return Grid(panels, programs, None, programs * floats)

@@ -25,8 +25,8 @@ from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
     choose_config,
+    plan_grid,
     rank_block,
-    slice_length,
 )
 from gpm_fast._backends.triton.table import WORD_COUNTS, Phase, as_word, build_table
 from gpm_fast._backends.tuned import gpu_arch
@@ -116,19 +116,13 @@ class _Group:
 
     def __init__(self, config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> None:
         jobs = [jobs[position] for position in positions]
-        device, block_m = jobs[0].packed.device, config.tiling.block_m
-        tiles = [-(-job.problem.layout.count // block_m) for job in jobs]
-        widths = [job.problem.layout.width for job in jobs]
-        length = slice_length(tiles, widths, _processors(device))
-        if length:
-            tiles = [n * -(-width // length) for n, width in zip(tiles, widths, strict=True)]
-        self._programs = sum(tiles)
-        if config.tiled and not length:  # each program has scratch, so they are few and take turns
-            self._programs = min(self._programs, 2 * _processors(device))
-
+        device, shapes = jobs[0].packed.device, [job.problem.layout[:2] for job in jobs]
+        padded_rank = max(job.packed.shape[1] for job in jobs)
+        tiles, self._programs, length, floats = plan_grid(
+            config, shapes, padded_rank, _processors(device)
+        )
         self._table = _to_device(build_table(jobs, positions, tiles), device)
         self._sizes = (len(jobs), sum(tiles), (length or 0) // WIDTH_UNIT)
-        floats = self._programs * block_m * max(job.packed.shape[1] for job in jobs)
         self._buffer_floats = (floats if config.tiled else 1, floats if length else 1)
         phases = (Phase.SUM, Phase.UPDATE) if length else (Phase.WHOLE,)
         self._settings = [
