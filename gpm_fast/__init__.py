@@ -3,6 +3,7 @@
 from gpm_fast import reference
 from gpm_fast._backends.registry import available_backends
 from gpm_fast._bases.builder import BasisBuilder, update_basis
+from gpm_fast._kinds.registry import register_layer
 from gpm_fast._projection.functional import project, project_
 from gpm_fast._projection.projector import Projector
 from gpm_fast._training.gpm import GPM
@@ -22,5 +23,6 @@ __all__ = [
     "project",
     "project_",
     "reference",
+    "register_layer",
     "update_basis",
 ]

@@ -34,7 +34,14 @@ def seconds(step: Callable[[], object], device: torch.device) -> float:
 def race(
     steps: Mapping[K, Callable[[], object]], device: torch.device, rounds: int, budget: float
 ) -> dict[K, float]:
-    """Each step's median time. One that has used `budget` seconds sits out the later rounds."""
+    """Each step's median time."""
+    return {name: median(times) for name, times in laps(steps, device, rounds, budget).items()}
+
+
+def laps(
+    steps: Mapping[K, Callable[[], object]], device: torch.device, rounds: int, budget: float
+) -> dict[K, list[float]]:
+    """Each step's times. One that has used `budget` seconds sits out the later rounds."""
     times: dict[K, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         seconds(step, device)  # packing, compiling and first touches
@@ -42,4 +49,4 @@ def race(
         for name, step in steps.items():
             if done < _FEWEST_ROUNDS or sum(times[name]) < budget:
                 times[name].append(seconds(step, device))
-    return {name: median(values) for name, values in times.items()}
+    return times

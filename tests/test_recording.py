@@ -228,7 +228,7 @@ def test_the_report():
     with gpm.record():
         net(low_rank(99))
     lines = str(gpm.report()).splitlines()
-    assert lines[2].split() == ["body.up", "12", "4", "33%", "99", "100.0%", "exact"]
+    assert lines[2].split() == ["body.up", "12", "4", "67%", "99", "100.0%", "exact"]
     assert lines[4:] == [
         "Held still (bias): body.up.bias, body.down.bias, norm.bias",
         "Held still (parameter of LayerNorm): norm.weight",

@@ -136,14 +136,6 @@ def test_gpt2_with_square_conv1d_and_a_tied_head():
     assert "tied" in scene.gpm.report().held_still["inner.transformer.wte.weight"]
 
 
-def test_attention_whose_projections_fire_no_hooks_is_held_still():
-    layer = nn.TransformerEncoderLayer(24, 2, 48, batch_first=True)
-    scene = Scene(nn.TransformerEncoder(layer, 2), torch.randn(2, 3, 24), torch.randn(2, 4, 24))
-    scene.record().train(scene.attached())
-    scene.assert_protected_and_learning()
-    assert set(scene.gpm.bases) == {f"layers.{i}.linear{j}" for i in (0, 1) for j in (1, 2)}
-
-
 def test_a_weight_shared_by_two_modules_protects_the_inputs_of_both():
     model = nn.Sequential(nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 24))
     model[2].weight = model[0].weight

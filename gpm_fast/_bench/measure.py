@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import median
 
 import torch
 
 from gpm_fast._bench.contenders import OURS, PEERS, Arena, Step, peer_names
 from gpm_fast._bench.workloads import Workload
-from gpm_fast._timing import race
+from gpm_fast._timing import laps
 
 _LARGEST_SCALED = 1 << 30  # bytes; far past any cache
 
@@ -27,7 +28,7 @@ class Row:
 
 
 class Ceilings:
-    """The device's speed at an in-place scale and at a large matrix product."""
+    """The device's best speed at an in-place scale and at a large matrix product."""
 
     def __init__(self, workload: Workload, device: torch.device, copies: int = 1) -> None:
         self._workload = workload
@@ -76,15 +77,15 @@ def measure(
         else:
             steps[name] = step
     ceilings = Ceilings(workload, device, arena.copies)
-    times = race(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
-    per_copy = {name: times[name] / arena.copies for name in steps}
+    times = laps(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
+    per_copy = {name: median(times[name]) / arena.copies for name in steps}
     return Row(
         workload.name,
         kernels_in(projector.describe()),
         per_copy.pop(OURS),
         2 * workload.nbytes,
         workload.operations,
-        ceilings.floor(times),
+        ceilings.floor({name: min(times[name]) for name in ceilings.steps}),
         per_copy,
         failed,
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpm_fast import __version__
 from gpm_fast._backends.interface import BackendUnavailableError
-from gpm_fast._cli import bench, demo, info
+from gpm_fast._cli import bench, demo, info, inspect
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {"demo": demo, "info": info, "bench": bench}.items():
+    for name, module in {"demo": demo, "info": info, "bench": bench, "inspect": inspect}.items():
         text = module.__doc__
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         module.add_arguments(command)
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)
-    except (ValueError, OSError, BackendUnavailableError) as error:
+    except (ValueError, OSError, MemoryError, BackendUnavailableError) as error:
         print(f"gpm-fast: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from gpm_fast._projection.projector import Projector
 from gpm_fast._training.inventory import Site
+from gpm_fast._training.survival import Survival
 
 _SAMPLE_SIZE = 64
 
@@ -28,15 +30,15 @@ class Anchoring:
     def __init__(self, sites: Sequence[Site], bases: Sequence[Tensor], backend: str | None) -> None:
         self.sites = sites
         self._bases = bases
-        dims, names = [site.axis for site in sites], [site.label for site in sites]
+        dims, names = [site.region.dim for site in sites], [site.label for site in sites]
         self.projector = Projector(bases, dims=dims, names=names, backend=backend)
         self._anchors = self.projector.anchors([None] * len(sites))
         self._seen: dict[int, _Seen] = {}
         self._outdated: set[int] = set()
 
     def serves(self, sites: Sequence[Site], bases: Sequence[Tensor]) -> bool:
-        def key(sites: Sequence[Site], bases: Sequence[Tensor]) -> list[tuple[str, int, int]]:
-            return [(s.name, s.axis, id(basis)) for s, basis in zip(sites, bases, strict=True)]
+        def key(sites: Sequence[Site], bases: Sequence[Tensor]) -> list[object]:
+            return [(s.name, s.region, id(basis)) for s, basis in zip(sites, bases, strict=True)]
 
         return key(sites, bases) == key(self.sites, self._bases)
 
@@ -50,25 +52,31 @@ class Anchoring:
             if modules is None or any(module in modules for module in site.modules):
                 self._outdated.add(index)
 
-    def accept_changes(self, moving: Container[int] | None) -> None:
-        """Anchor each weight that is not as the last step left it, so that no restore undoes that.
-
-        Anchoring all of them at every step would let rounding pile up in bf16 weights.
-        """
+    def changed(self, moving: Container[int] | None) -> dict[Site, int]:
+        """The weights that are not as the last step left them, with their places in `sites`."""
         weights = self._weights(moving)
         known = {i: w for i, w in weights.items() if i not in self._outdated and self._knows(i, w)}
-        pairs = {index: (_sample(w), self._seen[index].sample) for index, w in known.items()}
-        changed = weights.keys() - known.keys() | _differing(pairs)
-        if changed:
-            fresh = {index: weights[index] for index in changed}
-            self._anchors = self._anchors._updated(self.projector.anchors(self._in_order(fresh)))
-            self._outdated -= changed
+        pairs = {i: (sample, self._seen[i].sample) for i, sample in _samples(known).items()}
+        return {self.sites[i]: i for i in weights.keys() - known.keys() | _differing(pairs)}
+
+    def accept(self, changed: dict[Site, int]) -> None:
+        """Anchor these as they are, so that no restore undoes their change.
+
+        Anchoring all the weights at every step would let rounding pile up in bf16.
+        """
+        fresh: dict[int, Tensor] = {index: site.weight for site, index in changed.items()}
+        if fresh:
+            self._anchors = self._anchors._updated(self.projector.anchors(self._matrices(fresh)))
+            self._outdated -= fresh.keys()
             self._note(fresh)
 
-    def project_gradients(self, moving: Container[int] | None) -> None:
-        weights = self._in_order(self._weights(moving))
+    def project_gradients(self, moving: Container[int] | None, survival: Survival | None) -> None:
+        grads = {i: w.grad for i, w in self._weights(moving).items() if w.grad is not None}
         with torch.no_grad():  # after backward(create_graph=True), gradients require grad
-            self.projector.project_([None if w is None else w.grad for w in weights])
+            matrices = self._matrices(grads)
+            with survival.measuring(self._by_name(matrices)) if survival else nullcontext():
+                self.projector.project_(matrices)
+            self._write_back(matrices, grads)
 
     def restore_weights(self, moving: Container[int] | None) -> None:
         weights = self._weights(moving)
@@ -78,7 +86,9 @@ class Anchoring:
                     f"{self.sites[index].label} has no anchor to be restored to; call "
                     "project_gradients() or reanchor() before the weights are updated"
                 )
-        self.projector.restore_(self._in_order(weights), self._anchors)
+        matrices = self._matrices(weights)
+        self.projector.restore_(matrices, self._anchors)
+        self._write_back(matrices, weights)
         self._note(weights)
 
     def _weights(self, moving: Container[int] | None) -> dict[int, Tensor]:
@@ -89,16 +99,28 @@ class Anchoring:
             and (weight.requires_grad or weight.grad is not None)
         }
 
-    def _in_order(self, weights: dict[int, Tensor]) -> list[Tensor | None]:
-        return [weights.get(index) for index in range(len(self.sites))]
+    def _matrices(self, tensors: dict[int, Tensor]) -> list[Tensor | None]:
+        return [
+            site.region.matrix(tensors[index]) if index in tensors else None
+            for index, site in enumerate(self.sites)
+        ]
+
+    def _write_back(self, matrices: list[Tensor | None], tensors: dict[int, Tensor]) -> None:
+        for index, matrix in enumerate(matrices):
+            if matrix is not None:
+                self.sites[index].region.write_back(matrix, tensors[index])
+
+    def _by_name(self, matrices: list[Tensor | None]) -> dict[str, Tensor]:
+        return {s.name: m for s, m in zip(self.sites, matrices, strict=True) if m is not None}
 
     def _knows(self, index: int, weight: Tensor) -> bool:
         seen = self._seen.get(index)
         return bool(seen and seen.weight is weight and seen.form == (weight.shape, weight.dtype))
 
     def _note(self, weights: dict[int, Tensor]) -> None:
-        for index, weight in weights.items():
-            self._seen[index] = _Seen(weight, (weight.shape, weight.dtype), _sample(weight))
+        for index, sample in _samples(weights).items():
+            weight = weights[index]
+            self._seen[index] = _Seen(weight, (weight.shape, weight.dtype), sample)
 
 
 @lru_cache(maxsize=256)
@@ -108,9 +130,13 @@ def _positions(size: int, device: torch.device) -> Tensor:
     return torch.tensor(spread, device=device)
 
 
-def _sample(weight: Tensor) -> Tensor:
+def _samples(weights: dict[int, Tensor]) -> dict[int, Tensor]:
     """As bytes, which autocast leaves alone and in which a NaN equals itself."""
-    return weight.detach().take(_positions(weight.numel(), weight.device)).view(torch.uint8)
+    taken = {
+        key: weight.detach().take(_positions(weight.numel(), weight.device)).view(torch.uint8)
+        for key, weight in {id(weight): weight for weight in weights.values()}.items()
+    }
+    return {index: taken[id(weight)] for index, weight in weights.items()}
 
 
 def _differing(pairs: dict[int, tuple[Tensor, Tensor]]) -> set[int]:

@@ -1,5 +1,6 @@
 """The hooks around an optimiser's step."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,6 +16,17 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
     return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
+def stepping_optimizer(optimizer: Optimizer) -> Optimizer:
+    """Accelerate's and Lightning's wrappers pass for optimisers, but have no hooks of their own."""
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser")
+    if "_optimizer_step_pre_hooks" in vars(optimizer):
+        return optimizer
+    if not isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        raise TypeError(f"{type(optimizer).__name__} fires no step hooks; attach the one it wraps")
+    return stepping_optimizer(inner)
+
+
 class Attachment:
     """What `GPM.attach` returns."""
 
@@ -25,6 +37,9 @@ class Attachment:
         self._on_remove = on_remove
         self._moving = parameter_ids(optimizer)
         self._recordings = 0
+        kinds = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
+        steps = (inspect.unwrap(vars(kind)["step"]) for kind in kinds if "step" in vars(kind))
+        self._step_codes = {getattr(step, "__code__", None) for step in steps}
         self._hooks = [
             optimizer.register_step_pre_hook(self._before_step),
             optimizer.register_step_post_hook(self._after_step),
@@ -40,7 +55,7 @@ class Attachment:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
         guard = self._guard
-        if not guard.memory.recordings:
+        if not guard.memory.recordings or self._is_within_step(optimizer):
             return None
         if (moving := parameter_ids(optimizer)) != self._moving:
             guard.engage()
@@ -57,8 +72,22 @@ class Attachment:
             return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
         return None
 
+    def _is_within_step(self, optimizer: Optimizer) -> bool:
+        """`super().step()` fires the hooks again, and would have half an update taken for a merge.
+
+        The call stack tells; a flag would stay set after a step that raised.
+        """
+        frame = inspect.currentframe() if len(self._step_codes) > 1 else None
+        while frame:
+            code = frame.f_code
+            if code in self._step_codes and frame.f_locals.get(code.co_varnames[0]) is optimizer:
+                return True
+            frame = frame.f_back
+        return False
+
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         loss = closure()
+        self._guard.expect_new_gradients()
         self._guard.confine_gradients(self._moving)
         return loss
 

@@ -10,12 +10,12 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     (
         CapacityWarning,
         lambda outcome: outcome.basis.shape[1] > 0.95 * len(outcome.basis),
-        "under 5% of the directions are left to learn in; a lower threshold or max_rank keeps more",
+        "under 5% of the directions are left to learn in; use a lower threshold or max_rank",
     ),
     (
         CoverageWarning,
         lambda outcome: outcome.stopped_by == "max_rank",
-        "max_rank stopped the basis short of the threshold",
+        "max_rank stopped the basis short of the threshold; raise it, or lower the threshold",
     ),
     (
         CoverageWarning,
@@ -26,7 +26,7 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     (
         CoverageWarning,
         lambda outcome: outcome.samples == 0,
-        "no input was seen, so nothing new is protected",
+        "no input was seen, so nothing new is protected; record data that reaches the layer",
     ),
     (
         CoverageWarning,
@@ -37,35 +37,42 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     (
         PrivacyWarning,
         lambda outcome: 0 < 0.75 * outcome.samples <= outcome.added,
-        "so few samples were seen that the basis spans nearly each of them",
+        "so few samples were seen that the basis spans nearly each of them; "
+        "record more, or guard the memory as you would the data",
     ),
 ]
 
 
 def findings(
-    outcomes: Mapping[Site, Outcome], bypassed: Collection[Site], inventory: Inventory
+    outcomes: Mapping[Site, Outcome],
+    bypassed: Collection[Site],
+    inventory: Inventory,
+    unplaced: list[str],
 ) -> Iterator[GPMWarning]:
     for category, applies, cause in _CAUSES:
-        if sites := [site for site, outcome in outcomes.items() if applies(outcome)]:
-            yield category(f"{_some(sites)}: {cause}")
+        if sites := [site.label for site, outcome in outcomes.items() if applies(outcome)]:
+            yield category(f"{some(sites)}: {cause}")
     if bypassed:
-        sites = [site for site in inventory.sites if site in bypassed]
+        sites = [site.label for site in inventory.sites if site in bypassed]
         cause = "the weight is used without calling its module, so it is held still"
-        yield CoverageWarning(f"{_some(sites)}: {cause}")
+        yield CoverageWarning(f"{some(sites)}: {cause}; exclude it to let it train")
+    if unplaced:
+        cause = "no mask of the model's call fits the samples, so padding was recorded"
+        yield CoverageWarning(f"{some(unplaced)}: {cause}; set recording.mask, or do not pad")
+    learners = [site for site in inventory.with_adapters() if site not in bypassed]
     held, learning = (
-        sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+        sum(parameter.numel() for parameter in set(parameters) if parameter.requires_grad)
         for parameters in (
             [*(entry.parameter for entry in inventory.held), *(site.weight for site in bypassed)],
-            [*(site.weight for site in outcomes), *inventory.excluded.values()],
+            [*(site.weight for site in learners), *inventory.excluded.values()],
         )
     )
     if held > learning:
         yield CoverageWarning(
             f"{held / (held + learning):.0%} of the trainable weights cannot be projected and are "
-            "held still; gpm.report() lists them"
+            "held still; gpm.report() lists them, and exclude= or register_layer frees them"
         )
 
 
-def _some(sites: list[Site]) -> str:
-    more = f" and {len(sites) - 3} more" if len(sites) > 3 else ""
-    return ", ".join(site.label for site in sites[:3]) + more
+def some(labels: list[str]) -> str:
+    return ", ".join(labels[:3]) + (f" and {len(labels) - 3} more" if len(labels) > 3 else "")

@@ -1,17 +1,22 @@
 """`GPM`: a few lines that protect a model."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import MappingProxyType
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gpm_fast._bases import settings
 from gpm_fast._projection.choice import Chooser
-from gpm_fast._training.attachment import Attachment, parameter_ids
+from gpm_fast._training import adoption, file, state
+from gpm_fast._training.attachment import Attachment, parameter_ids, stepping_optimizer
+from gpm_fast._training.batches import Forward, run_batches
+from gpm_fast._training.coverage import Coverage
 from gpm_fast._training.findings import findings
 from gpm_fast._training.guard import Guard
 from gpm_fast._training.inventory import excludable_names
@@ -19,6 +24,7 @@ from gpm_fast._training.patterns import check_patterns, check_setting, setting_f
 from gpm_fast._training.recording import Observer, Recording
 from gpm_fast._training.report import Report, make_report
 from gpm_fast._training.sharing import SharedGrowths
+from gpm_fast._training.survival import Survival
 
 Threshold = float | Mapping[str, float]
 MaxRank = int | Mapping[str, int | None] | None
@@ -59,16 +65,14 @@ class GPM:
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Project before each of the optimiser's steps and restore after it, until `.remove()`."""
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser"
-            )
+        optimizer = stepping_optimizer(optimizer)
         if parameter_ids(optimizer).isdisjoint(map(id, self._guard.model.parameters())):
             raise ValueError(
                 "the optimiser holds none of this model's parameters, so its steps cannot be "
                 "protected; was it made for another model, or for copies of the weights?"
             )
         self._guard.engage()
+        self._guard.settle_adapters()
         if optimizer not in self._attachments:
             self._attachments[optimizer] = Attachment(self._guard, optimizer, self._detach)
         return self._attachments[optimizer]
@@ -82,8 +86,7 @@ class GPM:
         The bases grow when the block ends; an exception leaves them as they were. `threshold` and
         `max_rank` override this object's for the one recording.
         """
-        if self._is_recording:
-            raise RuntimeError("a recording is already running; record() cannot be nested")
+        self._refuse_while_recording("record")
         guard = self._guard
         guard.refresh()
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
@@ -91,20 +94,47 @@ class GPM:
         for device in {site.weight.device for site in inventory.sites}:
             Chooser(self._settings.backend, device)  # one that cannot run says so before the work
         growths = self._growths(threshold, max_rank)
-        recording = Recording(inventory.site_names())
-        observer = Observer(growths, recording)
-        self._is_recording = True
-        try:
-            with observer.watching(guard.model):
-                yield recording
-        finally:
-            self._is_recording = False
+        observer = Observer(inventory.sites, growths.add)
+        with self._watching(observer) as recording:
+            yield recording
         outcomes = growths.finish(without=observer.bypassed)
-        for warning in findings(outcomes, observer.bypassed, inventory):
+        for warning in findings(
+            outcomes, observer.bypassed, inventory, observer.padding.unplaced()
+        ):
             warnings.warn(warning, stacklevel=3)
         guard.memory.commit(outcomes, observer.bypassed)
         guard.outdate_anchors()
         guard.engage()
+
+    def consolidate(
+        self,
+        batches: Iterable[Any],
+        *,
+        threshold: Threshold | None = None,
+        max_rank: MaxRank = None,
+        forward: Forward | None = None,
+        progress: bool = True,
+    ) -> None:
+        """`record()` over a loader, whose batches are moved to the model's device.
+
+        A dict is passed by keyword, and a tuple without its labels. For any other call, give
+        `forward`, which takes a batch.
+        """
+        with self.record(threshold, max_rank):
+            run_batches(self._guard.model, batches, forward, "recording" if progress else None)
+
+    def coverage(
+        self, batches: Iterable[Any], *, forward: Forward | None = None, progress: bool = True
+    ) -> dict[str, float]:
+        """For each layer that the batches reach, the share of their energy that is protected."""
+        self._refuse_while_recording("coverage")
+        guard = self._guard
+        guard.refresh()
+        bases = {site: guard.memory.entry(site).basis for site in guard.inventory.sites}
+        coverage = Coverage(bases, self._settings.normalize)
+        with self._watching(Observer(list(bases), coverage.add)):
+            run_batches(guard.model, batches, forward, "coverage" if progress else None)
+        return coverage.shares()
 
     @property
     def bases(self) -> Mapping[str, Tensor]:
@@ -134,11 +164,77 @@ class GPM:
     def report(self) -> Report:
         """Each layer's used capacity, and what is held still or excluded. Print it."""
         self._guard.refresh()
-        return make_report(self._guard.inventory, self._guard.memory)
+        guard, kept = self._guard, {}
+        if survival := guard.survival:
+            kept = {
+                n: survival.share(site.name) for site in guard.inventory.sites for n in site.names
+            }
+            for base, down, _ in guard.inventory.adapters:
+                if (share := survival.share(down.name)) is not None:
+                    kept[base.name] = share
+        return make_report(state.capture(guard.memory, guard.inventory), kept)
+
+    def track_gradients(self, enabled: bool = True) -> None:
+        """Have each step measure the share of the gradient that survives, for the report."""
+        self._guard.survival = Survival() if enabled else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The memory, as plain data and CPU tensors. The settings are not part of it."""
+        return self._as_dict(None)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Replace the memory. Without `strict`, layers that do not fit the model are left out."""
+        self._adopt("the state dict", state.from_dict("the state dict", state_dict), strict)
+
+    def save(self, path: file.FilePath, *, dtype: torch.dtype | None = None) -> None:
+        """Write the memory file, atomically. `torch.bfloat16` halves it."""
+        if dtype not in (None, torch.float32, torch.bfloat16):
+            raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
+        file.write(path, self._as_dict(dtype))
+
+    def load(self, path: file.FilePath, *, strict: bool = True) -> None:
+        """Replace the memory by a file's, as `load_state_dict` does."""
+        self._adopt(str(path), file.read(path), strict)
+
+    def import_bases(self, bases: Sequence[Any] | Mapping[str, Any]) -> None:
+        """Take d × k tensors or numpy arrays from elsewhere: by name, or in the layers' order."""
+        self._refuse_while_recording("import_bases")
+        guard = self._guard
+        guard.refresh()
+        guard.memory.entries |= adoption.imported(bases, guard.inventory, guard.memory)
+        guard.memory.recordings += 1
+        guard.outdate_anchors()
+        guard.engage()
 
     def describe(self) -> str:
         """Which kernel serves each protected layer, and why."""
         return self._guard.anchoring().projector.describe()
+
+    def _as_dict(self, dtype: torch.dtype | None) -> dict[str, Any]:
+        self._guard.refresh()
+        return state.as_dict(state.capture(self._guard.memory, self._guard.inventory), dtype)
+
+    def _adopt(self, source: str, found: state.State, strict: bool) -> None:
+        self._refuse_while_recording("load")
+        guard = self._guard
+        guard.refresh()
+        modules = excludable_names(guard.model)
+        guard.memory = adoption.loaded(source, found, guard.inventory, modules, strict)
+        guard.outdate_anchors()
+        guard.engage()
+
+    @contextmanager
+    def _watching(self, observer: Observer) -> Iterator[Recording]:
+        self._is_recording = True
+        try:
+            with observer.watching(self._guard.model) as recording:
+                yield recording
+        finally:
+            self._is_recording = False
+
+    def _refuse_while_recording(self, name: str) -> None:
+        if self._is_recording:
+            raise RuntimeError(f"a recording is running, and {name}() cannot be nested in it")
 
     def _check_settings(self, threshold: Threshold, max_rank: MaxRank) -> None:
         names = self._guard.inventory.site_names()

@@ -1,13 +1,17 @@
 """Applies the memory to the model as it now is."""
 
+import warnings
 from collections.abc import Container, Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
+from gpm_fast._training.adapters import settle
 from gpm_fast._training.anchoring import Anchoring
-from gpm_fast._training.inventory import take_inventory
+from gpm_fast._training.inventory import Site, take_inventory
 from gpm_fast._training.memory import Memory
 from gpm_fast._training.module_hooks import ModuleHooks
+from gpm_fast._training.survival import Survival
+from gpm_fast._warnings import CoverageWarning
 
 
 class Guard:
@@ -17,11 +21,13 @@ class Guard:
         self.model = model
         self.memory = Memory()
         self.inventory = take_inventory(model, exclude, self.memory.bypassed)
+        self.survival: Survival | None = None
         self._exclude = exclude
         self._backend = backend
         self._hooks = ModuleHooks()
         self._anchoring: Anchoring | None = None
         self._anchoring_is_checked = False
+        self._up_bases: dict[Tensor, Tensor] = {}  # by LoRA's B; an adapter not here is unsettled
 
     def refresh(self) -> None:
         """Find the modules by name again: users replace heads and add adapters."""
@@ -34,19 +40,38 @@ class Guard:
         self.refresh()
         if self.memory.recordings:
             self._hooks.install(self.inventory)
+        else:
+            self._hooks.remove()
 
     def disengage(self) -> None:
         self._hooks.remove()
         self.outdate_anchors()  # without the hooks, a load would go unseen
 
     def outdate_anchors(self) -> None:
+        self._up_bases = {}
         if self._anchoring:
             self._anchoring.outdate()
+
+    def settle_adapters(self, again: bool = False) -> None:
+        adapters = self.inventory.adapters
+        if not again and all(adapter.up.weight in self._up_bases for adapter in adapters):
+            return
+        before = self._up_bases
+        self._up_bases = {a.up.weight: settle(a, self.memory.entry(a.base).basis) for a in adapters}
+        self._anchoring_is_checked = False
+        anchored = [a for a in adapters if self._up_bases[a.up.weight].shape[1]]
+        if any(a.up.weight not in before or not before[a.up.weight].shape[1] for a in anchored):
+            message = (
+                f"{len(anchored)} LoRA adapters, first {anchored[0].base.label}, already act on "
+                "the protected inputs, so they are anchored as they stand and B can barely learn; "
+                "merge them (merge_and_unload) and add a new adapter"
+            )
+            warnings.warn(message, CoverageWarning, stacklevel=3)
 
     def anchoring(self) -> Anchoring:
         anchoring = self._anchoring
         if anchoring is None or not self._anchoring_is_checked or anchoring.has_moved():
-            everywhere = {site: self.memory.entry(site).basis for site in self.inventory.sites}
+            everywhere = self._bases()
             sites = [site for site, basis in everywhere.items() if basis.shape[1]]
             bases = [everywhere[site] for site in sites]
             if anchoring is None or not anchoring.serves(sites, bases):
@@ -56,17 +81,39 @@ class Guard:
         return anchoring
 
     def begin_step(self, moving: Container[int] | None) -> None:
+        adapters = self.inventory.adapters
+        self.settle_adapters(again=bool(self._hooks.loaded))
         anchoring = self.anchoring()
         if self._hooks.loaded:
             anchoring.outdate(self._hooks.loaded)
             self._hooks.loaded.clear()
-        anchoring.accept_changes(moving)
+        changed = anchoring.changed(moving)
+        if changed and any(a.down in changed for a in adapters):
+            self.settle_adapters(again=True)
+            anchoring = self.anchoring()
+            changed = anchoring.changed(moving)
+        anchoring.accept(changed)
 
     def confine_gradients(self, moving: Container[int] | None) -> None:
-        self.anchoring().project_gradients(moving)
+        self.anchoring().project_gradients(moving, self.survival)
         for _, parameter, _ in self.inventory.held:
             if moving is None or id(parameter) in moving:
                 parameter.grad = None
 
+    def expect_new_gradients(self) -> None:
+        if self.survival:
+            self.survival.rearm()
+
     def end_step(self, moving: Container[int] | None) -> None:
         self.anchoring().restore_weights(moving)
+        self.expect_new_gradients()
+
+    def _bases(self) -> dict[Site, Tensor]:
+        bases = {site: self.memory.entry(site).basis for site in self.inventory.sites}
+        for base, down, up in self.inventory.adapters:
+            bases[down] = bases[base]
+            if up.weight in self._up_bases:
+                bases[up] = self._up_bases[up.weight] = self._up_bases[up.weight].to(
+                    up.weight.device
+                )
+        return bases

@@ -13,11 +13,20 @@ from gpm_fast._training.inventory import Site
 from gpm_fast._warnings import CoverageWarning
 
 
+class Task(NamedTuple):
+    """What one recording did to a layer."""
+
+    recording: int  # counted from 1
+    k: int  # afterwards
+    samples: int
+    captured: float  # the share of their energy
+    method: str
+
+
 class Entry(NamedTuple):
     basis: Tensor
-    samples: int = 0  # in the last recording
-    captured: float = 0.0  # of their energy
-    method: str = ""
+    kind: str
+    history: tuple[Task, ...] = ()
 
 
 class Memory:
@@ -25,46 +34,57 @@ class Memory:
         self.recordings = 0
         self.bypassed: set[str] = set()
         # Names that have left the model stay here: a head may be swapped out and in again.
-        self._entries: dict[str, Entry] = {}
+        self.entries: dict[str, Entry] = {}
+        self._said_resized: set[tuple[str, int]] = set()
         self._copies = WeakIdKeyDictionary()
 
     def entry(self, site: Site) -> Entry:
         """With the basis on the weight's device. A layer that is new starts at k = 0."""
         for name in site.names:
-            entry = self._entries.get(name)
+            entry = self.entries.get(name)
             if entry and len(entry.basis) == site.width:
                 if entry.basis.device != site.weight.device:
                     entry = entry._replace(basis=self._moved(entry.basis, site.weight.device))
                     self._store(site, entry)
-                return entry
-        return Entry(torch.empty(site.width, 0, dtype=torch.float32, device=site.weight.device))
+                return entry._replace(kind=site.kind)
+        empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.weight.device)
+        return Entry(empty, site.kind)
 
     def follow(self, before: Sequence[Site], after: Sequence[Site]) -> None:
         """Keep up with a changed model: a weight that was renamed takes its basis along."""
-        earlier = {site.weight: site for site in before}
+        earlier = {(id(site.weight), site.region): site for site in before}
+        past = {site: earlier.get((id(site.weight), site.region)) for site in after}
         renamed = [
-            (site, self.entry(earlier[site.weight]))
-            for site in after
-            if site.weight in earlier and earlier[site.weight].names != site.names
+            (new, self.entry(old)) for new, old in past.items() if old and old.names != new.names
         ]
         for site, entry in renamed:
             self._store(site, entry)
-        widths = {site.name: site.width for site in before if self.entry(site).basis.shape[1]}
         resized = [
             site.label
             for site in after
-            if widths.get(site.name, site.width) != site.width and site.weight not in earlier
+            if (kept := self.entries.get(site.name))
+            and len(kept.basis) != site.width
+            and kept.basis.shape[1]
+            and (site.name, site.width) not in self._said_resized
         ]
+        self._said_resized = {(site.name, site.width) for site in after}
         if resized:
-            message = f"a new input width leaves nothing protected in {', '.join(resized)}"
+            message = (
+                f"a new input width leaves nothing protected in {', '.join(resized)}; "
+                "record the old tasks again, if you still can"
+            )
             warnings.warn(message, CoverageWarning, stacklevel=4)
 
     def commit(self, outcomes: Mapping[Site, Outcome], bypassed: Iterable[Site]) -> None:
-        for site, outcome in outcomes.items():
-            basis = outcome.basis if outcome.added else self.entry(site).basis
-            self._store(site, Entry(basis, outcome.samples, outcome.captured, outcome.method))
-        self.bypassed.update(name for site in bypassed for name in site.names)
         self.recordings += 1
+        for site, outcome in outcomes.items():
+            old = self.entry(site)
+            basis = outcome.basis if outcome.added else old.basis
+            task = Task(
+                self.recordings, basis.shape[1], outcome.samples, outcome.captured, outcome.method
+            )
+            self._store(site, Entry(basis, site.kind, (*old.history, task)))
+        self.bypassed.update(name for site in bypassed for name in site.names)
 
     def _moved(self, basis: Tensor, device: torch.device) -> Tensor:
         """Layers that share a basis still do on the new device."""
@@ -75,4 +95,4 @@ class Memory:
         return moved
 
     def _store(self, site: Site, entry: Entry) -> None:
-        self._entries.update(dict.fromkeys(site.names, entry))
+        self.entries.update(dict.fromkeys(site.names, entry))

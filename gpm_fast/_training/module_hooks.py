@@ -31,7 +31,7 @@ class ModuleHooks:
         self._modules: list[nn.Module] = []
 
     def install(self, inventory: Inventory) -> None:
-        layers = [module for site in inventory.sites for module in site.modules]
+        layers = [module for site in inventory.with_adapters() for module in site.modules]
         norms = list(dict.fromkeys(inventory.norms.values()))
         if layers + norms == self._modules:
             return

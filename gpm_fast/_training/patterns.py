@@ -11,7 +11,9 @@ T = TypeVar("T")
 
 def lineage(name: str) -> list[str]:
     """The name, and those of the modules above it."""
-    return list(accumulate(name.split("."), lambda parent, part: f"{parent}.{part}"))
+    module, colon, _ = name.partition(":")
+    above = accumulate(module.split("."), lambda parent, part: f"{parent}.{part}")
+    return [*above, name] if colon else list(above)
 
 
 def covers(pattern: str, name: str) -> bool:
@@ -23,11 +25,15 @@ def check_patterns(role: str, patterns: Iterable[object], names: list[str], what
         if not isinstance(pattern, str):
             raise TypeError(f"{role} has a {type(pattern).__name__}; expected a name or a glob")
         if not any(covers(pattern, name) for name in names):
-            known = dict.fromkeys(own for name in names for own in lineage(name))
-            near = [name for name in known if name.endswith(f".{pattern}")][:3]
-            near = near or get_close_matches(pattern, known, cutoff=0.3)
-            hint = f"; near names: {', '.join(near)}" if near else ""
-            raise ValueError(f"{role}: {pattern!r} matches no {what}{hint}")
+            raise ValueError(f"{role}: {pattern!r} matches no {what}{near_names(pattern, names)}")
+
+
+def near_names(wanted: str, names: list[str]) -> str:
+    """A hint to end a message with."""
+    known = dict.fromkeys(own for name in names for own in lineage(name) if own)
+    near = [name for name in known if name.endswith(f".{wanted}") or wanted.endswith(f".{name}")]
+    near = near[:3] or get_close_matches(wanted, known, cutoff=0.3)
+    return f"; near names: {', '.join(near)}" if near else ""
 
 
 def check_setting(

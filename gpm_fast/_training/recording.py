@@ -1,8 +1,8 @@
-"""One recording: the layers' inputs on their way into the bases."""
+"""One run of the model under watch: the layers' inputs on their way to the bases."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from gpm_fast._bases.samples import check_mask
-from gpm_fast._kinds.dense import input_rows
+from gpm_fast._kinds.parts import Part
+from gpm_fast._projection.checks import check_dense
 from gpm_fast._training.inventory import Site
+from gpm_fast._training.padding import Padding
 from gpm_fast._training.patterns import check_setting, setting_for
-from gpm_fast._training.sharing import SharedGrowths
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
+Sink = Callable[[Site, Tensor, Tensor | None], None]
+
+_UNFOLDED_ELEMENTS = 1 << 22
 
 
 class Recording:
-    """What `GPM.record()` yields. Set `mask` before a call of the model to leave out padding."""
+    """What `GPM.record()` yields. `mask` overrides the masks of the model's own calls."""
 
     __slots__ = ("_mask", "_names")  # so that a misspelt `mask` is an error
 
@@ -43,9 +47,7 @@ def _check_mask(mask: object, label: str) -> None:
         check_mask(mask, label)
 
 
-def _mask_for(site: Site, mask: Tensor | None, rows: torch.Size) -> Tensor | None:
-    if mask is None:
-        return None
+def _fitted(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
     if mask.shape == rows[: mask.ndim]:
         return mask.reshape(mask.shape + (1,) * (len(rows) - mask.ndim)).expand(rows)
     if rows == (mask.numel(),):
@@ -58,50 +60,77 @@ def _mask_for(site: Site, mask: Tensor | None, rows: torch.Size) -> Tensor | Non
     )
 
 
-class Observer(TorchFunctionMode):
-    """Feeds each layer's input to its basis, and notices weights that are used elsewhere.
+def _unfolded(
+    patches: Tensor, mask: Tensor | None, lead: int
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Bounded copies, with the axes after the first `lead` joined."""
+    if lead == 0 or patches.numel() <= _UNFOLDED_ELEMENTS:
+        yield patches.flatten(lead), mask
+        return
+    step = _UNFOLDED_ELEMENTS // patches[0].numel()
+    for first in range(0, len(patches), step or 1):
+        index = slice(first, first + step) if step else first
+        yield from _unfolded(
+            patches[index], None if mask is None else mask[index], lead - (not step)
+        )
 
-    Hooks cannot see such a use (`nn.MultiheadAttention` makes one), so its inputs are unknown.
+
+class Observer(TorchFunctionMode):
+    """Feeds each layer's inputs to `sink`, and notices weights that are used elsewhere.
+
+    Hooks cannot see such a use, so its inputs are unknown.
     """
 
-    def __init__(self, growths: SharedGrowths, recording: Recording) -> None:
+    def __init__(self, sites: Sequence[Site], sink: Sink) -> None:
         super().__init__()
+        self.recording = Recording([name for site in sites for name in site.names])
+        self.padding = Padding()
         self.bypassed: set[Site] = set()
-        self._growths = growths
-        self._recording = recording
-        self._sites = {id(site.weight): site for site in growths.sites}
-        self._running: Site | None = None
+        self._sink = sink
+        self._by_weight: defaultdict[int, list[Site]] = defaultdict(list)
+        self._by_module: defaultdict[nn.Module, list[tuple[Site, Part]]] = defaultdict(list)
+        for site in sites:
+            self._by_weight[id(site.weight)].append(site)
+            for use in site.uses:
+                self._by_module[use.module].append((site, use.part))
+        self._running: Counter[nn.Module] = Counter()
 
     @contextmanager
-    def watching(self, model: nn.Module) -> Iterator[None]:
+    def watching(self, model: nn.Module) -> Iterator[Recording]:
         with ExitStack() as stack:
             for module in model.modules():
                 stack.callback(setattr, module, "training", module.training)
             model.eval()
-            for site in self._growths.sites:
-                for module in site.modules:
-                    enter = partial(self._enter, site)
-                    stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                    stack.enter_context(
-                        module.register_forward_hook(self._leave, prepend=True, always_call=True)
-                    )
+            self.padding.watch(model, stack)
+            for module in self._by_module:
+                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(
+                    module.register_forward_hook(self._leave, prepend=True, always_call=True)
+                )
             stack.enter_context(torch.no_grad())
             # Compiled code does not notice new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # An active mode also keeps torch's transformers off their fast path, which skips hooks.
             stack.enter_context(self)
-            yield
+            yield self.recording
 
-    def _enter(
-        self, site: Site, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        rows = input_rows(args, kwargs)
-        mask = setting_for(site.names, self._recording.mask, None)
-        self._growths.add(site, rows, _mask_for(site, mask, rows.shape[:-1]))
-        self._running = site
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._running[module] += 1
+        for site, part in self._by_module[module]:
+            rows = part.inputs(module, args, kwargs)
+            check_dense(site.label, rows, "input")
+            lead = rows.shape[: -part.sample_axes]
+            if (given := setting_for(site.names, self.recording.mask, None)) is None:
+                mask = self.padding.mask_for(site.label, rows, lead)
+            else:
+                mask = _fitted(site, given, lead)
+            for piece in (
+                [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
+            ):
+                self._sink(site, *piece)
 
-    def _leave(self, *_: object) -> None:
-        self._running = None
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        self._running[module] = max(0, self._running[module] - 1)
 
     def __torch_function__(
         self,
@@ -113,9 +142,9 @@ class Observer(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) or _holds_tensors(result):  # not a shape, dtype or device
             for operand in _operands(getattr(func, "__name__", ""), args, kwargs or {}):
-                site = self._sites.get(id(operand))
-                if site and site is not self._running:
-                    self.bypassed.add(site)
+                sites = self._by_weight.get(id(operand))
+                if sites and not any(self._running[module] for module in sites[0].modules):
+                    self.bypassed.update(sites)
         return result
 
 

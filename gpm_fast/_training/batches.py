@@ -1,0 +1,57 @@
+"""Calls a model on each batch of a loader, in the way that its form suggests."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from gpm_fast._training.names import unwrapped
+
+Forward = Callable[[Any], object]
+
+
+def run_batches(
+    model: nn.Module, batches: Iterable[Any], forward: Forward | None, bar: str | None
+) -> None:
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches is a {type(batches).__name__}; expected a loader or a list, such as [batch]"
+        )
+    device, count = next((p.device for p in model.parameters()), torch.device("cpu")), 0
+    with tqdm(batches, desc=bar, unit="batch", disable=bar is None, leave=False) as progress:
+        for batch in progress:
+            batch, count = _moved(batch, device), count + 1
+            forward(batch) if forward else _call(model, batch)
+    if count == 0:
+        raise ValueError("batches is empty; was it an iterator that has been used up?")
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(_moved(value, device) for value in batch)
+    return batch.to(device) if isinstance(batch, Tensor) else batch
+
+
+def _call(model: nn.Module, batch: Any) -> object:
+    parameters = inspect.signature(unwrapped(model).forward).parameters
+    if isinstance(batch, Mapping):
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        unknown = set() if takes_any else batch.keys() - parameters.keys()
+        if masks := [key for key in unknown if "mask" in str(key)]:
+            raise ValueError(f"the model takes no argument {masks[0]!r}; pass forward=")
+        return model(**{key: value for key, value in batch.items() if key not in unknown})
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    needed = max(1, sum(p.default is p.empty for p in positional))
+    if len(batch) > needed + 1:  # one more is the labels; any other might be a mask
+        raise ValueError(
+            f"a batch has {len(batch)} items and the model needs {needed}, so the rest have no "
+            "clear place; use dicts, or pass forward=lambda batch: model(...)"
+        )
+    return model(*batch[:needed])

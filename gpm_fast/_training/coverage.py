@@ -1,0 +1,39 @@
+"""How much of some data's energy lies in each layer's basis."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.pieces import as_piece
+from gpm_fast._bases.samples import as_batch, check_faults, check_form
+from gpm_fast._projection.checks import FLOAT_DTYPES
+from gpm_fast._projection.subspace import to_fp64
+from gpm_fast._training.inventory import Site
+
+
+class Coverage:
+    def __init__(self, bases: Mapping[Site, Tensor], normalize: bool) -> None:
+        self._bases = bases
+        self._normalize = normalize
+        self._sums: dict[Site, Tensor] = {}  # the energy inside, and all of it
+        self._faults: dict[Site, Tensor] = {}
+
+    def add(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
+        check_form(site.label, rows, site.width, mask)
+        if not rows.numel():
+            return
+        batch, basis = as_batch(site.label, rows, mask), to_fp64(self._bases[site])
+        self._faults[site] = torch.maximum(self._faults.get(site, batch.faults), batch.faults)
+        piece = as_piece(batch, self._normalize, FLOAT_DTYPES)
+        for x, energies in piece.staged(torch.float64):
+            part = torch.stack([(x @ basis).square().sum() * piece.gain, energies.sum()])
+            self._sums[site] = self._sums.get(site, 0) + part
+
+    def shares(self) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for site in (site for site in self._bases if site in self._sums):
+            check_faults(site.label, self._faults[site], is_final=True)
+            inside, total = self._sums[site].tolist()
+            found |= dict.fromkeys(site.names, min(1.0, inside / total) if total else 1.0)
+        return found

@@ -1,0 +1,183 @@
+"""Which of a layer's samples are padding, going by the masks of the calls that it runs within."""
+
+import inspect
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpm_fast._kinds.lora import is_a
+from gpm_fast._training.names import unwrapped
+
+_TORCH_MASKS = {
+    nn.TransformerEncoderLayer: "src_key_padding_mask",
+    nn.TransformerDecoderLayer: "tgt_key_padding_mask",
+}
+_CACHES = ("past_key_values", "cache_params", "cache")
+_IGNORED_LABEL = -100
+Arguments = dict[str, Any]
+
+
+class _Scope(NamedTuple):
+    """Masks are true for real tokens, and have the axes of the activations."""
+
+    own: Tensor | None = None
+    memory: Tensor | None = None  # for `memory_states`, which cross-attention reads
+    memory_states: tuple[object, ...] = ()
+    encoder: nn.Module | None = None  # set in an encoder-decoder
+    keeps_last: bool = False  # the head sees only the last positions
+    is_unclear: bool = False  # there is padding, but nothing says whose
+
+
+class Padding:
+    def __init__(self) -> None:
+        self._scopes = [_Scope()]
+        self._unplaced: dict[str, Tensor | bool] = {}
+
+    def watch(self, model: nn.Module, hooks: ExitStack) -> None:
+        """Call this before other hooks are added, so that these run first."""
+        root = unwrapped(model)
+        for module in model.modules():
+            is_torch = isinstance(module, (nn.MultiheadAttention, *_TORCH_MASKS))
+            if (
+                is_torch
+                or module is root
+                or is_a(module, "PreTrainedModel")
+                or is_a(module, "PeftModel")
+            ):
+                enter = partial(self._enter, list(inspect.signature(module.forward).parameters))
+                hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
+
+    def mask_for(self, label: str, rows: Tensor, lead: torch.Size) -> Tensor | None:
+        """`lead` is the shape of `rows` without the axes of a sample."""
+        scope = self._scopes[-1]
+        is_memory = any(_is_same(rows, states) for states in scope.memory_states)
+        mask = scope.memory if is_memory else scope.own
+        if mask is None:
+            if scope.is_unclear and len(lead) > 1:
+                self._unplaced[label] = True
+            return None
+        if lead == mask.shape:
+            return mask
+        if lead == (mask.numel(),):
+            return mask.flatten()
+        if lead == mask.shape[::-1]:
+            return mask.T
+        if scope.keeps_last and len(lead) == 2 and lead[0] == len(mask) and lead[1] < mask.shape[1]:
+            return mask[:, -lead[1] :]
+        if (lead.numel() not in (1, *mask.shape[:1]) and lead[1:]) or (
+            len(lead) == 1 and lead[0] not in (0, *mask.shape)
+        ):
+            self._unplaced[label] = self._unplaced.get(label, False) | ~mask.all()
+        return None
+
+    def unplaced(self) -> list[str]:
+        """The layers whose samples had padding that no mask fitted."""
+        return [label for label, had_padding in self._unplaced.items() if had_padding]
+
+    def _enter(
+        self, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: Arguments
+    ) -> None:
+        given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
+        self._scopes.append(_scope(module, given, self._scopes[-1]))
+
+    def _leave(self, module: nn.Module, args: object, output: Any) -> None:
+        if len(self._scopes) > 1:
+            self._scopes.pop()
+        if self._scopes[-1].encoder is module and output is not None:
+            self._scopes[-1] = self._scopes[-1]._replace(memory_states=(output[0],))
+
+
+def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+    if isinstance(module, nn.MultiheadAttention):
+        keys = _inverted(given.get("key_padding_mask"), module)
+        if _is_same(given.get("query"), given.get("key")):
+            return _Scope(keys)
+        return _Scope(outer.own, keys, (given.get("key"), given.get("value")))
+    for kind, name in _TORCH_MASKS.items():
+        if isinstance(module, kind):
+            return _Scope(_inverted(given.get(name), module))
+    if "decoder_input_ids" in given and hasattr(module, "get_encoder"):
+        return _encoder_decoder_scope(module, given, outer)
+    if is_a(module, "PreTrainedModel") or is_a(module, "PeftModel"):
+        return _hugging_face_scope(module, given, outer)
+
+    # A model of the user's own, with one of the usual names for its mask.
+    source, target = given.get("src_key_padding_mask"), given.get("tgt_key_padding_mask")
+    has_decoder = any(
+        isinstance(inner, nn.TransformerDecoderLayer)
+        or "decoder_input_ids" in given
+        or getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
+        for inner in module.modules()
+    )
+    masks = [m for m in (source, target, given.get("attention_mask")) if m is not None]
+    if has_decoder:
+        return _Scope(is_unclear=bool(masks))
+    return (
+        _hugging_face_scope(module, given, outer)
+        if source is None
+        else _Scope(_inverted(source, module))
+    )
+
+
+def _hugging_face_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+    raw, states = given.get("attention_mask"), given.get("encoder_hidden_states")
+    own, memory = _current(raw, given, ""), _flat(given.get("encoder_attention_mask"))
+    if own is None and module is outer.encoder:
+        own = outer.memory
+    elif own is None and (raw is not None or states is not None):  # prepared, or a decoder's
+        own = outer.own
+    keeps_last = isinstance(given.get("logits_to_keep"), int) and given["logits_to_keep"] > 0
+    return _Scope(
+        own,
+        outer.memory if memory is None else memory,
+        (states,),
+        keeps_last=keeps_last,
+        is_unclear=raw is not None and own is None,
+    )
+
+
+def _encoder_decoder_scope(module: Any, given: Arguments, outer: _Scope) -> _Scope:
+    own, labels = (
+        _current(given.get("decoder_attention_mask"), given, "decoder_"),
+        given.get("labels"),
+    )
+    if own is None and isinstance(labels, Tensor) and labels.ndim == 2:
+        own = labels != _IGNORED_LABEL
+    if own is None and outer.encoder:
+        own = outer.own
+    return _Scope(own, _flat(given.get("attention_mask")), encoder=module.get_encoder())
+
+
+def _flat(mask: object) -> Tensor | None:
+    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
+
+
+def _current(raw: object, given: Arguments, prefix: str) -> Tensor | None:
+    """A call with a cache has a mask for all tokens so far, and inputs only for the last."""
+    mask, inputs = (
+        _flat(raw),
+        (given.get(f"{prefix}{name}") for name in ("input_ids", "inputs_embeds")),
+    )
+    tokens = next((value for value in inputs if isinstance(value, Tensor)), None)
+    if mask is None or tokens is None or all(given.get(name) is None for name in _CACHES):
+        return mask
+    return mask[:, -tokens.shape[1] :].contiguous()
+
+
+def _inverted(mask: Tensor | None, module: nn.Module) -> Tensor | None:
+    """torch's masks are true, or −inf, for padding, and always have the batch first."""
+    if mask is None:
+        return None
+    keep = mask > -1e4 if mask.is_floating_point() else mask == 0
+    attentions = (inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention))
+    batch_first = next((attention.batch_first for attention in attentions), True)
+    return keep if batch_first else keep.transpose(0, -1)
+
+
+def _is_same(a: object, b: object) -> bool:
+    both = isinstance(a, Tensor) and isinstance(b, Tensor)
+    return both and (a.data_ptr(), a.numel()) == (b.data_ptr(), b.numel())  # type: ignore[attr-defined]

@@ -1,0 +1,103 @@
+"""Tiny real architectures, and the promise that each must keep."""
+
+import torch
+import transformers as hf
+from support import relative
+from torch import nn
+
+from gpm_fast import GPM
+
+WORDS = 40
+_LAYERS = {
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+_TOKENS = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_positions=16, n_embd=48, n_layer=2, n_head=2, **_TOKENS)
+    )
+
+
+def llama(**options):
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**_LAYERS | _TOKENS | options))
+
+
+def opt():
+    return hf.OPTForCausalLM(hf.OPTConfig(ffn_dim=64, word_embed_proj_dim=48, **_LAYERS, **_TOKENS))
+
+
+def bert():
+    return hf.BertForSequenceClassification(hf.BertConfig(num_labels=5, **_LAYERS, **_TOKENS))
+
+
+def t5():
+    sizes = {"d_model": 48, "d_ff": 64, "d_kv": 24, "num_layers": 2, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **sizes, **_TOKENS))
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    return hf.BartForConditionalGeneration(hf.BartConfig(d_model=48, **sizes, **_TOKENS))
+
+
+def mixtral():
+    options = {"num_local_experts": 8, "num_key_value_heads": 2}
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**options, **_LAYERS, **_TOKENS))
+
+
+def vit():
+    return hf.ViTForImageClassification(
+        hf.ViTConfig(image_size=8, patch_size=4, num_labels=5, **_LAYERS)
+    )
+
+
+def resnet():
+    sizes = {
+        "embedding_size": 16,
+        "hidden_sizes": [16, 24],
+        "depths": [1, 1],
+        "layer_type": "basic",
+    }
+    return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=5, **sizes))
+
+
+def tokens(*shape):
+    return torch.randint(3, WORDS, shape)
+
+
+def call(model, x):
+    output = model(**x) if isinstance(x, dict) else model(x)
+    return getattr(output, "logits", output)
+
+
+@torch.no_grad()
+def evaluate(model, x):
+    return call(model.eval(), x)
+
+
+def recorded(model, old, **options):
+    gpm = GPM(model, threshold=1.0, **options)
+    gpm.consolidate([old], progress=False)
+    return gpm
+
+
+def assert_promise(gpm, model, old, new, steps=30, rate=2e-3):
+    """After hard training the old output is unchanged to rounding, and the new loss has fallen."""
+    kept, start = evaluate(model, old), evaluate(model, new)
+    labels = start + start.std() * torch.randn_like(start)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], rate, weight_decay=0.1
+    )
+    gpm.attach(optimizer)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(call(model.train(), new), labels).backward()
+        optimizer.step()
+    assert relative(evaluate(model, old) - kept, kept) < 1e-4
+    assert (evaluate(model, new) - labels).norm() < 0.97 * (start - labels).norm()
