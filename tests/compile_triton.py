@@ -71,15 +71,15 @@ def facts(source, options, arch):
     }
 
 
-def all_facts(arch, what):
+def all_facts(arch, what, phases):
     if what == "moments":
         functions = (moments.moment_coefficients_kernel, moments.moment_sums_kernel)
         cases = product(functions, ("fp32", "bf16", "fp16"), (False, True))
         return [moment_facts(*case, arch) for case in cases]
     cases = product(range(1, 16_384), [getattr(torch, what)], (False, True), (False, True))
     configs = sorted({choose_config(*case, arch) for case in cases}, key=str)
-    return [projection_facts(config, phase, arch) for config in configs for phase in Phase]
+    return [projection_facts(config, phase, arch) for config in configs for phase in phases]
 
 
 if __name__ == "__main__":
-    print(json.dumps(all_facts(int(sys.argv[1]), sys.argv[2])))
+    print(json.dumps(all_facts(int(sys.argv[1]), sys.argv[2], [Phase[n] for n in sys.argv[3:]])))

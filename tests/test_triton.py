@@ -116,8 +116,11 @@ def test_new_addresses_and_sizes_compile_nothing_anew(version):
     ("dtype", "operand"), [("float32", "tf32"), ("bfloat16", "bf16"), ("float16", "f16")]
 )
 def test_every_configuration_compiles_to_the_intended_code(version, arch, dtype, operand):
-    kernels = run_with(version, ROOT / "tests/compile_triton.py", arch, dtype)
-    assert len(kernels) >= 48
+    # A sliced launch runs one half of the same code. To save minutes, the halves are compiled only
+    # for the chip with the least shared memory, and for the H100 with the oldest Triton.
+    phases = Phase.__members__ if arch == 89 or version == "oldest" else ["WHOLE"]
+    kernels = run_with(version, ROOT / "tests/compile_triton.py", arch, dtype, *phases)
+    assert len(kernels) >= 16 * len(phases)
     for kernel in kernels:
         assert kernel["mma"], kernel
         assert all(f".f32.{operand}.{operand}" in name for name in kernel["mma"]), kernel

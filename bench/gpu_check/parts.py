@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -154,16 +154,21 @@ def _take_details(path: Path) -> dict[str, object]:
     return {"tests": len(cases), "not_passed": [case.get("name") for case in bad]}
 
 
-def _provenance(setting: Setting) -> dict[str, object]:
-    machine = (
-        "import json, torch; from gpm_fast._machine import hardware, versions; "
+@cache
+def _machine(site: Path) -> dict[str, object]:
+    program = (
+        f"import json, sys, torch; sys.path.insert(0, {str(site)!r}); "
+        "from gpm_fast._machine import hardware, versions; "
         "device = torch.device('cuda' if torch.cuda.is_available() else 'cpu'); "
         "print(json.dumps({'hardware': hardware(device), 'versions': versions()}))"
     )
-    machine = f"import sys; sys.path.insert(0, {str(setting.site)!r}); {machine}"
-    found: dict[str, object] = json.loads(_output(sys.executable, "-c", machine) or "{}")
+    found: dict[str, object] = json.loads(_output(sys.executable, "-c", program) or "{}")
+    return found
+
+
+def _provenance(setting: Setting) -> dict[str, object]:
     built = setting.site / "commit"
-    return found | {
+    return _machine(setting.site) | {
         "nvcc": _output("nvcc", "--version").partition("release ")[2].partition(",")[0],
         "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
         "commit": built.read_text(encoding="utf-8") if built.exists() else "none was built",
