@@ -145,6 +145,7 @@ def test_no_samples_warn_and_keep_the_basis():
         ({"max_rank": -1}, ValueError, "max_rank is -1"),
         ({"max_rank": 0.5}, TypeError, "max_rank is 0.5"),
         ({"max_rank": 1, "basis": torch.eye(6)[:, :2]}, ValueError, "already has 2 columns"),
+        ({"normalize": "no"}, TypeError, "normalize is 'no'"),
         ({"method": "svd"}, ValueError, "method is 'svd'"),
         ({"basis": torch.eye(5)}, ValueError, "basis has 5 rows"),
         ({"basis": torch.ones(6, 2)}, ValueError, "not orthonormal"),

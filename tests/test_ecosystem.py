@@ -55,6 +55,16 @@ def test_resuming_without_the_memory_raises_unless_one_is_loaded(tmp_path):
     assert trainer(model, tmp_path, GPMCallback(gpm)).train(True).global_step == 6
 
 
+def test_resuming_keeps_a_memory_that_is_newer_than_the_checkpoints(tmp_path):
+    model, old = models.llama(), tokens(2, 5)
+    gpm = GPM(model, threshold=1.0)
+    trainer(model, tmp_path, GPMCallback(gpm), max_steps=3).train()
+    gpm.consolidate([old])
+    kept = evaluate(model, old)
+    trainer(model, tmp_path, GPMCallback(gpm)).train(True)
+    assert relative(evaluate(model, old) - kept, kept) < 1e-4
+
+
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_the_file_is_there_before_the_old_checkpoint_is_deleted(tmp_path, monkeypatch, strategy):
     model, left, remove = models.llama(), [], shutil.rmtree
@@ -189,6 +199,7 @@ def test_padding_under_peft_and_adapters_of_a_tied_head():
     ("config", "name"),
     [
         (peft.LoraConfig(use_dora=True), "DoRA"),
+        (peft.LoraConfig(layer_replication=[(0, 2), (1, 2)]), "layer replication"),
         (peft.IA3Config(), "ia3"),
         (peft.LoHaConfig(target_modules=["q_proj"]), "loha"),
         (peft.AdaLoraConfig(total_step=9), "adalora"),

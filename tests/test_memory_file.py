@@ -114,7 +114,7 @@ DAMAGE = {
     "'k': its basis has 8 rows": lambda p: rewrite(p, lambda m, ls, _: ls["k"].update(width=9)),
     "'k': .*where a str": lambda p: rewrite(p, lambda m, ls, _: ls["k"].update(kind=None)),
     "'k' is a Conv2d": lambda p: rewrite(p, lambda m, ls, _: ls["k"].update(kind="Conv2d")),
-    "'heads' is not in the model; near names: head": lambda p: rewrite(
+    "'heads' is not in the model as a Linear; near names: head": lambda p: rewrite(
         p, lambda m, ls, _: ls.update(heads=ls.pop("head"))
     ),
 }
@@ -136,6 +136,18 @@ def test_layers_that_do_not_fit_are_left_out_only_on_request(saved):
     with pytest.warns(CoverageWarning, match="head: .* has no basis for it"):
         gpm.load(saved, strict=False)
     assert [basis.shape[1] for basis in gpm.bases.values()] == [6, 6, 2, 0]
+
+
+def test_a_layer_that_has_become_another_kind_of_module_does_not_fit(saved):
+    net = model()
+    net["head"] = nn.LayerNorm(8)
+    with pytest.raises(ValueError, match="'head' is not in the model as a Linear"):
+        GPM(net).load(saved)
+
+
+def test_loading_an_older_memory_is_said_aloud():
+    with pytest.warns(CoverageWarning, match="0 recordings and replaces a memory of 2"):
+        two_tasks().load_state_dict(GPM(model()).state_dict())
 
 
 def test_the_basis_of_a_layer_that_is_excluded_or_gone_is_kept(saved):
@@ -197,6 +209,8 @@ def test_the_papers_list_of_numpy_arrays():
     scene.gpm.import_bases(arrays)
     scene.mark().train(scene.attached())
     scene.assert_protected_and_learning()
+    with pytest.warns(CoverageWarning, match="4, 7: no basis was given"):
+        GPM(scene.model).import_bases({"0": arrays[0]})
     with pytest.raises(ValueError, match="has a basis already"):
         scene.gpm.import_bases({"0": random_basis(24, 1)})
 
@@ -205,12 +219,12 @@ def test_inspect(saved, capsys):
     report = two_tasks().report()
     assert main(["inspect", str(saved)]) == 0
     assert capsys.readouterr().out == f"{report}\n"
-    assert main(["inspect", str(saved), "--json", "--plot"]) == 0
+    assert main(["inspect", "--json", "--plot", str(saved)]) == 0
     assert json.loads(capsys.readouterr().out) == report.to_dict()
     assert saved.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     for words in (
         [saved.with_name("absent")],
-        [saved, "--plot", saved],
+        [saved, "--image", saved],
         [saved.with_suffix(".png")],
     ):
         assert main(["inspect", *map(str, words)]) == 1

@@ -41,8 +41,8 @@ def test_worked_example_also_in_a_wide_layer(method):
     assert_same_span(
         update_basis(WORKED_EXAMPLE, threshold=0.8, method=method), torch.ones(2, 1) / 2**0.5
     )
-    x = WORKED_EXAMPLE.repeat(140, 1) @ torch.eye(2, WIDTH)
-    ranks = [streamed(x, method, threshold=t)[0].basis.shape[1] for t in (0.79999, 0.80001)]
+    x = WORKED_EXAMPLE.repeat(1024, 1) @ torch.eye(2, WIDTH)
+    ranks = [streamed(x, method, threshold=t)[0].basis.shape[1] for t in (0.8, 0.80001)]
     assert ranks == [1, 2]
 
 
@@ -168,6 +168,10 @@ def test_fp64_samples_after_others(method):
     builder.add(x[:300])
     builder.add(x[300:].double())
     assert_same_span(builder.finish().basis, update_basis(x.double()))
+    builder = BasisBuilder(WIDTH, method=method, max_rank=RANK)
+    builder.add(x * 0)
+    builder.add(x.double() * 1e-65)
+    assert_same_span(builder.finish().basis, update_basis(x.double()))
     with pytest.raises(ValueError, match="past the limit of 1e-70"):
         update_basis(x.double() * 1e-200, method=method)
 
@@ -181,6 +185,14 @@ def test_200_updates_keep_the_basis_orthonormal_and_within_d(method):
         basis = update_basis(x, basis, threshold=0.999, max_rank=basis.shape[1] + 2, method=method)
     assert 145 <= basis.shape[1] <= 150
     assert_orthonormal(basis)
+
+
+@each_method
+def test_a_long_stream_neither_gains_nor_loses_energy(method):
+    x = spectrum(8192, 0.5)
+    result, _ = streamed(x.repeat(25, 1), method, batch=8192, threshold=0.999)
+    assert result.basis.shape == update_basis(x, threshold=0.999).shape
+    assert result.captured == pytest.approx(share(x, result.basis), abs=2e-6)
 
 
 @streaming

@@ -1,13 +1,16 @@
 """Optimisers, and the things that training loops do around them."""
 
+import copy
+import pickle
+
 import models
 import pytest
 import torch
 from support import relative, same_bits
-from test_training import Scene
+from test_training import Scene, mlp
 from torch import nn, optim
 
-from gpm_fast import Projector
+from gpm_fast import CoverageWarning, Projector
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.GPMWarning")
 
@@ -150,3 +153,37 @@ def test_held_parameters_ignore_momentum_and_decay():
     bias = scene.record().model[0].bias.detach().clone()
     scene.train(optimizer, steps=3)
     assert same_bits(scene.model[0].bias.detach(), bias)
+
+
+def test_a_compiled_model_with_batch_norm_that_trained_before_its_recording():
+    scene = Scene(torch.compile(mlp(), backend="aot_eager"))
+    optimizer = scene.attached()
+    scene.train(optimizer, steps=2)
+    scene.record().train(optimizer)
+    scene.assert_protected_and_learning()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_of_the_model_with_its_gpm_is_protected_too(duplicate):
+    scene = Scene().record()
+    scene.train(scene.attached(), steps=1)
+    scene = duplicate(scene)
+    scene.train(scene.attached())
+    scene.assert_protected_and_learning()
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norm_is_held_still_with_its_power_iteration(norm):
+    scene = Scene(nn.Sequential(norm(nn.Linear(24, 32)), nn.Linear(32, 3))).record()
+    scene.train(scene.attached())
+    assert scene.drift() < 1e-4
+
+
+def test_parameters_outside_the_model_and_a_layer_that_lost_its_basis_are_said_aloud():
+    scene = Scene().record()
+    optimizer = scene.attached(lambda p: optim.SGD([*p, nn.Parameter(torch.ones(2))]))
+    with pytest.warns(CoverageWarning, match="1 parameters that are not in GPM's model"):
+        scene.train(optimizer, steps=1)
+    scene.model[0] = nn.Sequential(nn.Linear(24, 32))
+    with pytest.warns(CoverageWarning, match=r"nothing protected in 0\.0"):
+        scene.attached()

@@ -91,7 +91,7 @@ class Tagger(nn.Module):
 
 @pytest.mark.parametrize("batch_first", [True, False])
 def test_torchs_encoder_whose_mask_is_inverted(batch_first):
-    model, x, lengths = Tagger(batch_first), torch.randn(5, 5, 16), [5, 2, 3, 1, 4]
+    model, x, lengths = Tagger(batch_first), torch.randn(3, 5, 16), LENGTHS
     assert_same_memory(
         model,
         lambda: model(x if batch_first else x.transpose(0, 1), ~keep(lengths)),
@@ -124,6 +124,31 @@ def test_padding_that_no_mask_fits_is_said_aloud():
     gpm.consolidate([(x, torch.ones(3, 5))])
     with pytest.warns(CoverageWarning, match="expert: no mask .* set recording.mask"):
         gpm.consolidate([(x, keep(LENGTHS))])
+
+
+class TwoStreams(Gathering):
+    def forward(self, x, y, attention_mask):
+        return self.expert(y)
+
+
+@pytest.mark.parametrize("doubt", ["orientation", "stream"])
+def test_a_mask_that_might_drop_real_tokens_is_not_guessed_at(doubt):
+    mask = keep([5, 2, 3, 1, 4])
+    model, batch = (
+        Tagger(batch_first=False),
+        {"x": torch.randn(5, 5, 16), "src_key_padding_mask": ~mask},
+    )
+    if doubt == "stream":
+        model, batch = TwoStreams(), (*torch.randn(2, 5, 5, 8), mask)
+    gpm = GPM(model, threshold=0.5)
+    with pytest.warns(CoverageWarning, match="no mask"):
+        gpm.consolidate([batch])
+    assert gpm.report().layers[0].samples == 25
+
+
+def test_a_mask_is_not_taken_for_labels():
+    with pytest.raises(ValueError, match="use dicts"):
+        GPM(models.bert()).consolidate([(tokens(3, 5), keep(LENGTHS).long())])
 
 
 def test_consolidate_takes_tensors_tuples_and_dicts(capsys):

@@ -71,6 +71,23 @@ def test_each_layer_gets_the_basis_of_exactly_its_own_inputs(script, count):
         assert_same_span(basis, update_basis(torch.cat(inputs), threshold=0.8))
 
 
+def test_on_a_gpu_a_write_that_no_version_shows_is_refused_at_the_end(monkeypatch):
+    monkeypatch.setattr("gpm_fast._training.sharing.is_free_to_read", lambda device: False)
+    model = layers(2)
+    gpm = GPM(model)
+
+    def forward(x):
+        model[0](x)
+        x.data.normal_()
+        model[1](x)
+
+    with pytest.raises(RuntimeError, match="1: its input was changed"):
+        gpm.consolidate([torch.randn(40, 12)], forward=forward)
+    with torch.inference_mode():
+        gpm.consolidate([torch.randn(40, 12)], forward=forward)
+    assert sharers(gpm) == [["0"], ["1"]]
+
+
 def test_other_settings_masks_or_pasts_keep_layers_apart():
     model, x = layers(5), torch.randn(40, 12)
     gpm = GPM(model, threshold={"*": 0.5, "2": 0.9})

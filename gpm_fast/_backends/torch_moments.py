@@ -4,12 +4,12 @@ import torch
 
 from gpm_fast._backends.interface import Moments
 
-_ELEMENTS_AT_ONCE = 1 << 22  # bounds the fp64 copy of a batch
+_ELEMENTS_AT_ONCE = 1 << 21  # bounds the fp64 copy of a batch
 _GRAM_BAND = 512
 
 
 def add_moments_in_fp64(job: Moments) -> None:
-    step = max(256, _ELEMENTS_AT_ONCE // job.rows.shape[1])
+    step = max(128, _ELEMENTS_AT_ONCE // job.rows.shape[1])
     for first in range(0, len(job.rows), step):
         part = slice(first, first + step)
         factors = job.factors[part, None]

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpm_fast import reference
 from gpm_fast._bases.methods import Plan, resolve_auto, streamed_directions
 from gpm_fast._bases.rank_rule import captured_share, directions_needed, is_within_reach
 from gpm_fast._bases.samples import as_batch, check_form
@@ -101,7 +100,8 @@ class Growth:
             needed = min(directions_needed(spectrum, threshold), self._width - old.shape[1])
             count = min(needed, self.free if method == "exact" else self._plan.directions)
             # Weak directions come out slightly askew to the old ones and to each other.
-            new = reference.project(spectrum.directions(count), precise, dim=0)
+            new = spectrum.directions(count).contiguous()
+            new.addmm_(precise, precise.T @ new, alpha=-1)
             new = torch.linalg.qr(new).Q.to(old.dtype).to(old.device)
             basis, captured = torch.cat([old, new], dim=1), captured_share(spectrum, count)
         stopped_by = None

@@ -15,7 +15,7 @@ from gpm_fast._bases.residual import Residual, largest_bound
 from gpm_fast._bases.statistics import Statistics, descending_eigenpairs, gaussian, mirrored
 
 _POWER_STEPS = 2
-_ROWS_AT_ONCE = 4096  # of Z, which is then updated in place
+_ROWS_AT_ONCE = 2048  # of Z, which is then updated in place
 
 
 class Summary(Statistics):
@@ -49,7 +49,7 @@ class Summary(Statistics):
 
     def spectrum(self, old: Tensor) -> Spectrum:
         energies, mixtures = descending_eigenpairs(self._inner_products())
-        total, cut = self._totals.tolist()
+        total, cut = self._totals.clamp(min=0).tolist()
 
         def directions(count: int) -> Tensor:
             weights = self._units[:, None] * mixtures[:, :count]
@@ -66,18 +66,19 @@ class Summary(Statistics):
         return mirrored(lower).mul_(self._units).mul_(self._units[:, None])
 
     def _merge(self) -> None:
-        unit = self._totals[0].sqrt()
-        unit = unit.where(unit > 0, 1)
+        size = self._totals[0].sqrt()
+        unit = size.where(size > 0, 1)
         products, axes = self._inner_products().div_(unit**2), self._start.double()
         for _ in range(_POWER_STEPS):
             axes = torch.linalg.qr(products @ axes).Q
         lost = products.trace() - (axes * (products @ axes)).sum()
-        # Rounding must not add energy over thousands of merges, so a little is given up in each.
-        margin = torch.finfo(self._columns.dtype).eps
-        self._totals[1] += (lost.clamp(min=0) + margin * products.trace()) * unit**2
-        weights = axes * (self._units * (1 - margin / 2) / unit)[:, None]
-        weights = weights.to(self._columns.dtype).contiguous()
+        self._totals[1] += lost * unit**2
+        weights = axes * (self._units / unit)[:, None]
         for part in self._columns.split(_ROWS_AT_ONCE):
-            part[:, : self._kept] = Piece.plain(part).times(self._backend, weights)
-        self._units[: self._kept], self._units[self._kept :] = unit, 0
+            if self._backend.name == "cpu":
+                summary = Piece.plain(part).times(self._backend, weights.float().contiguous())
+            else:  # tensor cores truncate, so thousands of merges would fade the early samples
+                summary = part.double() @ weights
+            part[:, : self._kept] = summary
+        self._units[: self._kept], self._units[self._kept :] = size, 0
         self._filled = self._kept

@@ -10,7 +10,7 @@ from gpm_fast._backends.interface import Backend, Moments
 from gpm_fast._bases.samples import Batch
 
 _MOST_ROWS = 8192
-_STAGED_ELEMENTS = 1 << 22
+_STAGED_BYTES = 16 << 20
 
 
 class Piece(NamedTuple):
@@ -43,7 +43,8 @@ class Piece(NamedTuple):
 
     def staged(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
         """Small copies of X, each with its rows' parts of the Gram matrix's trace."""
-        for rows, factors, _, _ in self.split(max(256, _STAGED_ELEMENTS // self.rows.shape[1])):
+        size = max(128, _STAGED_BYTES // (dtype.itemsize * self.rows.shape[1]))
+        for rows, factors, _, _ in self.split(size):
             column = factors[:, None]
             x = rows.to(dtype, copy=True).mul_(column).masked_fill_(column == 0, 0)
             energies = x.square().sum(dim=1)
@@ -65,10 +66,12 @@ class Piece(NamedTuple):
 def as_piece(batch: Batch, normalize: bool, dtypes: tuple[torch.dtype, ...]) -> Piece:
     """Factors are powers of two, so the data's scale changes no rounding."""
     peaks = batch.peaks if normalize else batch.peaks.max()
-    exponents = torch.frexp(peaks).exponent.clamp(-126, 126).long()
+    is_foreign = batch.rows.dtype not in dtypes  # fp64, after a first batch that was not
+    limit = 500 if is_foreign else 126
+    exponents = torch.frexp(peaks).exponent.clamp(-limit, limit).long()
     scales = ((1023 - exponents) << 52).view(torch.float64)
     gain = peaks.new_ones(()) if normalize else (peaks > 0) / scales.square()
-    rows, factors = batch.rows, (scales * batch.keep).float()
-    if rows.dtype not in dtypes:  # fp64, after a first batch that was not
-        rows, factors = (rows * factors[:, None]).float(), batch.keep.float()
-    return Piece(rows, factors, normalize, gain)
+    rows, factors = batch.rows, scales * batch.keep
+    if is_foreign:
+        rows, factors = (rows * factors[:, None]).float(), batch.keep
+    return Piece(rows, factors.float(), normalize, gain)

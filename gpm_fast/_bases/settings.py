@@ -24,13 +24,17 @@ class Settings(NamedTuple):
         requested_backend(self.backend)
         if self.method not in _METHODS:
             raise ValueError(f"method is {self.method!r}; expected one of {', '.join(_METHODS)}")
+        if self.normalize not in (True, False):
+            raise TypeError(f"normalize is {self.normalize!r}; expected True or False")
         budget: object = self.memory_budget
         if not isinstance(budget, Real) or isinstance(budget, bool):
             raise TypeError(f"memory_budget is {budget!r}; expected a number of bytes")
         if not self.memory_budget >= 0:
             raise ValueError(f"memory_budget is {budget}; expected 0 or more bytes")
         max_rank = None if self.max_rank is None else int(self.max_rank)
-        return self._replace(threshold=float(self.threshold), max_rank=max_rank)
+        return self._replace(
+            threshold=float(self.threshold), max_rank=max_rank, normalize=bool(self.normalize)
+        )
 
 
 def check_threshold(threshold: object, label: str = "threshold") -> None:

@@ -12,14 +12,14 @@ from gpm_fast._training.report import Report, make_report
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
-    text = "also draw the used capacity by layer and task (default: FILE with the suffix .png)"
-    parser.add_argument("--plot", nargs="?", const=True, type=Path, metavar="IMAGE", help=text)
+    parser.add_argument("--plot", action="store_true", help="draw the capacity by layer and task")
+    parser.add_argument("--image", type=Path, help="where to draw it; default: FILE, as .png")
 
 
 def run(arguments: Namespace) -> None:
     report = make_report(file.read(arguments.file), {})
-    if arguments.plot:
-        image = arguments.file.with_suffix(".png") if arguments.plot is True else arguments.plot
+    if arguments.plot or arguments.image:
+        image = arguments.image or arguments.file.with_suffix(".png")
         if image.exists() and image.samefile(arguments.file):
             raise ValueError(f"the plot would overwrite {image}")
         _plot(report, image)

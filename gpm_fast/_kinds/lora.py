@@ -17,6 +17,9 @@ def unsupported_method(module: nn.Module) -> str | None:
         for config in module.peft_config.values():  # type: ignore[operator]
             if config.is_prompt_learning or config.is_adaption_prompt:
                 return type(config).__name__.removesuffix("Config")
+    configs = vars(module).get("peft_config", {}).values()
+    if any(getattr(config, "layer_replication", None) for config in configs):
+        return "layer replication"
     if not is_a(module, "BaseTunerLayer"):
         return None
     kind = type(module)

@@ -1,7 +1,7 @@
 """Checks a memory from elsewhere against the model. Only a memory that fits is returned."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,14 @@ from gpm_fast._warnings import CoverageWarning
 
 
 def loaded(
-    source: str, state: State, inventory: Inventory, modules: Sequence[str], strict: bool
+    source: str, state: State, inventory: Inventory, present: Memory, strict: bool
 ) -> Memory:
-    """`modules` has the names of all the model's modules, projected or not."""
-    sites, known = {name: site for site in inventory.sites for name in site.names}, set(modules)
+    sites = {name: site for site in inventory.sites for name in site.names}
     unfit = {}
     for name in state.in_use:
         (basis, kind, _), site = state.entries[name], sites.get(name)
-        if site is None and name.partition(":")[0] not in known and basis.shape[1]:
-            unfit[name] = f"is not in the model{near_names(name, list(sites))}"
+        if name not in inventory.layer_names and basis.shape[1]:
+            unfit[name] = f"is not in the model as a {kind}{near_names(name, list(sites))}"
         elif site and basis.shape[1] and (kind, len(basis)) != (site.kind, site.width):
             unfit[name] = (
                 f"is a {kind} with d = {len(basis)} there, "
@@ -51,6 +50,12 @@ def loaded(
     ]
     if bare and state.recordings:
         message = f"{some(bare)}: {source} has no basis for it; record the old tasks to protect it"
+        warnings.warn(message, CoverageWarning, stacklevel=4)
+    if present.recordings > state.recordings:
+        message = (
+            f"{source} has {state.recordings} recordings and replaces a memory of "
+            f"{present.recordings}, so the later ones are no longer protected; save after recording"
+        )
         warnings.warn(message, CoverageWarning, stacklevel=4)
     return memory
 
@@ -82,4 +87,10 @@ def imported(bases: Any, inventory: Inventory, memory: Memory) -> dict[str, Entr
             raise ValueError(f"{site.label} has a basis already, which an import would lose")
         task = Task(memory.recordings + 1, basis.shape[1], 0, 0.0, "imported")
         entries |= dict.fromkeys(site.names, Entry(basis, site.kind, (*old.history, task)))
+    bare = [
+        s for s in inventory.sites if s.name not in entries and not memory.entry(s).basis.shape[1]
+    ]
+    if bare:
+        cause = "no basis was given, so nothing is protected there; import or record one"
+        warnings.warn(f"{some([s.label for s in bare])}: {cause}", CoverageWarning, stacklevel=3)
     return entries

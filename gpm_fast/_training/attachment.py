@@ -1,6 +1,7 @@
 """The hooks around an optimiser's step."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from torch.optim import LBFGS, Optimizer
 
 from gpm_fast._training.guard import Guard
+from gpm_fast._warnings import CoverageWarning
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -60,6 +62,9 @@ class Attachment:
         if (moving := parameter_ids(optimizer)) != self._moving:
             guard.engage()
             self._moving = moving
+            self._note_strangers(optimizer)
+        elif self._recordings != guard.memory.recordings:
+            self._note_strangers(optimizer)
         if self._recordings != guard.memory.recordings and isinstance(optimizer, LBFGS):
             optimizer.state.clear()  # its history would move parameters that have no gradient
         self._recordings = guard.memory.recordings
@@ -71,6 +76,17 @@ class Attachment:
         if len(args) > 1 and callable(args[1]):
             return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
         return None
+
+    def _note_strangers(self, optimizer: Optimizer) -> None:
+        known = set(map(id, self._guard.model.parameters()))
+        parameters = (p for group in optimizer.param_groups for p in group["params"])
+        if strangers := [p for p in parameters if id(p) not in known and p.requires_grad]:
+            message = (
+                f"the optimiser also trains {len(strangers)} parameters that are not in GPM's "
+                "model, and nothing protects against those; make the GPM on the outermost "
+                "module, and exclude what should train freely"
+            )
+            warnings.warn(message, CoverageWarning, stacklevel=2)
 
     def _is_within_step(self, optimizer: Optimizer) -> bool:
         """`super().step()` fires the hooks again, and would have half an update taken for a merge.

@@ -49,9 +49,17 @@ def _call(model: nn.Module, batch: Any) -> object:
         return model(batch)
     positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
     needed = max(1, sum(p.default is p.empty for p in positional))
-    if len(batch) > needed + 1:  # one more is the labels; any other might be a mask
+    takes_mask = any("mask" in name for name in list(parameters)[needed:])
+    # One more item is the labels, unless it could as well be the mask.
+    if len(batch) > needed + 1 or (
+        takes_mask and len(batch) > needed and _is_like_a_mask(batch[-1])
+    ):
         raise ValueError(
             f"a batch has {len(batch)} items and the model needs {needed}, so the rest have no "
             "clear place; use dicts, or pass forward=lambda batch: model(...)"
         )
     return model(*batch[:needed])
+
+
+def _is_like_a_mask(item: object) -> bool:
+    return isinstance(item, Tensor) and item.ndim == 2 and bool(((item == 0) | (item == 1)).all())

@@ -63,6 +63,13 @@ class GPM:
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._is_recording = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is attached to nothing."""
+        return {name: value for name, value in vars(self).items() if name != "_attachments"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _attachments=WeakKeyDictionary())
+
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Project before each of the optimiser's steps and restore after it, until `.remove()`."""
         optimizer = stepping_optimizer(optimizer)
@@ -208,7 +215,7 @@ class GPM:
 
     def describe(self) -> str:
         """Which kernel serves each protected layer, and why."""
-        return self._guard.anchoring().projector.describe()
+        return self._guard.anchoring().projector.describe() or "no layer is protected yet"
 
     def _as_dict(self, dtype: torch.dtype | None) -> dict[str, Any]:
         self._guard.refresh()
@@ -218,8 +225,7 @@ class GPM:
         self._refuse_while_recording("load")
         guard = self._guard
         guard.refresh()
-        modules = excludable_names(guard.model)
-        guard.memory = adoption.loaded(source, found, guard.inventory, modules, strict)
+        guard.memory = adoption.loaded(source, found, guard.inventory, guard.memory, strict)
         guard.outdate_anchors()
         guard.engage()
 

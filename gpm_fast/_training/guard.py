@@ -29,6 +29,10 @@ class Guard:
         self._anchoring_is_checked = False
         self._up_bases: dict[Tensor, Tensor] = {}  # by LoRA's B; an adapter not here is unsettled
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy takes anchors of its own."""
+        return vars(self) | {"_anchoring": None, "_up_bases": {}}
+
     def refresh(self) -> None:
         """Find the modules by name again: users replace heads and add adapters."""
         inventory = take_inventory(self.model, self._exclude, self.memory.bypassed)

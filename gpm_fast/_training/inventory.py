@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from gpm_fast._kinds.lora import adapters_in, unsupported_method
+from gpm_fast._kinds.lora import adapters_in, is_a, unsupported_method
 from gpm_fast._kinds.parts import Part, Region
 from gpm_fast._kinds.registry import parts_of
 from gpm_fast._projection.checks import FLOAT_DTYPES
@@ -80,6 +80,8 @@ class Inventory:
     excluded: dict[str, nn.Parameter] = field(default_factory=dict)
     norms: dict[str, nn.Module] = field(default_factory=dict)  # those with running statistics
 
+    layer_names: set[str] = field(default_factory=set)  # also of those held still or excluded
+
     def site_names(self) -> list[str]:
         return [name for site in self.sites for name in site.names]
 
@@ -118,7 +120,7 @@ def take_inventory(model: nn.Module, exclude: Sequence[str], bypassed: Container
             uses[joined(path, part.weight)].append(Use(owner, module, part))
         if any(covers(pattern, path) for pattern in exclude):
             continue
-        if isinstance(module, _NormBase) and module.track_running_stats:
+        if _has_running_statistics(module):
             inventory.norms[path] = module
         if method := unsupported_method(module):
             raise ValueError(
@@ -126,6 +128,7 @@ def take_inventory(model: nn.Module, exclude: Sequence[str], bypassed: Container
                 "use plain LoRA, or exclude the layer"
             )
 
+    inventory.layer_names = {use.name for own in uses.values() for use in own}
     for parameter, own in owners.items():
         own_uses = [uses[owner.name] for owner in own]
         if _is_excluded(own, exclude):
@@ -136,6 +139,12 @@ def take_inventory(model: nn.Module, exclude: Sequence[str], bypassed: Container
             inventory.sites += _sites(parameter, (use for each in own_uses for use in each))
     _set_adapters_apart(inventory, dict.fromkeys(module for _, module in modules))
     return inventory
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    if isinstance(module, _NormBase):
+        return module.track_running_stats
+    return is_a(module, "_SpectralNorm") or "weight_u" in module._buffers  # its power iteration
 
 
 def _sites(weight: nn.Parameter, uses: Iterable[Use]) -> list[Site]:

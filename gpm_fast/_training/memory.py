@@ -38,6 +38,12 @@ class Memory:
         self._said_resized: set[tuple[str, int]] = set()
         self._copies = WeakIdKeyDictionary()
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_copies"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _copies=WeakIdKeyDictionary())
+
     def entry(self, site: Site) -> Entry:
         """With the basis on the weight's device. A layer that is new starts at k = 0."""
         for name in site.names:
@@ -67,10 +73,20 @@ class Memory:
             and kept.basis.shape[1]
             and (site.name, site.width) not in self._said_resized
         ]
+        names = {name for site in after for name in site.names}
+        gone = [
+            s.name for s in before if names.isdisjoint(s.names) and self.entry(s).basis.shape[1]
+        ]
+        resized += [
+            site.label
+            for site in after
+            if site.name.startswith(tuple(f"{name}." for name in gone))
+            and site.name not in self.entries
+        ]
         self._said_resized = {(site.name, site.width) for site in after}
         if resized:
             message = (
-                f"a new input width leaves nothing protected in {', '.join(resized)}; "
+                f"a new layer or input width leaves nothing protected in {', '.join(resized)}; "
                 "record the old tasks again, if you still can"
             )
             warnings.warn(message, CoverageWarning, stacklevel=4)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import nn
 
 from gpm_fast._training.inventory import Inventory
@@ -29,6 +30,10 @@ class ModuleHooks:
         self._modes: dict[nn.Module, bool] = {}
         self._handles = ExitStack()
         self._modules: list[nn.Module] = []
+        self._has_norms = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModuleHooks, ()  # a copy's hooks do nothing, so it must install its own
 
     def install(self, inventory: Inventory) -> None:
         layers = [module for site in inventory.with_adapters() for module in site.modules]
@@ -41,12 +46,18 @@ class ModuleHooks:
         for layer in layers:
             keep(layer.register_load_state_dict_post_hook(_Uncopied(self.loaded.add)))
         for norm in norms:
-            keep(norm.register_forward_pre_hook(_Uncopied(self._enter_eval)))
+            keep(norm.register_forward_pre_hook(_Uncopied(self._enter_eval), prepend=True))
             keep(norm.register_forward_hook(_Uncopied(self._leave_eval), always_call=True))
+        if norms:
+            self._has_norms = True
+            torch.compiler.reset()  # compiled code does not notice new hooks
 
     def remove(self) -> None:
         self._handles.close()
         self._modules = []
+        if self._has_norms:
+            self._has_norms = False
+            torch.compiler.reset()
 
     def _enter_eval(self, norm: nn.Module) -> None:
         self._modes[norm], norm.training = norm.training, False

@@ -16,6 +16,7 @@ _TORCH_MASKS = {
     nn.TransformerDecoderLayer: "tgt_key_padding_mask",
 }
 _CACHES = ("past_key_values", "cache_params", "cache")
+_NOT_STREAMS = ("mask", "label", "token_type", "position")
 _IGNORED_LABEL = -100
 Arguments = dict[str, Any]
 
@@ -105,22 +106,35 @@ def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
     if is_a(module, "PreTrainedModel") or is_a(module, "PeftModel"):
         return _hugging_face_scope(module, given, outer)
 
-    # A model of the user's own, with one of the usual names for its mask.
-    source, target = given.get("src_key_padding_mask"), given.get("tgt_key_padding_mask")
+    return _own_model_scope(module, given, outer)
+
+
+def _own_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+    """Its mask has one of the usual names. A wrong guess would drop real tokens."""
+    source, target = (given.get(f"{side}_key_padding_mask") for side in ("src", "tgt"))
+    scope = _hugging_face_scope(module, given, outer)
+    if source is not None:
+        scope = _Scope(_inverted(source, module))
+    if (mask := scope.own) is None:
+        return scope._replace(is_unclear=scope.is_unclear or target is not None)
+    streams = [
+        name
+        for name, value in given.items()
+        if isinstance(value, Tensor)
+        and value.shape[:2] in (mask.shape, mask.shape[::-1])
+        and not any(word in name for word in _NOT_STREAMS)
+    ]
     has_decoder = any(
         isinstance(inner, nn.TransformerDecoderLayer)
-        or "decoder_input_ids" in given
         or getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
         for inner in module.modules()
     )
-    masks = [m for m in (source, target, given.get("attention_mask")) if m is not None]
-    if has_decoder:
-        return _Scope(is_unclear=bool(masks))
-    return (
-        _hugging_face_scope(module, given, outer)
-        if source is None
-        else _Scope(_inverted(source, module))
+    may_be_transposed = (
+        mask.ndim == 2 and len(mask) == mask.shape[1] and not _is_batch_first(module)
     )
+    if has_decoder or len(streams) > 1 or may_be_transposed:
+        return _Scope(is_unclear=target is not None or not mask.all())
+    return scope
 
 
 def _hugging_face_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
@@ -173,9 +187,12 @@ def _inverted(mask: Tensor | None, module: nn.Module) -> Tensor | None:
     if mask is None:
         return None
     keep = mask > -1e4 if mask.is_floating_point() else mask == 0
+    return keep if _is_batch_first(module) else keep.transpose(0, -1)
+
+
+def _is_batch_first(module: nn.Module) -> bool:
     attentions = (inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention))
-    batch_first = next((attention.batch_first for attention in attentions), True)
-    return keep if batch_first else keep.transpose(0, -1)
+    return next((attention.batch_first for attention in attentions), True)
 
 
 def _is_same(a: object, b: object) -> bool:

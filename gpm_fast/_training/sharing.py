@@ -30,11 +30,14 @@ class _Snapshot:
         return self._source() is None
 
     def shows(self, tensor: Tensor) -> bool:
+        """Versions miss some writes. On a GPU, `differs` must be looked at later."""
         if self.is_gone() or _state(tensor) != self._state:
             return False
-        if tensor.is_inference() or is_free_to_read(tensor.device):  # versions miss some writes
-            return bool(torch.isclose(tensor, self.values, 0, 0, equal_nan=True).all())
-        return True
+        must_look = tensor.is_inference() or is_free_to_read(tensor.device)
+        return not (must_look and self.differs(tensor))
+
+    def differs(self, tensor: Tensor) -> Tensor:
+        return ~torch.isclose(tensor, self.values, 0, 0, equal_nan=True).all()
 
 
 def _state(tensor: Tensor) -> Hashable:
@@ -60,6 +63,7 @@ class SharedGrowths:
     def __init__(self, wanted: Mapping[Site, tuple[Tensor, Settings]]) -> None:
         self.sites = list(wanted)
         self._waiting: list[_Input] = []
+        self._hidden_writes: dict[Site, Tensor] = {}
         self._growths: dict[Site, Growth] = {}
         self._members: defaultdict[Growth, list[Site]] = defaultdict(list)
         alike: dict[Hashable, Growth] = {}
@@ -81,11 +85,21 @@ class SharedGrowths:
         found = next((waiting for waiting in self._waiting if waiting.is_same(rows, mask)), None)
         if found is None:
             self._waiting.append(found := _Input(rows, mask))
+        elif not is_free_to_read(rows.device):
+            self._hidden_writes[site] = self._hidden_writes.get(site, False) | found.rows.differs(
+                rows
+            )
         found.readers.append(site)
         if all(m in found.readers for r in found.readers for m in self._members[self._growths[r]]):
             self._deliver(found)
 
     def finish(self, without: Container[Site]) -> dict[Site, Outcome]:
+        for site, was_written in self._hidden_writes.items():
+            if was_written:
+                raise RuntimeError(
+                    f"{site.label}: its input was changed behind torch's back after another layer "
+                    "had read it; record under torch.inference_mode(), which compares the values"
+                )
         while self._waiting:
             self._deliver(self._waiting[0])
         self._growths.clear()

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gpm_fast._training import file
 from gpm_fast._training.gpm import GPM
 
 __all__ = ["GPMCallback"]
@@ -37,7 +38,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._resume_from = None  # a later task must not go back to it
         elif state.global_step:
             if (path := _path(args, state)).exists():
-                self._gpm.load(path)
+                # A task's checkpoints are older than its recording.
+                if file.read(path).recordings >= self._gpm.report().recordings:
+                    self._gpm.load(path)
             elif not self._gpm.report().recordings:
                 raise FileNotFoundError(
                     f"training resumes at step {state.global_step}, but there is no {path}, so "
