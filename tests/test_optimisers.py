@@ -118,15 +118,50 @@ def test_drift_does_not_grow_through_5000_steps(dtype, limit):
     assert relative(scene.model.weight - start, start) > 0.5
 
 
-def test_a_step_makes_one_call_for_the_gradients_and_one_for_the_weights(monkeypatch):
-    scene, calls = Scene().record(), []
-    optimizer = scene.attached()
-    scene.train(optimizer, steps=1)
-    for name in ("project_", "anchors", "restore_"):
+def projector_calls(monkeypatch):
+    calls = []
+    for name in ("_project", "anchors", "restore_"):
         method = getattr(Projector, name)
         monkeypatch.setattr(Projector, name, lambda *a, n=name, m=method: calls.append(n) or m(*a))
+    return calls
+
+
+def test_a_step_makes_one_call_for_the_gradients_and_one_for_the_weights(monkeypatch):
+    scene = Scene().record()
+    optimizer = scene.attached()
+    scene.train(optimizer, steps=1)
+    calls = projector_calls(monkeypatch)
     scene.train(optimizer, steps=2)
-    assert calls == ["project_", "restore_"] * 2
+    assert calls == ["_project", "restore_"] * 2
+
+
+@pytest.mark.parametrize("twist", ["none", "momentum", "weight_decay", "hook", "bf16"])
+def test_only_plain_sgd_restores_rarely(twist, monkeypatch):
+    dtype = torch.bfloat16 if twist == "bf16" else torch.float32
+    scene = Scene(
+        nn.Linear(24, 8).to(dtype), *torch.randn(18, 24).to(dtype).split([6, 12])
+    ).record()
+    optimizer = scene.attached(lambda p: optim.SGD(p, 0.1))
+    scene.train(optimizer, steps=1)
+    if twist in ("momentum", "weight_decay"):
+        optimizer.param_groups[0][twist] = 0.1
+    if twist == "hook":
+        weight = scene.model.weight
+        optimizer.register_step_pre_hook(lambda *_: setattr(weight, "grad", weight.grad + 0.01))
+    calls = projector_calls(monkeypatch)
+    scene.train(optimizer, steps=150)
+    assert calls.count("restore_") == (2 if twist == "none" else 150)
+    assert "anchors" not in calls
+    scene.assert_protected_and_learning(1e-2 if twist == "bf16" else 2e-6)
+
+
+def test_a_rare_restore_does_not_undo_a_change_made_by_hand():
+    scene = Scene(nn.Linear(24, 8)).record()
+    optimizer = scene.attached(lambda p: optim.SGD(p, 0.1))
+    scene.train(optimizer, steps=5)
+    scene.model.weight.data.add_(0.1)
+    scene.mark().train(optimizer, steps=70)
+    scene.assert_protected_and_learning(2e-6)
 
 
 @pytest.mark.parametrize("how", ["step", "projected twice", "closure"])

@@ -57,7 +57,7 @@ class Job(NamedTuple):
 
     problem: Problem
     packed: Tensor
-    anchors: Tensor | None  # count × rank and contiguous, in units of the backend's choosing
+    anchors: Tensor | None  # count × rank and contiguous, in the backend's `anchor_unit`
 
 
 Launch = Callable[[Sequence[Tensor]], None]
@@ -103,6 +103,10 @@ class Backend(ABC):
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of the sums, and so of the anchors, for tensors of `dtype`."""
         return torch.promote_types(dtype, torch.float32)
+
+    def anchor_unit(self, problem: Problem) -> float:
+        """What a 1 in the anchors stands for."""
+        return basis_divisor(problem.layout.width, problem.dtype)
 
     def refusal(self, problem: Problem) -> str | None:
         """The limit that a problem of one of `dtypes` passes, if any."""

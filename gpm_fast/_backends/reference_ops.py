@@ -19,6 +19,9 @@ class ReferenceBackend(Backend):
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         return torch.float64
 
+    def anchor_unit(self, problem: Problem) -> float:
+        return 1.0
+
     def pack_key(self, problem: Problem) -> Hashable:
         return None
 

@@ -51,6 +51,9 @@ class TorchBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
+    def anchor_unit(self, problem: Problem) -> float:
+        return basis_divisor(problem.layout.width, self.pack_key(problem))
+
     def pack_key(self, problem: Problem) -> torch.dtype:
         if problem.dtype in matrix_unit_dtypes(self._device):
             return problem.dtype

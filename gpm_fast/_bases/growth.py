@@ -90,6 +90,24 @@ class Growth:
             self._stream = again
             self.add(samples)
 
+    def tally(self) -> tuple[int, torch.dtype]:
+        """The samples so far, and the dtype that they ask of the basis."""
+        return self._stream.count(self.label) if self._stream else 0, self._dtype
+
+    def export(self, dtype: torch.dtype) -> list[Tensor]:
+        """Statistics for another rank's `absorb`. `dtype` is the widest of all ranks' tallies."""
+        self._dtype = dtype
+        with _own_modes(self._device):
+            old = self._old.to(precise_device(self._old.device))
+            self._stream = self._stream or Stream(self._plan, self._settings, old, dtype)
+            return self._stream.export(self.label)
+
+    def absorb(self, exported: list[Tensor]) -> None:
+        """After this one's own `export`."""
+        assert self._stream
+        with _own_modes(self._device):
+            self._stream.absorb(self.label, exported)
+
     def finish(self) -> Outcome:
         old, method = self._old.to(self._dtype, copy=True).to(self._device), self._plan.method
         if self._stream is None or not (samples := self._stream.count(self.label)):

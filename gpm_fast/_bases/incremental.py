@@ -38,14 +38,20 @@ class Summary(Statistics):
         for rows, energies in self._residual.of(piece):
             all_energies.append(energies)
             self._totals[0] += energies.sum()
-            while len(rows):
-                if self._filled == len(self._units):
-                    self._merge()
-                count = min(len(rows), len(self._units) - self._filled)
-                places = slice(self._filled, self._filled + count)
-                self._columns[:, places], self._units[places] = rows[:count].T, piece.gain.sqrt()
-                rows, self._filled = rows[count:], places.stop
+            self._append(rows, piece.gain.sqrt())
         return torch.cat(all_energies)
+
+    def export(self) -> list[Tensor]:
+        if self._filled > self._kept:
+            self._merge()
+        summary = self._columns[:, : self._kept] * self._units[: self._kept]
+        return [summary.contiguous(), self._totals]
+
+    def absorb(self, exported: list[Tensor]) -> None:
+        summary, totals = exported
+        size = totals[0].sqrt()
+        self._totals += totals
+        self._append((summary / size.where(size > 0, 1)).T, size)
 
     def spectrum(self, old: Tensor) -> Spectrum:
         energies, mixtures = descending_eigenpairs(self._inner_products())
@@ -59,6 +65,15 @@ class Summary(Statistics):
         return Spectrum(
             energies, directions, total, lambda: largest_bound(total, outside, energies), cut
         )
+
+    def _append(self, rows: Tensor, unit: Tensor) -> None:
+        while len(rows):
+            if self._filled == len(self._units):
+                self._merge()
+            count = min(len(rows), len(self._units) - self._filled)
+            places = slice(self._filled, self._filled + count)
+            self._columns[:, places], self._units[places] = rows[:count].T, unit
+            rows, self._filled = rows[count:], places.stop
 
     def _inner_products(self) -> Tensor:
         lower = self._units.new_zeros(len(self._units), len(self._units))

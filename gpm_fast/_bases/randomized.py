@@ -36,6 +36,14 @@ class Sketch(Statistics):
         self._probe = probe
         self._sums = old.new_zeros(probe.shape, dtype=torch.float64)
         self._totals = old.new_zeros(2, dtype=torch.float64)  # of the samples, and of the residual
+        self._shift = _SHIFTS[probe.dtype]
+
+    def export(self) -> list[Tensor]:
+        return [*super().export(), self._totals.new_full((1,), self._shift)]
+
+    def absorb(self, exported: list[Tensor]) -> None:
+        super().absorb(exported[:-1])
+        self._shift = max(self._shift, exported[-1].item())  # their kernel may round more
 
     def add(self, piece: Piece) -> Tensor:
         if self._residual:
@@ -65,7 +73,7 @@ class Sketch(Statistics):
         for probe, part in zip(*(m.split(_ROWS_AT_ONCE) for m in (self._probe, sums)), strict=True):
             core.addmm_(probe.double().T, part)
         strengths, axes = descending_eigenpairs((core + core.T) / 2)
-        strengths += _SHIFTS[self._probe.dtype] * strengths[0]
+        strengths += self._shift * strengths[0]
         whitening = axes * strengths.rsqrt().where(strengths > 0, 0)
         for part in sums.split(_ROWS_AT_ONCE):
             factor = part @ whitening

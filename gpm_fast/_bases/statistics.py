@@ -22,6 +22,14 @@ class Statistics(ABC):
     def spectrum(self, old: Tensor) -> Spectrum:
         """`old` is the old basis, orthonormal in fp64. More may be added afterwards."""
 
+    def export(self) -> list[Tensor]:
+        """For another rank's `absorb`: fp64, of shapes that the plan fixes, and with no sample."""
+        return [getattr(self, name) for name in self.written]
+
+    def absorb(self, exported: list[Tensor]) -> None:
+        for name, theirs in zip(self.written, exported, strict=True):
+            getattr(self, name).add_(theirs)
+
     def fork(self) -> Self:
         other = copy.copy(self)
         for name in self.written:

@@ -65,14 +65,12 @@ class Stream:
                 self._waiting.append(batch.own_copy())
                 self._waiting_rows = rows
         else:
-            if not self._statistics:
-                self._ensure_room(label, self._plan.kept_bytes + self._plan.finishing_bytes)
-                self._statistics = self._plan.begin(self._backend, self._old)
+            statistics = self._begun(label)
             if len(batch.rows) < _PANEL_ROWS:
                 self._waiting.append(batch)
             else:
-                self._feed(self._statistics, batch)
-            self._flush(self._statistics)
+                self._feed(statistics, batch)
+            self._flush(statistics)
         self._count = self._count + count
         self._faults = torch.maximum(self._faults, batch.faults)
 
@@ -94,6 +92,23 @@ class Stream:
             spectrum, moments = spectrum_of_rows(rows, old), _moments(rows.square().sum(dim=1))
         energy, squares = moments.tolist()
         return spectrum, energy**2 / squares if squares else int(self._count)
+
+    def export(self, label: str) -> list[Tensor]:
+        """What another rank's `absorb` takes. Samples that were waiting become statistics first."""
+        statistics = self._begun(label)
+        self._flush(statistics)
+        return [torch.cat([self._moments, self._count[None]]), *statistics.export()]
+
+    def absorb(self, label: str, exported: list[Tensor]) -> None:
+        head, *rest = exported
+        self._moments, self._count = self._moments + head[:2], self._count + head[2].long()
+        self._begun(label).absorb(rest)
+
+    def _begun(self, label: str) -> Statistics:
+        if not self._statistics:
+            self._ensure_room(label, self._plan.kept_bytes + self._plan.finishing_bytes)
+            self._statistics = self._plan.begin(self._backend, self._old)
+        return self._statistics
 
     def _flush(self, statistics: Statistics) -> None:
         if self._waiting:

@@ -41,17 +41,17 @@ def check_dim(label: str, dim: object) -> None:
         raise TypeError(f"{label}: dim is {dim!r}; expected an integer")
 
 
-def check_fit(label: str, tensor: Tensor, dim: int, basis: Tensor) -> None:
+def check_fit(label: str, tensor: Tensor, dim: int, width: int, device: torch.device) -> None:
     if not -tensor.ndim <= dim < tensor.ndim:
         raise ValueError(f"{label}: dim is {dim} but the tensor has shape {tuple(tensor.shape)}")
-    if tensor.shape[dim] != len(basis):
+    if tensor.shape[dim] != width:
         raise ValueError(
             f"{label}: tensor of shape {tuple(tensor.shape)} has {tensor.shape[dim]} entries along "
-            f"dim {dim} but its basis has {len(basis)} rows; is dim right?"
+            f"dim {dim} but its basis has {width} rows; is dim right?"
         )
-    if tensor.device != basis.device:
+    if tensor.device != device:
         raise ValueError(
-            f"{label}: tensor is on device {tensor.device} but its basis is on {basis.device}"
+            f"{label}: tensor is on device {tensor.device} but its basis is on {device}"
         )
 
 

@@ -11,6 +11,7 @@ from gpm_fast._projection.choice import Chooser
 from gpm_fast._projection.contest import Choice
 from gpm_fast._projection.layout import matrix_layout, packed_rows
 from gpm_fast._projection.overlap import check_no_self_overlap
+from gpm_fast._projection.shards import Split, are_alike
 from gpm_fast._projection.subspace import Subspace
 
 
@@ -28,11 +29,27 @@ class Layer:
         self.dim = dim
         self.last_route: Route | None = None
         self._chooser = chooser
+        self._part: tuple[Split, Layer] | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_part": None}  # process groups cannot be copied
+
+    def part(self, split: Split) -> "Layer":
+        """For this rank's entries of the vectors."""
+        if split.width != self.subspace.width:
+            raise ValueError(
+                f"{self.label}: tensor has {split.width} entries along dim {self.dim} but its "
+                f"basis has {self.subspace.width} rows; is dim right?"
+            )
+        if self._part is None or not are_alike(self._part[0], split):
+            rows = self.subspace.rows(split.indices)
+            self._part = (split, Layer(self.label, rows, self.dim, self._chooser))
+        return self._part[1]
 
     def check(self, tensor: Tensor) -> int:
         """Returns the bytes that the tensor spans: 0 for an empty one."""
         checks.check_dense(self.label, tensor)
-        checks.check_fit(self.label, tensor, self.dim, self.subspace.basis)
+        checks.check_fit(self.label, tensor, self.dim, self.subspace.width, self.subspace.device)
         check_no_self_overlap(self.label, tensor)
         self._chooser.check_dtype(self.label, tensor.dtype)
         nbytes = checks.extent(tensor)
@@ -58,6 +75,10 @@ class Layer:
         if rank == width:
             return f"{head}: no kernel, every direction is protected"
         route, complement = self.last_route, self.subspace.prefers_complement
+        if self._part:
+            part = self._part[1]
+            head += f", {part.subspace.width} of the basis's rows on this rank"
+            route, complement = part.last_route, False
         if route:
             kernel, reason = route.choice.backend.describe(route.problem), route.choice.reason
         else:

@@ -10,6 +10,8 @@ from torch import Tensor
 from gpm_fast._projection.capture import is_capturing
 from gpm_fast._projection.schedule import Schedule
 
+Make = Callable[[Sequence[Tensor | None]], Schedule]
+
 _KEPT = 8  # enough for several optimisers that take turns
 
 
@@ -21,18 +23,16 @@ class RecentSchedules:
         """A copy starts empty: these schedules hold the addresses of the original's bases."""
         return RecentSchedules, ()
 
-    def run(
-        self, tensors: Sequence[Tensor | None], make: Callable[[Sequence[Tensor | None]], Schedule]
-    ) -> None:
+    def find(self, tensors: Sequence[Tensor | None], make: Make) -> Schedule:
         # A graph outlives any schedule here, so it gets tables of its own.
         signature = None if is_capturing() else _signature(tensors)
         for known, schedule in tuple(self._recent):
             if known == signature:
-                return schedule.run(tensors)
+                return schedule
         schedule = make(tensors)
-        schedule.run(tensors)
         if signature:
             self._recent.appendleft((signature, schedule))
+        return schedule
 
 
 def _signature(tensors: Sequence[Any]) -> object:

@@ -16,6 +16,7 @@ from gpm_fast._projection.checks import check_writable, extent
 from gpm_fast._projection.layer import Layer, Route
 from gpm_fast._projection.layout import packed_rows, pieces
 from gpm_fast._projection.overlap import Span, check_disjoint
+from gpm_fast._projection.shards import Split
 
 
 class Anchor(NamedTuple):
@@ -23,6 +24,7 @@ class Anchor(NamedTuple):
     dtype: torch.dtype
     route: Route | None  # only the same kernel on the same packed basis reproduces the values
     values: Tensor | None  # W M; at k = d the weight itself, and at k = 0 nothing
+    split: Split | None = None
 
 
 class Schedule:
@@ -35,13 +37,13 @@ class Schedule:
 
     def project(self, position: int, layer: Layer, tensor: Tensor) -> None:
         subspace = layer.subspace
-        if not self._admit(position, layer, tensor, may_require_grad=False):
+        if not self.admit(position, layer, tensor, may_require_grad=False):
             return
         if subspace.rank == subspace.width:
             self._other_steps[position] = _clear
         else:
             mode = Mode.KEEP if subspace.prefers_complement else Mode.REMOVE
-            self._add(position, layer, layer.route(tensor, mode), None)
+            self.add(position, layer, layer.route(tensor, mode), None)
 
     def anchor(self, position: int, layer: Layer, weight: Tensor) -> Anchor:
         subspace, route = layer.subspace, None
@@ -51,23 +53,23 @@ class Schedule:
             values = weight.detach().clone()
         else:
             route = layer.route(weight, Mode.RESTORE)
-            shape = (weight.numel() // subspace.width, subspace.rank)
-            values = weight.new_empty(shape, dtype=route.choice.backend.sum_dtype(weight.dtype))
-            self._add(position, layer, layer.route(weight, Mode.ANCHOR, route.choice), values)
+            values = self.measure(position, layer, weight, route)
         return Anchor(weight.shape, weight.dtype, route, values)
 
+    def measure(self, position: int, layer: Layer, tensor: Tensor, restoring: Route) -> Tensor:
+        """Where `run` will put the tensor's coefficients, as that route takes them for anchors."""
+        shape = (tensor.numel() // layer.subspace.width, layer.subspace.rank)
+        values = tensor.new_empty(shape, dtype=restoring.choice.backend.sum_dtype(tensor.dtype))
+        self.add(position, layer, layer.route(tensor, Mode.ANCHOR, restoring.choice), values)
+        return values
+
     def restore(self, position: int, layer: Layer, weight: Tensor, anchor: Anchor) -> None:
-        self._admit(position, layer, weight, may_require_grad=True)
-        if weight.shape != anchor.shape or weight.dtype != anchor.dtype:
-            raise ValueError(
-                f"{layer.label}: weight has shape {tuple(weight.shape)} and dtype {weight.dtype} "
-                f"but its anchor was taken from {tuple(anchor.shape)} and {anchor.dtype}; "
-                "take the anchors again"
-            )
+        self.admit(position, layer, weight, may_require_grad=True)
+        check_anchor(layer.label, weight, anchor)
         if anchor.route:
             # Never in the complement: all that was learned would be rounded again at each step.
             route = layer.route(weight, Mode.RESTORE, anchor.route.choice)
-            self._add(position, layer, route, anchor.values)
+            self.add(position, layer, route, anchor.values)
         elif anchor.values is not None:
             self._other_steps[position] = partial(Tensor.copy_, other=anchor.values)
 
@@ -75,6 +77,10 @@ class Schedule:
         """Refuse the call if it would write to `tensor`."""
         if nbytes := extent(tensor):
             self._spans.append(Span(position, nbytes, label))
+
+    def check_apart_from(self, other: "Schedule", tensors: Sequence[Any]) -> None:
+        if other._spans:
+            check_disjoint([*self._spans, *other._spans], tensors)
 
     def run(self, tensors: Sequence[Any]) -> None:
         """`tensors` differ from those that were scheduled only in their addresses and values."""
@@ -95,7 +101,7 @@ class Schedule:
         groups = self._jobs.items()
         return [(backend.prepare([*jobs.values()]), [*jobs]) for (backend, _), jobs in groups]
 
-    def _admit(self, position: int, layer: Layer, tensor: Tensor, may_require_grad: bool) -> bool:
+    def admit(self, position: int, layer: Layer, tensor: Tensor, may_require_grad: bool) -> bool:
         """Returns whether the tensor is to be written."""
         nbytes = layer.check(tensor)
         check_writable(layer.label, tensor, may_require_grad=may_require_grad)
@@ -105,7 +111,7 @@ class Schedule:
             self._written.append(position)
         return has_work
 
-    def _add(self, position: int, layer: Layer, route: Route, anchors: Tensor | None) -> None:
+    def add(self, position: int, layer: Layer, route: Route, anchors: Tensor | None) -> None:
         backend = route.choice.backend
         job = Job(
             route.problem, layer.subspace.packed(layer.label, backend, route.problem), anchors
@@ -115,6 +121,15 @@ class Schedule:
             self._other_steps[position] = partial(_run_through_copies, backend, job, layer.dim)
         else:
             self._jobs[backend, job.packed.device][position] = job
+
+
+def check_anchor(label: str, weight: Tensor, anchor: Anchor) -> None:
+    if weight.shape != anchor.shape or weight.dtype != anchor.dtype:
+        raise ValueError(
+            f"{label}: weight has shape {tuple(weight.shape)} and dtype {weight.dtype} "
+            f"but its anchor was taken from {tuple(anchor.shape)} and {anchor.dtype}; "
+            "take the anchors again"
+        )
 
 
 def _clear(tensor: Tensor) -> None:

@@ -1,5 +1,6 @@
 """A basis, checked once, and its packed forms."""
 
+import copy
 from collections.abc import Hashable
 
 import torch
@@ -61,36 +62,76 @@ def complement(basis: Tensor) -> Tensor:
 
 
 class Subspace:
-    """Packs on first use, since the form depends on the dtype and orientation of the tensors."""
+    """Packs on first use, since the form depends on the dtype and orientation of the tensors.
 
-    def __init__(self, label: str, basis: Tensor, *, trusted: bool) -> None:
-        if trusted:
-            check_basis_shape(label, basis)
-            self.basis = basis.detach()
-        else:
-            check_orthonormal(label, basis)
-            self.basis = basis.detach().clone()  # the caller may change theirs
+    Only the packed forms take room on `device`, unless the basis is trusted.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        basis: Tensor,
+        *,
+        trusted: bool,
+        device: torch.device | None = None,
+        may_complement: bool = True,
+    ) -> None:
+        check_basis_shape(label, basis)
+        self.device = device or basis.device
+        self.basis = basis.detach()
+        if not trusted:
+            check_orthonormal(label, self.basis.to(self.device))
+            self.basis = self.basis.to("cpu", copy=True)  # the caller may change theirs
         self.width, self.rank = basis.shape
         self.trusted = trusted
+        self.needs_kernel = 0 < self.rank < self.width
+        # A trusted basis serves one call, which would not repay the factorisation.
+        self.prefers_complement = may_complement and not trusted and 2 * self.rank > self.width
+        self._settled: Tensor | None = None
         self._packed: dict[Hashable, Tensor] = {}
-
-    @property
-    def prefers_complement(self) -> bool:
-        """A trusted basis serves one call, which would not repay the factorisation."""
-        return not self.trusted and 2 * self.rank > self.width
 
     def columns(self, problem: Problem, dtype: torch.dtype) -> Tensor:
         """What a kernel multiplies by: the basis, or its complement."""
         if self.trusted:
             return self.basis
-        exact = complement if problem.mode is Mode.KEEP else orthonormalize
-        return exact(self.basis).to(dtype).to(self.basis.device)
+        return self._columns(problem.mode is Mode.KEEP).to(dtype).to(self.device)
+
+    def all_columns(self, *, filled: bool) -> Tensor:
+        """The basis, and beside it the complement if that is used; or only room for them."""
+        dtype = torch.promote_types(self.basis.dtype, torch.float32)
+        sides = (False, True) if self.prefers_complement else (False,)
+        if filled:
+            return torch.cat([self._columns(side).to("cpu", dtype) for side in sides], dim=1)
+        count = self.width if self.prefers_complement else self.rank
+        return self.basis.new_empty(self.width, count, dtype=dtype)
+
+    def settle(self, columns: Tensor) -> None:
+        """Pack from what `all_columns` gave on some rank."""
+        self._settled, self.basis = columns, columns[:, : self.rank]
+        self._packed = {}
+
+    def rows(self, indices: Tensor) -> "Subspace":
+        """For a rank with only these entries of each vector. It may have more columns than rows."""
+        part = copy.copy(self)
+        part.width, part.prefers_complement, part._packed = len(indices), False, {}
+        if self.needs_kernel:
+            dtype = torch.promote_types(self.basis.dtype, torch.float32)
+            part.settle(self._columns(False).to("cpu", dtype)[indices])
+        elif self.rank:
+            part.rank = part.width
+        return part
 
     def packed(self, label: str, backend: Backend, problem: Problem) -> Tensor:
         key = (backend.name, problem.mode is Mode.KEEP, backend.pack_key(problem))
         if key not in self._packed:
             if not self.trusted:
-                refuse_during_capture(label, self.basis.device)
+                refuse_during_capture(label, self.device)
             columns = self.columns(problem, backend.sum_dtype(problem.dtype))
             self._packed[key] = backend.pack(columns, problem)
         return self._packed[key]
+
+    def _columns(self, of_complement: bool) -> Tensor:
+        if self._settled is not None:
+            return self._settled[:, self.rank :] if of_complement else self.basis
+        exact = complement if of_complement else orthonormalize
+        return exact(self.basis.to(precise_device(self.device)))

@@ -6,9 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from gpm_fast._training.fsdp import own_parameters
 from gpm_fast._training.guard import Guard
+from gpm_fast._training.plain_sgd import STEPS_PER_RESTORE, only_rounds
+from gpm_fast._training.refusals import check_model, check_optimizer
 from gpm_fast._warnings import CoverageWarning
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -20,13 +24,26 @@ def parameter_ids(optimizer: Optimizer) -> set[int]:
 
 def stepping_optimizer(optimizer: Optimizer) -> Optimizer:
     """Accelerate's and Lightning's wrappers pass for optimisers, but have no hooks of their own."""
+    check_optimizer(optimizer)
+    check_optimizer(inner := getattr(optimizer, "optimizer", None))
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer is a {type(optimizer).__name__}; expected a torch optimiser")
     if "_optimizer_step_pre_hooks" in vars(optimizer):
         return optimizer
-    if not isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+    if not isinstance(inner, Optimizer):
         raise TypeError(f"{type(optimizer).__name__} fires no step hooks; attach the one it wraps")
     return stepping_optimizer(inner)
+
+
+def check_holds_model(optimizer: Optimizer, model: nn.Module) -> None:
+    check_model(model)
+    if parameter_ids(optimizer).isdisjoint(map(id, own_parameters(model))):
+        raise ValueError(
+            "the optimiser holds none of this model's parameters, so its steps cannot be "
+            "protected; was it made for another model, before the model was sharded, or for "
+            "master copies of the weights? Give it the model's own, and use autocast or FSDP2's "
+            "MixedPrecisionPolicy for low precision"
+        )
 
 
 class Attachment:
@@ -39,6 +56,7 @@ class Attachment:
         self._on_remove = on_remove
         self._moving = parameter_ids(optimizer)
         self._recordings = 0
+        self._unrestored = 0  # steps
         kinds = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
         steps = (inspect.unwrap(vars(kind)["step"]) for kind in kinds if "step" in vars(kind))
         self._step_codes = {getattr(step, "__code__", None) for step in steps}
@@ -60,6 +78,7 @@ class Attachment:
         if not guard.memory.recordings or self._is_within_step(optimizer):
             return None
         if (moving := parameter_ids(optimizer)) != self._moving:
+            check_holds_model(optimizer, guard.model)  # a wrapper may have swapped them since
             guard.engage()
             self._moving = moving
             self._note_strangers(optimizer)
@@ -78,7 +97,7 @@ class Attachment:
         return None
 
     def _note_strangers(self, optimizer: Optimizer) -> None:
-        known = set(map(id, self._guard.model.parameters()))
+        known = set(map(id, own_parameters(self._guard.model)))
         parameters = (p for group in optimizer.param_groups for p in group["params"])
         if strangers := [p for p in parameters if id(p) not in known and p.requires_grad]:
             message = (
@@ -107,6 +126,8 @@ class Attachment:
         self._guard.confine_gradients(self._moving)
         return loss
 
-    def _after_step(self, *_: object) -> None:
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._guard.memory.recordings:
-            self._guard.end_step(self._moving)
+            period = STEPS_PER_RESTORE if only_rounds(optimizer) else 1
+            self._unrestored = (self._unrestored + 1) % period
+            self._guard.end_step(self._moving, restore=not self._unrestored)

@@ -8,25 +8,44 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from gpm_fast._peers import Peers
+from gpm_fast._projection.shards import is_dtensor
+from gpm_fast._training.fsdp import own_parameters
 from gpm_fast._training.names import unwrapped
+from gpm_fast._training.ranks import in_lockstep
+from gpm_fast._training.recording import Recording
 
 Forward = Callable[[Any], object]
 
 
 def run_batches(
-    model: nn.Module, batches: Iterable[Any], forward: Forward | None, bar: str | None
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Forward | None,
+    bar: str | None,
+    peers: Peers,
+    recording: Recording,
 ) -> None:
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches is a {type(batches).__name__}; expected a loader or a list, such as [batch]"
         )
-    device, count = next((p.device for p in model.parameters()), torch.device("cpu")), 0
-    with tqdm(batches, desc=bar, unit="batch", disable=bar is None, leave=False) as progress:
-        for batch in progress:
-            batch, count = _moved(batch, device), count + 1
-            forward(batch) if forward else _call(model, batch)
-    if count == 0:
+    is_quiet = bar is None or peers.rank > 0
+    with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
+        if peers.are_several and any(map(is_dtensor, own_parameters(model))):
+            counts = [_run(model, in_lockstep(peers, progress, recording), forward)]
+        else:
+            counts = peers.each(lambda: _run(model, progress, forward))
+    if not any(counts):
         raise ValueError("batches is empty; was it an iterator that has been used up?")
+
+
+def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> int:
+    device, count = next((p.device for p in model.parameters()), torch.device("cpu")), 0
+    for batch in batches:
+        batch, count = _moved(batch, device), count + 1
+        forward(batch) if forward else _call(model, batch)
+    return count
 
 
 def _moved(batch: Any, device: torch.device) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpm_fast._bases.pieces import as_piece
 from gpm_fast._bases.samples import as_batch, check_faults, check_form
+from gpm_fast._peers import Peers
 from gpm_fast._projection.checks import FLOAT_DTYPES
 from gpm_fast._projection.subspace import to_fp64
 from gpm_fast._training.inventory import Site
@@ -23,17 +24,23 @@ class Coverage:
         check_form(site.label, rows, site.width, mask)
         if not rows.numel():
             return
-        batch, basis = as_batch(site.label, rows, mask), to_fp64(self._bases[site])
+        batch = as_batch(site.label, rows, mask)
+        basis = to_fp64(self._bases[site].to(batch.rows.device))
         self._faults[site] = torch.maximum(self._faults.get(site, batch.faults), batch.faults)
         piece = as_piece(batch, self._normalize, FLOAT_DTYPES)
         for x, energies in piece.staged(torch.float64):
             part = torch.stack([(x @ basis).square().sum() * piece.gain, energies.sum()])
             self._sums[site] = self._sums.get(site, 0) + part
 
-    def shares(self) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for site in (site for site in self._bases if site in self._sums):
-            check_faults(site.label, self._faults[site], is_final=True)
-            inside, total = self._sums[site].tolist()
-            found |= dict.fromkeys(site.names, min(1.0, inside / total) if total else 1.0)
+    def shares(self, peers: Peers) -> dict[str, float]:
+        ranks, found = peers.each(self._checked_sums), dict[str, float]()
+        for site in self._bases:
+            if parts := [sums[site.name] for sums in ranks if site.name in sums]:
+                inside, total = map(sum, zip(*parts, strict=True))
+                found |= dict.fromkeys(site.names, min(1.0, inside / total) if total else 1.0)
         return found
+
+    def _checked_sums(self) -> dict[str, list[float]]:
+        for site, faults in self._faults.items():
+            check_faults(site.label, faults, is_final=True)
+        return {site.name: sums.tolist() for site, sums in self._sums.items()}

@@ -3,6 +3,8 @@
 import json
 import os
 import stat
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -10,6 +12,7 @@ from uuid import uuid4
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from gpm_fast._peers import first_come, is_distributed
 from gpm_fast._training.state import State, check_header, from_dict
 
 FilePath = str | os.PathLike[str]
@@ -36,6 +39,31 @@ def write(path: FilePath, data: dict[str, Any]) -> None:
         raise OSError(f"cannot save to {path}, which is as it was: {error}") from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_once(
+    path: FilePath, identity: Callable[[], str], data: Callable[[], dict[str, Any]]
+) -> None:
+    """Of the ranks that save the same memory to one file, the first writes and the rest wait."""
+    if not is_distributed():
+        return write(path, data())
+    target = Path(path).expanduser().resolve()
+
+    def write_and_stamp() -> str:
+        write(path, data())
+        return _stamp(target)
+
+    stamp = first_come(f"file/{target} {identity()}", write_and_stamp)
+    if not stamp or stamp != _stamp(target):  # it failed there, or that was another disk or time
+        write(path, data())
+    return None
+
+
+def _stamp(path: Path) -> str:
+    with suppress(OSError):
+        status = path.stat()
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+    return ""
 
 
 def read(path: FilePath) -> State:

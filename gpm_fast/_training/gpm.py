@@ -12,18 +12,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gpm_fast._bases import settings
-from gpm_fast._projection.choice import Chooser
-from gpm_fast._training import adoption, file, state
-from gpm_fast._training.attachment import Attachment, parameter_ids, stepping_optimizer
+from gpm_fast._peers import Group, check_group
+from gpm_fast._training import adoption, file, fsdp, state
+from gpm_fast._training.attachment import Attachment, check_holds_model, stepping_optimizer
 from gpm_fast._training.batches import Forward, run_batches
 from gpm_fast._training.coverage import Coverage
 from gpm_fast._training.findings import findings
 from gpm_fast._training.guard import Guard
 from gpm_fast._training.inventory import excludable_names
 from gpm_fast._training.patterns import check_patterns, check_setting, setting_for
+from gpm_fast._training.ranks import running_together
+from gpm_fast._training.recorder import Recorder, Wanted
 from gpm_fast._training.recording import Observer, Recording
+from gpm_fast._training.refusals import check_model
 from gpm_fast._training.report import Report, make_report
-from gpm_fast._training.sharing import SharedGrowths
 from gpm_fast._training.survival import Survival
 
 Threshold = float | Mapping[str, float]
@@ -36,6 +38,7 @@ class GPM:
     `threshold` is the share of each layer's input energy to protect, and `max_rank` caps a layer's
     basis; either may map name patterns to values. Modules that `exclude` names train freely.
     `method="auto"` is exact while all layers' statistics fit in `memory_budget` bytes.
+    Under torch.distributed the ranks of `process_group`, by default all, keep one memory.
     """
 
     def __init__(
@@ -49,14 +52,16 @@ class GPM:
         backend: str | None = None,
         *,
         memory_budget: float = settings.DEFAULT_MEMORY_BUDGET,
+        process_group: "Group | None" = None,
     ) -> None:
+        check_group(process_group)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
         shared = settings.Settings(1.0, None, method, normalize, backend, memory_budget)
         self._settings = shared.checked()
         exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
         check_patterns("exclude", exclude, excludable_names(model), "module or parameter")
-        self._guard = Guard(model, exclude, backend)
+        self._guard = Guard(model, exclude, backend, process_group)
         self._check_settings(threshold, max_rank)
         self._threshold = dict(threshold) if isinstance(threshold, Mapping) else threshold
         self._max_rank = dict(max_rank) if isinstance(max_rank, Mapping) else max_rank
@@ -73,11 +78,7 @@ class GPM:
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Project before each of the optimiser's steps and restore after it, until `.remove()`."""
         optimizer = stepping_optimizer(optimizer)
-        if parameter_ids(optimizer).isdisjoint(map(id, self._guard.model.parameters())):
-            raise ValueError(
-                "the optimiser holds none of this model's parameters, so its steps cannot be "
-                "protected; was it made for another model, or for copies of the weights?"
-            )
+        check_holds_model(optimizer, self._guard.model)
         self._guard.engage()
         self._guard.settle_adapters()
         if optimizer not in self._attachments:
@@ -97,21 +98,17 @@ class GPM:
         guard = self._guard
         guard.refresh()
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
-        inventory = guard.inventory
-        for device in {site.weight.device for site in inventory.sites}:
-            Chooser(self._settings.backend, device)  # one that cannot run says so before the work
-        growths = self._growths(threshold, max_rank)
-        observer = Observer(inventory.sites, growths.add)
-        with self._watching(observer) as recording:
+        check_model(guard.model)
+        recorder = Recorder(guard, guard.peers, lambda: self._wanted(threshold, max_rank))
+        with self._watching(recorder.observer) as recording:
             yield recording
-        outcomes = growths.finish(without=observer.bypassed)
-        for warning in findings(
-            outcomes, observer.bypassed, inventory, observer.padding.unplaced()
-        ):
+        outcomes, bypassed, unplaced = recorder.finish()
+        for warning in findings(outcomes, bypassed, guard.inventory, unplaced):
             warnings.warn(warning, stacklevel=3)
-        guard.memory.commit(outcomes, observer.bypassed)
+        guard.memory.commit(outcomes, bypassed)
         guard.outdate_anchors()
         guard.engage()
+        guard.agree_ahead()
 
     def consolidate(
         self,
@@ -127,8 +124,9 @@ class GPM:
         A dict is passed by keyword, and a tuple without its labels. For any other call, give
         `forward`, which takes a batch.
         """
-        with self.record(threshold, max_rank):
-            run_batches(self._guard.model, batches, forward, "recording" if progress else None)
+        guard, bar = self._guard, "recording" if progress else None
+        with self.record(threshold, max_rank) as recording:
+            run_batches(guard.model, batches, forward, bar, guard.peers, recording)
 
     def coverage(
         self, batches: Iterable[Any], *, forward: Forward | None = None, progress: bool = True
@@ -139,9 +137,13 @@ class GPM:
         guard.refresh()
         bases = {site: guard.memory.entry(site).basis for site in guard.inventory.sites}
         coverage = Coverage(bases, self._settings.normalize)
-        with self._watching(Observer(list(bases), coverage.add)):
-            run_batches(guard.model, batches, forward, "coverage" if progress else None)
-        return coverage.shares()
+        shards, peers = fsdp.sharded_parameters(guard.model), guard.peers
+        observer = Observer(list(bases), coverage.add, shards, defers=peers.are_several)
+        with self._watching(observer) as recording:
+            bar = "coverage" if progress else None
+            run_batches(guard.model, batches, forward, bar, peers, recording)
+        peers.each(observer.raise_failure)
+        return coverage.shares(peers)
 
     @property
     def bases(self) -> Mapping[str, Tensor]:
@@ -187,7 +189,7 @@ class GPM:
 
     def state_dict(self) -> dict[str, Any]:
         """The memory, as plain data and CPU tensors. The settings are not part of it."""
-        return self._as_dict(None)
+        return state.as_dict(self._state(), None)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Replace the memory. Without `strict`, layers that do not fit the model are left out."""
@@ -197,7 +199,8 @@ class GPM:
         """Write the memory file, atomically. `torch.bfloat16` halves it."""
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
-        file.write(path, self._as_dict(dtype))
+        now = self._state()
+        file.write_once(path, lambda: state.identity(now, dtype), lambda: state.as_dict(now, dtype))
 
     def load(self, path: file.FilePath, *, strict: bool = True) -> None:
         """Replace the memory by a file's, as `load_state_dict` does."""
@@ -217,9 +220,9 @@ class GPM:
         """Which kernel serves each protected layer, and why."""
         return self._guard.anchoring().projector.describe() or "no layer is protected yet"
 
-    def _as_dict(self, dtype: torch.dtype | None) -> dict[str, Any]:
+    def _state(self) -> state.State:
         self._guard.refresh()
-        return state.as_dict(state.capture(self._guard.memory, self._guard.inventory), dtype)
+        return state.capture(self._guard.memory, self._guard.inventory)
 
     def _adopt(self, source: str, found: state.State, strict: bool) -> None:
         self._refuse_while_recording("load")
@@ -231,9 +234,12 @@ class GPM:
 
     @contextmanager
     def _watching(self, observer: Observer) -> Iterator[Recording]:
-        self._is_recording = True
+        guard, self._is_recording = self._guard, True
         try:
-            with observer.watching(self._guard.model) as recording:
+            with (
+                running_together(guard.peers, guard.model, guard.inventory),
+                observer.watching(guard.model) as recording,
+            ):
                 yield recording
         finally:
             self._is_recording = False
@@ -247,7 +253,7 @@ class GPM:
         check_setting("threshold", threshold, names, settings.check_threshold)
         check_setting("max_rank", max_rank, names, settings.check_max_rank)
 
-    def _growths(self, threshold: Threshold | None, max_rank: MaxRank) -> SharedGrowths:
+    def _wanted(self, threshold: Threshold | None, max_rank: MaxRank) -> Wanted:
         wanted = {}
         for site in self._guard.inventory.sites:
             share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)
@@ -257,7 +263,7 @@ class GPM:
                 max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
             )
             wanted[site] = (self._guard.memory.entry(site).basis, own)
-        return SharedGrowths(wanted)
+        return wanted
 
     def _detach(self, attachment: Attachment) -> None:
         for optimizer in [o for o, known in self._attachments.items() if known is attachment]:

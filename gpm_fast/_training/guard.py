@@ -5,11 +5,14 @@ from collections.abc import Container, Sequence
 
 from torch import Tensor, nn
 
+from gpm_fast._peers import Group, Peers
+from gpm_fast._projection.shards import is_dtensor
 from gpm_fast._training.adapters import settle
 from gpm_fast._training.anchoring import Anchoring
 from gpm_fast._training.inventory import Site, take_inventory
 from gpm_fast._training.memory import Memory
 from gpm_fast._training.module_hooks import ModuleHooks
+from gpm_fast._training.refusals import check_model
 from gpm_fast._training.survival import Survival
 from gpm_fast._warnings import CoverageWarning
 
@@ -17,13 +20,16 @@ from gpm_fast._warnings import CoverageWarning
 class Guard:
     """Its steps take the ids of the parameters that may move, or None for all."""
 
-    def __init__(self, model: nn.Module, exclude: Sequence[str], backend: str | None) -> None:
+    def __init__(
+        self, model: nn.Module, exclude: Sequence[str], backend: str | None, group: "Group | None"
+    ) -> None:
         self.model = model
         self.memory = Memory()
         self.inventory = take_inventory(model, exclude, self.memory.bypassed)
         self.survival: Survival | None = None
         self._exclude = exclude
         self._backend = backend
+        self._group = group
         self._hooks = ModuleHooks()
         self._anchoring: Anchoring | None = None
         self._anchoring_is_checked = False
@@ -33,6 +39,11 @@ class Guard:
         """A copy takes anchors of its own."""
         return vars(self) | {"_anchoring": None, "_up_bases": {}}
 
+    @property
+    def peers(self) -> Peers:
+        """Looked up at each use: a Trainer may start torch.distributed after this was made."""
+        return Peers(self._group)
+
     def refresh(self) -> None:
         """Find the modules by name again: users replace heads and add adapters."""
         inventory = take_inventory(self.model, self._exclude, self.memory.bypassed)
@@ -41,6 +52,7 @@ class Guard:
         self._anchoring_is_checked = False
 
     def engage(self) -> None:
+        check_model(self.model)
         self.refresh()
         if self.memory.recordings:
             self._hooks.install(self.inventory)
@@ -61,7 +73,9 @@ class Guard:
         if not again and all(adapter.up.weight in self._up_bases for adapter in adapters):
             return
         before = self._up_bases
-        self._up_bases = {a.up.weight: settle(a, self.memory.entry(a.base).basis) for a in adapters}
+        self._up_bases = {
+            a.up.weight: settle(a, self.memory.entry(a.base).basis, self.peers) for a in adapters
+        }
         self._anchoring_is_checked = False
         anchored = [a for a in adapters if self._up_bases[a.up.weight].shape[1]]
         if any(a.up.weight not in before or not before[a.up.weight].shape[1] for a in anchored):
@@ -84,6 +98,11 @@ class Guard:
             self._anchoring_is_checked = True
         return anchoring
 
+    def agree_ahead(self) -> None:
+        """So that even the first step sends nothing. Adapters are not settled until they train."""
+        if self.peers.are_several and not self.inventory.adapters:
+            self.anchoring().agree(self.peers)
+
     def begin_step(self, moving: Container[int] | None) -> None:
         adapters = self.inventory.adapters
         self.settle_adapters(again=bool(self._hooks.loaded))
@@ -92,11 +111,18 @@ class Guard:
             anchoring.outdate(self._hooks.loaded)
             self._hooks.loaded.clear()
         changed = anchoring.changed(moving)
-        if changed and any(a.down in changed for a in adapters):
+        if downs := [a.down for a in adapters if a.down in changed]:
+            # Only some ranks may see a shard change, and settling needs them all.
+            if any(is_dtensor(s.weight) and anchoring.is_anchored(changed[s]) for s in downs):
+                raise RuntimeError(
+                    "a sharded LoRA adapter was changed between steps; call gpm.reanchor() on "
+                    "every rank after such a change"
+                )
             self.settle_adapters(again=True)
             anchoring = self.anchoring()
             changed = anchoring.changed(moving)
-        anchoring.accept(changed)
+        anchoring.agree(self.peers)
+        anchoring.accept(changed, moving)
 
     def confine_gradients(self, moving: Container[int] | None) -> None:
         self.anchoring().project_gradients(moving, self.survival)
@@ -108,8 +134,9 @@ class Guard:
         if self.survival:
             self.survival.rearm()
 
-    def end_step(self, moving: Container[int] | None) -> None:
-        self.anchoring().restore_weights(moving)
+    def end_step(self, moving: Container[int] | None, *, restore: bool = True) -> None:
+        anchoring = self.anchoring()
+        (anchoring.restore_weights if restore else anchoring.note_weights)(moving)
         self.expect_new_gradients()
 
     def _bases(self) -> dict[Site, Tensor]:
@@ -118,6 +145,6 @@ class Guard:
             bases[down] = bases[base]
             if up.weight in self._up_bases:
                 bases[up] = self._up_bases[up.weight] = self._up_bases[up.weight].to(
-                    up.weight.device
+                    up.basis_device
                 )
         return bases

@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -12,6 +13,8 @@ from gpm_fast._kinds.lora import adapters_in, is_a, unsupported_method
 from gpm_fast._kinds.parts import Part, Region
 from gpm_fast._kinds.registry import parts_of
 from gpm_fast._projection.checks import FLOAT_DTYPES
+from gpm_fast._projection.shards import is_dtensor, local_part
+from gpm_fast._training.fsdp import sharded_parameters
 from gpm_fast._training.names import joined, named_modules
 from gpm_fast._training.patterns import covers
 
@@ -56,6 +59,11 @@ class Site:
     @property
     def width(self) -> int:
         return self.region.width(self.weight)
+
+    @property
+    def basis_device(self) -> torch.device:
+        """A sharded model has no room to spare, so its whole bases wait in host memory."""
+        return torch.device("cpu") if is_dtensor(self.weight) else self.weight.device
 
 
 class Adapter(NamedTuple):
@@ -112,9 +120,12 @@ def take_inventory(model: nn.Module, exclude: Sequence[str], bypassed: Container
     inventory, modules = Inventory(), list(named_modules(model))
     owners: defaultdict[nn.Parameter, list[_Owner]] = defaultdict(list)
     uses: defaultdict[str, list[Use]] = defaultdict(list)  # by the parameter's name
+    shards = sharded_parameters(model)
     for path, module in modules:
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners[parameter].append(_Owner(path, module, attribute))
+            owners[shards.get((module, attribute), parameter)].append(
+                _Owner(path, module, attribute)
+            )
         for part in parts_of(module):
             owner = joined(path, part.weight.rpartition(".")[0])
             uses[joined(path, part.weight)].append(Use(owner, module, part))
@@ -196,7 +207,8 @@ def _why_held(
     if not uses[0]:
         is_bias = first.attribute.endswith("bias")
         return "bias" if is_bias else f"parameter of {type(first.module).__name__}"
-    if type(weight) is not nn.Parameter or weight.dtype not in FLOAT_DTYPES or weight.is_sparse:
+    is_plain = type(local_part(weight)) in (nn.Parameter, torch.Tensor)
+    if not is_plain or weight.dtype not in FLOAT_DTYPES or weight.is_sparse:
         return "not a plain floating-point weight"
     if weight.ndim <= uses[0][0].part.region.dim or weight.numel() == 0:
         return "not a matrix"

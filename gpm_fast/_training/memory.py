@@ -45,15 +45,15 @@ class Memory:
         vars(self).update(state, _copies=WeakIdKeyDictionary())
 
     def entry(self, site: Site) -> Entry:
-        """With the basis on the weight's device. A layer that is new starts at k = 0."""
+        """With the basis on the site's device for it. A layer that is new starts at k = 0."""
         for name in site.names:
             entry = self.entries.get(name)
             if entry and len(entry.basis) == site.width:
-                if entry.basis.device != site.weight.device:
-                    entry = entry._replace(basis=self._moved(entry.basis, site.weight.device))
+                if entry.basis.device != site.basis_device:
+                    entry = entry._replace(basis=self._moved(entry.basis, site.basis_device))
                     self._store(site, entry)
                 return entry._replace(kind=site.kind)
-        empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.weight.device)
+        empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.basis_device)
         return Entry(empty, site.kind)
 
     def follow(self, before: Sequence[Site], after: Sequence[Site]) -> None:

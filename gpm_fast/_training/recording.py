@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from gpm_fast._bases.samples import check_mask
 from gpm_fast._kinds.parts import Part
 from gpm_fast._projection.checks import check_dense
+from gpm_fast._projection.shards import arrived, is_dtensor
+from gpm_fast._training.fsdp import Slot, StandIns
 from gpm_fast._training.inventory import Site
 from gpm_fast._training.padding import Padding
 from gpm_fast._training.patterns import check_setting, setting_for
@@ -25,11 +27,12 @@ _UNFOLDED_ELEMENTS = 1 << 22
 class Recording:
     """What `GPM.record()` yields. `mask` overrides the masks of the model's own calls."""
 
-    __slots__ = ("_mask", "_names")  # so that a misspelt `mask` is an error
+    __slots__ = ("_is_masked", "_mask", "_names")  # so that a misspelt `mask` is an error
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
         self._mask: Mask = None
+        self._is_masked = False  # wholly: this rank only keeps the others company
 
     @property
     def mask(self) -> Mask:
@@ -78,15 +81,27 @@ def _unfolded(
 class Observer(TorchFunctionMode):
     """Feeds each layer's inputs to `sink`, and notices weights that are used elsewhere.
 
-    Hooks cannot see such a use, so its inputs are unknown.
+    Hooks cannot see such a use, so its inputs are unknown. With `defers`, a fault in the inputs
+    waits for `raise_failure`, since other ranks need this one to finish its calls.
     """
 
-    def __init__(self, sites: Sequence[Site], sink: Sink) -> None:
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        sink: Sink,
+        shards: Mapping[Slot, nn.Parameter],
+        *,
+        defers: bool,
+    ) -> None:
         super().__init__()
         self.recording = Recording([name for site in sites for name in site.names])
         self.padding = Padding()
         self.bypassed: set[Site] = set()
+        self.team: set[int] = set()  # the ranks of this one's tensor-parallel group
         self._sink = sink
+        self._stand_ins = StandIns(shards)
+        self._defers = defers
+        self._failure: Exception | None = None
         self._by_weight: defaultdict[int, list[Site]] = defaultdict(list)
         self._by_module: defaultdict[nn.Module, list[tuple[Site, Part]]] = defaultdict(list)
         for site in sites:
@@ -114,20 +129,37 @@ class Observer(TorchFunctionMode):
             stack.enter_context(self)
             yield self.recording
 
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running[module] += 1
         for site, part in self._by_module[module]:
-            rows = part.inputs(module, args, kwargs)
-            check_dense(site.label, rows, "input")
-            lead = rows.shape[: -part.sample_axes]
-            if (given := setting_for(site.names, self.recording.mask, None)) is None:
-                mask = self.padding.mask_for(site.label, rows, lead)
-            else:
-                mask = _fitted(site, given, lead)
-            for piece in (
-                [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
-            ):
-                self._sink(site, *piece)
+            rows = self._whole(part.inputs(module, args, kwargs))
+            try:
+                if not self._failure and not self.recording._is_masked:
+                    self._take(site, part, rows)
+            except Exception as error:
+                if not self._defers:
+                    raise
+                self._failure = error
+
+    def _whole(self, rows: Any) -> Tensor:
+        if is_dtensor(rows):
+            self.team.update(rows.device_mesh.mesh.flatten().tolist())
+            rows = rows.full_tensor()
+        return arrived(rows)
+
+    def _take(self, site: Site, part: Part, rows: Tensor) -> None:
+        check_dense(site.label, rows, "input")
+        lead = rows.shape[: -part.sample_axes]
+        if (given := setting_for(site.names, self.recording.mask, None)) is None:
+            mask = self.padding.mask_for(site.label, rows, lead)
+        else:
+            mask = _fitted(site, given, lead)
+        for piece in [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead)):
+            self._sink(site, *piece)
 
     def _leave(self, module: nn.Module, *_: object) -> None:
         self._running[module] = max(0, self._running[module] - 1)
@@ -142,7 +174,7 @@ class Observer(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) or _holds_tensors(result):  # not a shape, dtype or device
             for operand in _operands(getattr(func, "__name__", ""), args, kwargs or {}):
-                sites = self._by_weight.get(id(operand))
+                sites = self._by_weight.get(id(self._stand_ins.original(operand)))
                 if sites and not any(self._running[module] for module in sites[0].modules):
                     self.bypassed.update(sites)
         return result

@@ -15,6 +15,7 @@ from gpm_fast._bases.growth import Growth, Outcome
 from gpm_fast._bases.methods import resolve_auto, streamed_directions
 from gpm_fast._bases.samples import check_form, is_free_to_read
 from gpm_fast._bases.settings import Settings
+from gpm_fast._training.fsdp import compute_device
 from gpm_fast._training.inventory import Site
 
 
@@ -69,9 +70,10 @@ class SharedGrowths:
         alike: dict[Hashable, Growth] = {}
         for (site, (basis, settings)), method in zip(wanted.items(), _methods(wanted), strict=True):
             settings = settings._replace(method=method)
-            key = (id(basis) if basis.shape[1] else None, site.width, basis.device, settings)
+            device = compute_device(site.weight)
+            key = (id(basis) if basis.shape[1] else None, site.width, device, settings)
             if key not in alike:
-                alike[key] = Growth(site.label, site.width, basis, settings)
+                alike[key] = Growth(site.label, site.width, basis.to(device), settings)
             self._growths[site] = alike[key]
             self._members[alike[key]].append(site)
 
@@ -93,7 +95,8 @@ class SharedGrowths:
         if all(m in found.readers for r in found.readers for m in self._members[self._growths[r]]):
             self._deliver(found)
 
-    def finish(self, without: Container[Site]) -> dict[Site, Outcome]:
+    def hand_over(self) -> dict[Site, Growth]:
+        """Each layer's builder, with all its samples. None is kept here."""
         for site, was_written in self._hidden_writes.items():
             if was_written:
                 raise RuntimeError(
@@ -102,12 +105,20 @@ class SharedGrowths:
                 )
         while self._waiting:
             self._deliver(self._waiting[0])
-        self._growths.clear()
+        growths, self._growths = self._growths, {}
+        self._members.clear()
+        return growths
+
+    def finish(self, without: Container[Site]) -> dict[Site, Outcome]:
+        members, growths = defaultdict[Growth, list[Site]](list), self.hand_over()
+        while growths:
+            site, growth = growths.popitem()
+            members[growth] += [] if site in without else [site]
         outcomes: dict[Site, Outcome] = {}
-        while self._members:  # each frees its statistics before the next is solved
-            growth, members = self._members.popitem()
-            if seen := [site for site in members if site not in without]:
-                outcomes |= dict.fromkeys(seen, growth.finish())
+        while members:  # each frees its statistics before the next is solved
+            growth, sites = members.popitem()
+            if sites:
+                outcomes |= dict.fromkeys(sites, growth.finish())
         return {site: outcomes[site] for site in self.sites if site in outcomes}
 
     def _deliver(self, waiting: _Input) -> None:

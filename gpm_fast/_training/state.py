@@ -1,11 +1,13 @@
 """The memory as plain data and tensors: what `state_dict()` gives, and what a file holds."""
 
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpm_fast._projection.agreement import checksum
 from gpm_fast._projection.subspace import check_orthonormal, orthonormalize
 from gpm_fast._training.inventory import Inventory
 from gpm_fast._training.memory import Entry, Memory, Task
@@ -52,6 +54,14 @@ def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
     notes = {name: getattr(state, name) for name in State._fields[3:]}
     head = {"format": FORMAT, "version": VERSION, "recordings": state.recordings}
     return head | {"layers": layers, **notes, "bases": bases}
+
+
+def identity(state: State, dtype: torch.dtype | None) -> str:
+    """Equal for states that give the same file."""
+    entries = {
+        n: (e.basis.shape, f"{checksum(e.basis):.4g}", *e[1:]) for n, e in state.entries.items()
+    }
+    return sha256(repr((entries, state[:1], state[2:], dtype)).encode()).hexdigest()
 
 
 def check_header(source: str, format_name: object, version: object) -> None:

@@ -16,6 +16,7 @@ from gpm_fast._backends.interface import (
     Launch,
     Moments,
     Problem,
+    headroom,
 )
 from gpm_fast._backends.native import load_native
 
@@ -40,6 +41,9 @@ class CpuBackend(Backend):
                 f"GPM_FAST_CPU_ISA is {self.isa!r}, but this processor runs only "
                 + ", ".join(self.instruction_sets)
             )
+
+    def anchor_unit(self, problem: Problem) -> float:
+        return headroom(problem.layout.width)
 
     def pack_key(self, problem: Problem) -> Hashable:
         return problem.layout.transposed, problem.dtype == torch.bfloat16

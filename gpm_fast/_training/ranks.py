@@ -1,0 +1,78 @@
+"""Runs of the model that all ranks make together, each on its own data."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gpm_fast._peers import Peers
+from gpm_fast._projection.shards import is_dtensor
+from gpm_fast._training import fsdp
+from gpm_fast._training.inventory import Inventory
+from gpm_fast._training.recording import Recording
+
+_WHY_LATE = (
+    "every rank of the process group must record, and under FSDP2 make equally many forward calls, "
+    "which consolidate() sees to"
+)
+
+
+@contextmanager
+def running_together(peers: Peers, model: nn.Module, inventory: Inventory) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Each rank has running statistics of its own, and DDP would later pick the first's.
+        for buffer in (b for norm in inventory.norms.values() for b in norm.buffers(recurse=False)):
+            if not is_dtensor(buffer):
+                peers.broadcast_(0, buffer)
+        for module in model.modules():
+            if isinstance(module, DistributedDataParallel):  # a rank may make no call at all
+                flag = "require_forward_param_sync"
+                stack.callback(setattr, module, flag, getattr(module, flag))
+                setattr(module, flag, False)
+        stack.callback(fsdp.reshard, model)
+        stack.enter_context(peers.ending_together(_WHY_LATE))
+        yield
+
+
+def check_meshes(peers: Peers, inventory: Inventory) -> None:
+    members = {peers.global_rank(rank) for rank in range(peers.size)}
+    weights: dict[str, Any] = {site.label: site.weight for site in inventory.sites}
+    for mesh, label in {w.device_mesh: n for n, w in weights.items() if is_dtensor(w)}.items():
+        if outside := set(mesh.mesh.flatten().tolist()) - members:
+            raise ValueError(
+                f"{label} is sharded over rank {min(outside)}, which is not in process_group; "
+                "pass a group that covers the whole mesh"
+            )
+
+
+def in_lockstep(peers: Peers, batches: Iterable[Any], recording: Recording) -> Iterator[Any]:
+    """A sharded model's calls are collectives, so ranks that run out go on with masked batches."""
+    rest, last, is_first = iter(batches), list[Any](), True
+
+    def advance() -> bool:
+        for batch in rest:
+            last[:] = [batch]
+            return True
+        return False
+
+    while any(have := peers.each(advance)):
+        if is_first and not all(have):
+            lender = have.index(True)
+            blank = peers.from_rank(lender, _blank(last[0]) if peers.rank == lender else None)
+            last[:] = last or [blank]
+        recording._is_masked, is_first = not have[peers.rank], False
+        yield last[0]
+
+
+def _blank(batch: Any) -> Any:
+    """Of the same form, without the data. A 1 is a valid token, label and mask."""
+    if isinstance(batch, Mapping):
+        return {key: _blank(value) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(_blank(value) for value in batch)
+    if isinstance(batch, Tensor):
+        return torch.ones_like(batch, device="cpu")
+    return "1" if isinstance(batch, str) else batch
