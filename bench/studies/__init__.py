@@ -1,0 +1,1 @@
+"""Studies that compare GPM with its paper and with the alternatives; see docs/studies.md."""

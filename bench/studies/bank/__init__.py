@@ -1,0 +1,1 @@
+"""Banking77 in waves of intents: GPM against five alternatives."""

@@ -1,0 +1,1 @@
+"""A language model across domains: forgetting against learning."""

@@ -1,0 +1,1 @@
+"""Permuted MNIST: the paper, and past it."""
