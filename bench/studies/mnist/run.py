@@ -16,19 +16,20 @@ from studies.tables import forgetting_scores
 
 LAYERS = ("first", "second", "head")
 BATCH, LEARNING_RATE = 10, 0.01
-PAPER_SAMPLES, PAPER_THRESHOLDS = 300, (0.95, 0.99, 0.99)
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The defaults are the paper's."""
+
     data: str
     seed: int
     tasks: int
     epochs: int
     split: str = "test"
     batch: int = BATCH
-    samples: int = PAPER_SAMPLES
-    thresholds: tuple[float, ...] | None = PAPER_THRESHOLDS  # None protects nothing
+    samples: int = 300
+    thresholds: tuple[float, ...] = (0.95, 0.99, 0.99)
 
 
 class Learner:
@@ -37,32 +38,20 @@ class Learner:
         self._train, self._settings = digits.splits["train"], settings
         pixels = self._train.images.shape[1]
         self.permutations = [torch.randperm(pixels) for _ in range(settings.tasks)]
-        self.model = nn.Sequential(
-            OrderedDict(
-                first=nn.Linear(pixels, 100, bias=False),
-                first_relu=nn.ReLU(),
-                second=nn.Linear(100, 100, bias=False),
-                second_relu=nn.ReLU(),
-                head=nn.Linear(100, CLASSES, bias=False),
-            )
-        )
+        self.model = network(pixels)
         # A larger batch takes as much larger a step, so that an epoch goes as far.
         rate = LEARNING_RATE * settings.batch / BATCH
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=rate)
-        self.gpm = None
-        if settings.thresholds:
-            self.gpm = gpm_fast.GPM(self.model, dict(zip(LAYERS, settings.thresholds, strict=True)))
-            self.gpm.attach(self.optimizer)
+        self.gpm = gpm_fast.GPM(self.model, dict(zip(LAYERS, settings.thresholds, strict=True)))
+        self.gpm.attach(self.optimizer)
 
     def learn(self, pixels: Tensor) -> None:
         task = self._train.permuted(pixels)
         for _ in range(self._settings.epochs):
             for images, labels in shuffled_batches(task, self._settings.batch):
                 step(self.model, self.optimizer, images, labels)
-        # Drawn also without GPM, so that all settings of one seed see the same batches.
         recorded = torch.randperm(len(task.labels))[: self._settings.samples]
-        if self.gpm:
-            self.gpm.consolidate(task.images[recorded].split(2048), progress=False)
+        self.gpm.consolidate(task.images[recorded].split(2048), progress=False)
 
     @torch.no_grad()
     def accuracy(self, split: Split, pixels: Tensor) -> float:
@@ -70,7 +59,18 @@ class Learner:
         return 100 * int((self.model(images).argmax(1) == labels).sum()) / len(labels)
 
     def ranks(self) -> list[int]:
-        return [self.gpm.bases[name].shape[1] if self.gpm else 0 for name in LAYERS]
+        return [self.gpm.bases[name].shape[1] for name in LAYERS]
+
+
+def network(pixels: int) -> nn.Module:
+    layers = OrderedDict(
+        first=nn.Linear(pixels, 100, bias=False),
+        first_relu=nn.ReLU(),
+        second=nn.Linear(100, 100, bias=False),
+        second_relu=nn.ReLU(),
+        head=nn.Linear(100, CLASSES, bias=False),
+    )
+    return nn.Sequential(layers)
 
 
 def shuffled_batches(task: Split, batch: int) -> Iterator[tuple[Tensor, Tensor]]:

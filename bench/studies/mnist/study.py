@@ -6,7 +6,7 @@ from pathlib import Path
 
 from studies.inputs import option, share
 from studies.mnist import data, plot
-from studies.mnist.run import LAYERS, PAPER_THRESHOLDS, Settings, run
+from studies.mnist.run import LAYERS, Settings, run
 from studies.store import Result, Store
 from studies.tables import over_seeds, plus_minus, print_table
 
@@ -31,7 +31,6 @@ def main(folder: Path, options: Options, store: Store) -> None:
     contenders = {
         "paper": paper,
         "chosen": replace(paper, samples=best.samples, thresholds=best.thresholds),
-        "unprotected": replace(paper, thresholds=None),
     }
     runs = [replace(one, seed=seed) for one in contenders.values() for seed in options.seeds]
     results, seeds = store.results("test", runs, partial(run, digits)), len(options.seeds)
@@ -65,7 +64,7 @@ def search(
 def _changed(settings: Settings, knob: str, value: float) -> Settings:
     if knob == "samples":
         return replace(settings, samples=int(value))
-    thresholds = dict(zip(LAYERS, settings.thresholds or PAPER_THRESHOLDS, strict=True))
+    thresholds = dict(zip(LAYERS, settings.thresholds, strict=True))
     return replace(settings, thresholds=tuple((thresholds | {knob: value}).values()))
 
 
@@ -78,7 +77,7 @@ def _outcome(result: Result) -> Result:
 def _row(settings: Settings, results: list[Result]) -> Result:
     final_ranks = zip(*(result["ranks"][-1] for result in results), strict=True)
     return {
-        "samples": settings.samples if settings.thresholds else None,
+        "samples": settings.samples,
         "thresholds": settings.thresholds,
         "accuracy": over_seeds(results, "accuracy"),
         "backward_transfer": over_seeds(results, "backward_transfer"),
@@ -87,6 +86,6 @@ def _row(settings: Settings, results: list[Result]) -> Result:
 
 
 def _cells(name: str, row: Result) -> list[object]:
-    thresholds, ranks = (", ".join(map(str, row[key] or "-")) for key in ("thresholds", "ranks"))
+    thresholds, ranks = (", ".join(map(str, row[key])) for key in ("thresholds", "ranks"))
     scores = (plus_minus(row[key]) for key in ("accuracy", "backward_transfer"))
-    return [name, row["samples"] or "-", thresholds, *scores, ranks]
+    return [name, row["samples"], thresholds, *scores, ranks]
