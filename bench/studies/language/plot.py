@@ -15,8 +15,8 @@ def draw(curves: dict[str, list[Result]], best: dict[str, Result]) -> Figure:
         style = "o-" if name.startswith("GPM") else "s--"
         (line,) = panel.plot(learning, forgetting, style, markersize=4, label=name)
         chosen = best[name]["test"]
-        ring = {"markersize": 11, "fillstyle": "none", "color": line.get_color()}
-        panel.plot(chosen["learning"], chosen["forgetting"], "o", **ring)
+        point = chosen["learning"], chosen["forgetting"]
+        panel.plot(*point, "o", markersize=11, fillstyle="none", color=line.get_color())
     panel.set_yscale("symlog", linthresh=0.01)
     panel.set(
         title="Test loss; a ring marks the rate chosen on validation",
