@@ -17,11 +17,12 @@ from studies.pretrained import load_pretrained
 from studies.store import Result, Store
 from studies.tables import over_seeds, plus_minus, print_table
 
-RATES = (1e-4, 3e-4, 3e-5, 1e-5)
+RATES = (1e-4, 3e-5, 1e-5, 3e-4)
+EWC_RATES_AND_STRENGTHS = ((1e-4, 1e5), (1e-4, 1e6), (3e-5, 1e6), (3e-5, 1e7))
 # A method with a knob of its own splits its trials between that and the rate.
 TRIALS = {
     "Plain": [Recipe("Plain", rate) for rate in RATES],
-    "EWC": [Recipe("EWC", rate, knob=knob) for rate, knob in product(RATES[:2], (1e5, 1e6))],
+    "EWC": [Recipe("EWC", rate, knob=knob) for rate, knob in EWC_RATES_AND_STRENGTHS],
     "LoRA": [Recipe("LoRA", rate, knob=8) for rate in (1e-3, 3e-3, 3e-4, 1e-4)],
     "Replay": [Recipe("Replay", rate, knob=3) for rate in RATES],
     "Frozen": [Recipe("Frozen", 0, head_rate=rate) for rate in (1e-3, 3e-3, 3e-4, 1e-2)],
