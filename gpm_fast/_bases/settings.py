@@ -7,7 +7,7 @@ from gpm_fast._projection.choice import requested_backend
 
 DEFAULT_THRESHOLD = 0.97
 DEFAULT_MEMORY_BUDGET = 4 << 30
-_METHODS = ("auto", "exact", "randomized", "incremental")
+METHODS = ("auto", "exact", "randomized", "incremental")
 
 
 class Settings(NamedTuple):
@@ -22,8 +22,8 @@ class Settings(NamedTuple):
         check_threshold(self.threshold)
         check_max_rank(self.max_rank)
         requested_backend(self.backend)
-        if self.method not in _METHODS:
-            raise ValueError(f"method is {self.method!r}; expected one of {', '.join(_METHODS)}")
+        if self.method not in METHODS:
+            raise ValueError(f"method is {self.method!r}; expected one of {', '.join(METHODS)}")
         if self.normalize not in (True, False):
             raise TypeError(f"normalize is {self.normalize!r}; expected True or False")
         budget: object = self.memory_budget

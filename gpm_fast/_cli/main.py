@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 from gpm_fast import __version__
 from gpm_fast._backends.interface import BackendUnavailableError
-from gpm_fast._cli import bench, demo, info, inspect
+from gpm_fast._cli import bench, demo, info, inspect, plan
+
+_COMMANDS = {"demo": demo, "info": info, "bench": bench, "inspect": inspect, "plan": plan}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
-    for name, module in {"demo": demo, "info": info, "bench": bench, "inspect": inspect}.items():
+    for name, module in _COMMANDS.items():
         text = module.__doc__
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         module.add_arguments(command)

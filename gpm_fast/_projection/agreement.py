@@ -12,11 +12,13 @@ from gpm_fast._peers import Peers
 from gpm_fast._projection.choice import Chooser, Offer
 from gpm_fast._projection.subspace import Subspace
 
+_SAME_CALLS = "every rank must use the same settings, and load the same memory"
+
 
 class Likeness(NamedTuple):
     """Of a layer, for comparing between ranks."""
 
-    form: object
+    form: Mapping[str, object]
     checksum: float
 
 
@@ -33,16 +35,15 @@ def check_alike(peers: Peers, layers: Sequence[Mapping[str, Likeness]]) -> None:
             one, other = layers[0].get(name), theirs.get(name)
             if one is None or other is None or list(layers[0]) != list(theirs):
                 cause = "have different layers; for a pipeline, give each stage its process_group"
-            elif one.form != other.form:
-                cause = f"differ in {name}: {one.form} and {other.form}; {_SAME_CALLS}"
+            elif odd := next((k for k in one.form if one.form[k] != other.form[k]), None):
+                cause = (
+                    f"have {odd} {one.form[odd]} and {other.form[odd]} for {name}; {_SAME_CALLS}"
+                )
             elif not math.isclose(one.checksum, other.checksum, rel_tol=1e-4, abs_tol=1e-6):
                 cause = f"have different bases for {name}; {_SAME_CALLS}"
             else:
                 continue
             raise ValueError(f"ranks {peers.global_rank(0)} and {peers.global_rank(rank)} {cause}")
-
-
-_SAME_CALLS = "every rank must use the same settings, and load the same memory"
 
 
 def agree(peers: Peers, choosers: Sequence[Chooser], subspaces: Mapping[str, Subspace]) -> None:
@@ -66,7 +67,7 @@ def _accept(choosers: Sequence[Chooser], offers: Sequence[Offer]) -> None:
 
 
 def _likeness(subspace: Subspace) -> Likeness:
-    form = f"{subspace.width} × {subspace.rank}, {subspace.basis.dtype}"
+    form = {"d": subspace.width, "k": subspace.rank, "dtype": subspace.basis.dtype}
     return Likeness(form, checksum(subspace.basis))
 
 

@@ -40,7 +40,7 @@ def check_holds_model(optimizer: Optimizer, model: nn.Module) -> None:
     if parameter_ids(optimizer).isdisjoint(map(id, own_parameters(model))):
         raise ValueError(
             "the optimiser holds none of this model's parameters, so its steps cannot be "
-            "protected; was it made for another model, before the model was sharded, or for "
+            "protected; was it made for another model, before fully_shard or reshard(), or for "
             "master copies of the weights? Give it the model's own, and use autocast or FSDP2's "
             "MixedPrecisionPolicy for low precision"
         )
@@ -131,3 +131,7 @@ class Attachment:
             period = STEPS_PER_RESTORE if only_rounds(optimizer) else 1
             self._unrestored = (self._unrestored + 1) % period
             self._guard.end_step(self._moving, restore=not self._unrestored)
+            # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
+            for _name, parameter, _why in self._guard.inventory.held if optimizer.state else ():
+                if id(parameter) in self._moving and parameter.requires_grad:
+                    optimizer.state.setdefault(parameter, {})

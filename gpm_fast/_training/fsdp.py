@@ -32,7 +32,12 @@ def sharded_parameters(model: nn.Module) -> dict[Slot, nn.Parameter]:
 
 
 def own_parameters(model: nn.Module) -> list[nn.Parameter]:
-    return [*model.parameters(), *sharded_parameters(model).values()]
+    shards = sharded_parameters(model)
+    return [
+        shards.get((module, name), parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
 
 
 def reshard(model: nn.Module) -> None:

@@ -80,7 +80,9 @@ class GPM:
         optimizer = stepping_optimizer(optimizer)
         check_holds_model(optimizer, self._guard.model)
         self._guard.engage()
+        self._guard.check_peers_remember()
         self._guard.settle_adapters()
+        self._guard.agree_ahead()
         if optimizer not in self._attachments:
             self._attachments[optimizer] = Attachment(self._guard, optimizer, self._detach)
         return self._attachments[optimizer]
@@ -96,9 +98,6 @@ class GPM:
         """
         self._refuse_while_recording("record")
         guard = self._guard
-        guard.refresh()
-        self._check_settings(1.0 if threshold is None else threshold, max_rank)
-        check_model(guard.model)
         recorder = Recorder(guard, guard.peers, lambda: self._wanted(threshold, max_rank))
         with self._watching(recorder.observer) as recording:
             yield recording
@@ -254,6 +253,9 @@ class GPM:
         check_setting("max_rank", max_rank, names, settings.check_max_rank)
 
     def _wanted(self, threshold: Threshold | None, max_rank: MaxRank) -> Wanted:
+        self._guard.refresh()
+        self._check_settings(1.0 if threshold is None else threshold, max_rank)
+        check_model(self._guard.model)
         wanted = {}
         for site in self._guard.inventory.sites:
             share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)

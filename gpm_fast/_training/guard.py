@@ -6,6 +6,7 @@ from collections.abc import Container, Sequence
 from torch import Tensor, nn
 
 from gpm_fast._peers import Group, Peers
+from gpm_fast._projection.agreement import Likeness, check_alike
 from gpm_fast._projection.shards import is_dtensor
 from gpm_fast._training.adapters import settle
 from gpm_fast._training.anchoring import Anchoring
@@ -98,9 +99,15 @@ class Guard:
             self._anchoring_is_checked = True
         return anchoring
 
+    def check_peers_remember(self) -> None:
+        """A rank with no memory would step freely, while the others wait for it."""
+        own = {"the model": Likeness({"recordings": self.memory.recordings}, 0)}
+        check_alike(self.peers, self.peers.each(lambda: own))
+
     def agree_ahead(self) -> None:
         """So that even the first step sends nothing. Adapters are not settled until they train."""
-        if self.peers.are_several and not self.inventory.adapters:
+        are_settled = all(a.up.weight in self._up_bases for a in self.inventory.adapters)
+        if self.peers.are_several and self.memory.recordings and are_settled:
             self.anchoring().agree(self.peers)
 
     def begin_step(self, moving: Container[int] | None) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from gpm_fast._peers import Peers
+from gpm_fast._peers import Peers, is_distributed
 from gpm_fast._projection.shards import is_dtensor
 from gpm_fast._training import fsdp
 from gpm_fast._training.inventory import Inventory
@@ -38,6 +38,8 @@ def running_together(peers: Peers, model: nn.Module, inventory: Inventory) -> It
 
 
 def check_meshes(peers: Peers, inventory: Inventory) -> None:
+    if not is_distributed():
+        return
     members = {peers.global_rank(rank) for rank in range(peers.size)}
     weights: dict[str, Any] = {site.label: site.weight for site in inventory.sites}
     for mesh, label in {w.device_mesh: n for n, w in weights.items() if is_dtensor(w)}.items():

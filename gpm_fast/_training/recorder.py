@@ -64,13 +64,13 @@ class Recorder:
         self._growths = SharedGrowths(wanted)
         slots, are_several = fsdp.sharded_parameters(guard.model), self._peers.are_several
         self.observer = Observer(list(wanted), self._growths.add, slots, defers=are_several)
+        check_meshes(self._peers, guard.inventory)
         if not are_several:
             return {}
-        check_meshes(self._peers, guard.inventory)
         return {
             site.label: Likeness(
-                f"d={len(basis)} k={basis.shape[1]} after {guard.memory.recordings} recordings "
-                f"with {settings._replace(backend=None)}",
+                {"recordings": guard.memory.recordings, "d and k": tuple(basis.shape)}
+                | settings._replace(backend=None)._asdict(),
                 checksum(basis),
             )
             for site, (basis, settings) in wanted.items()
