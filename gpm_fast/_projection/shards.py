@@ -12,6 +12,8 @@ from torch import Tensor
 
 from gpm_fast._peers import Group
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 
 @dataclass(frozen=True, eq=False)
 class Split:
@@ -41,7 +43,7 @@ def dtensor_types() -> tuple[type, ...]:
 
 
 def is_dtensor(tensor: object) -> bool:
-    return isinstance(tensor, dtensor_types())
+    return type(tensor) not in _PLAIN and isinstance(tensor, dtensor_types())
 
 
 def arrived(tensor: Any) -> Tensor:

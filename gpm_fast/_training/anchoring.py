@@ -1,9 +1,7 @@
 """The two halves of a step for the projected weights, and when their anchors are taken anew."""
 
-from collections import defaultdict
 from collections.abc import Container, Sequence
 from contextlib import nullcontext
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +10,11 @@ from torch import Tensor
 from gpm_fast._peers import Peers
 from gpm_fast._projection.exchange import Votes
 from gpm_fast._projection.projector import Placed, Projector
-from gpm_fast._projection.shards import Split, are_alike, is_dtensor, local_part
+from gpm_fast._projection.shards import Split, are_alike, is_dtensor
+from gpm_fast._training.fingerprints import Fingerprint, differing, fingerprints
 from gpm_fast._training.inventory import Site
 from gpm_fast._training.matrices import Matrix, matrix_of, values_of, write_back
 from gpm_fast._training.survival import Survival
-
-_SAMPLE_SIZE = 64
 
 
 class _Seen(NamedTuple):
@@ -25,7 +22,7 @@ class _Seen(NamedTuple):
 
     weight: Tensor
     form: tuple[torch.Size, torch.dtype]
-    sample: Tensor
+    sample: Fingerprint
 
 
 class Anchoring:
@@ -43,7 +40,7 @@ class Anchoring:
         self._seen: dict[int, _Seen] = {}
         self._outdated: set[int] = set()
         self._votes: Votes = {}
-        self._is_agreed = False
+        self.is_agreed = False
 
     def serves(self, sites: Sequence[Site], bases: Sequence[Tensor]) -> bool:
         def key(sites: Sequence[Site], bases: Sequence[Tensor]) -> list[object]:
@@ -60,9 +57,9 @@ class Anchoring:
 
     def agree(self, peers: Peers) -> None:
         """All ranks call it before the first step; it sends nothing after that."""
-        if not self._is_agreed:
+        if not self.is_agreed:
             self.projector._agree(peers)
-            self._is_agreed = True
+            self.is_agreed = True
 
     def is_anchored(self, index: int) -> bool:
         return index not in self._outdated and self._knows(index, self.sites[index].weight)
@@ -77,8 +74,8 @@ class Anchoring:
         """The weights that are not as the last step left them, with their places in `sites`."""
         weights = self._weights(moving)
         known = {i: w for i, w in weights.items() if self.is_anchored(i)}
-        pairs = {i: (sample, self._seen[i].sample) for i, sample in _samples(known).items()}
-        return {self.sites[i]: i for i in weights.keys() - known.keys() | _differing(pairs)}
+        pairs = {i: (sample, self._seen[i].sample) for i, sample in fingerprints(known).items()}
+        return {self.sites[i]: i for i in weights.keys() - known.keys() | differing(pairs)}
 
     def accept(self, changed: dict[Site, int], moving: Container[int] | None) -> None:
         """Anchor these as they are, so that no restore undoes their change.
@@ -87,7 +84,7 @@ class Anchoring:
         """
         self._anchor(set(changed.values()))
         # A split weight's anchor is a sum over ranks, so all must take theirs if one does.
-        splits = {index: self._splits[index] for index in self._weights(moving)}
+        splits = {i: self._splits[i] for i in self._weights(moving)} if any(self._splits) else {}
         self._votes = {i: (split, self.sites[i] in changed) for i, split in splits.items() if split}
 
     def _anchor(self, indices: set[int]) -> None:
@@ -152,39 +149,10 @@ class Anchoring:
         return bool(seen and seen.weight is weight and seen.form == (weight.shape, weight.dtype))
 
     def _note(self, weights: dict[int, Tensor]) -> None:
-        for index, sample in _samples(weights).items():
+        for index, sample in fingerprints(weights).items():
             weight = weights[index]
             self._seen[index] = _Seen(weight, (weight.shape, weight.dtype), sample)
 
 
 def _split(site: Site) -> Split | None:
     return getattr(matrix_of(site, site.weight), "split", None) if is_dtensor(site.weight) else None
-
-
-@lru_cache(maxsize=256)
-def _positions(size: int, device: torch.device) -> Tensor:
-    """Steps of the golden ratio spread evenly over rows and columns, whatever the shape."""
-    spread = [int(i * 0.6180339887498949 % 1 * size) for i in range(_SAMPLE_SIZE if size else 0)]
-    return torch.tensor(spread, dtype=torch.int64, device=device)
-
-
-def _samples(weights: dict[int, Tensor]) -> dict[int, Tensor]:
-    """As bytes, which autocast leaves alone and in which a NaN equals itself."""
-    taken = {
-        key: weight.detach().take(_positions(weight.numel(), weight.device)).view(torch.uint8)
-        for key, weight in {id(weight): local_part(weight) for weight in weights.values()}.items()
-    }
-    return {index: taken[id(weight)] for index, weight in weights.items()}
-
-
-def _differing(pairs: dict[int, tuple[Tensor, Tensor]]) -> set[int]:
-    """The keys whose two samples differ, with one wait for each device."""
-    groups: defaultdict[tuple[torch.device, int], list[int]] = defaultdict(list)
-    for index, (sample, _) in pairs.items():
-        groups[sample.device, len(sample)].append(index)
-    found = set()
-    for indices in groups.values():
-        now, then = (torch.stack([pairs[index][side] for index in indices]) for side in (0, 1))
-        differs = (now != then).any(dim=1).tolist()
-        found |= {index for index, flag in zip(indices, differs, strict=True) if flag}
-    return found

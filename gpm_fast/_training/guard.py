@@ -128,7 +128,8 @@ class Guard:
             self.settle_adapters(again=True)
             anchoring = self.anchoring()
             changed = anchoring.changed(moving)
-        anchoring.agree(self.peers)
+        if not anchoring.is_agreed:
+            anchoring.agree(self.peers)
         anchoring.accept(changed, moving)
 
     def confine_gradients(self, moving: Container[int] | None) -> None:
