@@ -33,7 +33,7 @@ class Bank(NamedTuple):
     digest: str
 
 
-def load(folder: Path, waves: int, intents: int, examples: int, validation: int) -> Bank:
+def load(folder: Path, waves: int, intents: int, validation: int) -> Bank:
     """The same waves and held-out questions for every seed."""
     paths = [folder / "train.csv", folder / "test.csv"]
     known, test = map(_texts_by_intent, paths)
@@ -43,10 +43,10 @@ def load(folder: Path, waves: int, intents: int, examples: int, validation: int)
     tested = {text for texts in test.values() for text in texts}
     for name in shuffler.sample(names, waves * intents):
         texts = [text for text in known[name] if text not in tested]
-        if len(texts) < examples + validation:
+        if len(texts) <= validation:
             raise InputError(
-                f"{paths[0]} has {len(texts)} questions on {name}, too few for {examples} to "
-                f"train and {validation} to validate"
+                f"{paths[0]} has {len(texts)} questions on {name}, which leaves none to train "
+                f"beside {validation} to validate"
             )
         shuffler.shuffle(texts)
         chosen.append(Intent(texts[validation:], texts[:validation], test[name]))

@@ -42,7 +42,7 @@ def run(bank: Bank, encoder: Any, tokenizer: Any, settings: Settings) -> Result:
     held_out, learnt, seconds = [], [], 0.0
     for index, wave in enumerate(tqdm(bank.waves, recipe.method, unit="wave", leave=False)):
         first = index * settings.intents
-        drawn = [sampler.sample(intent.train, settings.examples) for intent in wave]
+        drawn = [sampler.sample(i.train, min(settings.examples, len(i.train))) for i in wave]
         asked, start = questions(tokenizer, drawn, first), time.process_time()
         learner.learn(asked)
         seconds += time.process_time() - start

@@ -36,7 +36,7 @@ class Options:
     seeds: tuple[int, ...] = option((0, 1, 2), "the trials take the first", int)
     waves: int = option(4, "of intents")
     intents: int = option(11, "in a wave")
-    examples: int = option(16, "training questions an intent")
+    examples: int = option(64, "training questions an intent, at most")
     validation: int = option(15, "validation questions an intent")
     epochs: int = option(2, "for each wave")
     batch: int = option(16, "questions")
@@ -44,7 +44,7 @@ class Options:
 
 
 def main(folder: Path, options: Options, store: Store) -> None:
-    bank = data.load(folder, options.waves, options.intents, options.examples, options.validation)
+    bank = data.load(folder, options.waves, options.intents, options.validation)
     encoder, tokenizer = load_pretrained(AutoModel, options.model)
     encoder.pooler = None
     # As GPM holds them still, no method trains the embeddings. Eval mode turns dropout off.

@@ -18,7 +18,7 @@ class Options:
     seed: int = option(0, "chooses the sequences", int)
     blocks: int = option(10, "how many of the top blocks train")
     context: int = option(128, "tokens in a sequence")
-    steps: int = option(20, "each on one sequence of both texts")
+    steps: int = option(40, "each on one sequence of both texts")
     recorded: int = option(32, "sequences of each old text")
     held_out: int = option(8, "sequences of each text, for validation and again for the test")
     rates: tuple[float, ...] = option((1e-4, 3e-4, 1e-3, 3e-3), "learning rates")
