@@ -36,7 +36,7 @@ class Options:
     seeds: tuple[int, ...] = option((0, 1, 2), "the trials take the first", int)
     waves: int = option(4, "of intents")
     intents: int = option(11, "in a wave")
-    examples: int = option(64, "training questions an intent, at most")
+    examples: int = option(40, "training questions an intent, at most")
     validation: int = option(15, "validation questions an intent")
     epochs: int = option(2, "for each wave")
     batch: int = option(16, "questions")
@@ -86,7 +86,8 @@ def _row(recipe: Recipe, results: list[Result], plain: list[Result]) -> Result:
     for mode in MODES:
         scores = [result[mode] for result in results]
         row[mode] = {name: over_seeds(scores, name) for name in ("accuracy", "backward_transfer")}
-    seconds, plain_seconds = (over_seeds(runs, "cpu_seconds")["mean"] for runs in (results, plain))
+    # Of the first seed, so that only its runs need a quiet machine.
+    seconds, plain_seconds = (runs[0]["cpu_seconds"] for runs in (results, plain))
     stored = round(over_seeds(results, "bytes_stored")["mean"])
     return row | {"bytes_stored": stored, "time_over_plain": seconds / plain_seconds}
 
