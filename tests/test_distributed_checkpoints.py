@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from ranks import assert_same_on_all_ranks, on_ranks, parallel, run_on_ranks, whole
+from ranks import assert_same_on_all_ranks, mesh_of, on_ranks, parallel, run_on_ranks, whole
 from support import ROOT, relative, run, same_bits
 from test_distributed_training import adamw, assert_promise, build, own_tokens, step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 from gpm_fast import GPM
 from gpm_fast._training import file
@@ -147,6 +148,26 @@ def test_an_optimiser_on_other_copies_of_the_weights_is_refused():
             ValueError, match=r"holds none of this model's.*Give it the model's own"
         ):
             GPM(model).attach(optimizer)
+
+
+@pytest.mark.parametrize("is_flat", [False, True])
+def test_master_copies_beside_real_parameters_are_refused(is_flat):
+    model = nn.Sequential(nn.Linear(4, 5), nn.Linear(5, 3))
+    weights, biases = ([getattr(layer, name) for layer in model] for name in ("weight", "bias"))
+    masters = [weight.detach().clone() for weight in weights]
+    masters = [nn.utils.parameters_to_vector(masters)] if is_flat else masters
+    with pytest.raises(ValueError, match=r"other tensors in place of.*Give it the model's own"):
+        GPM(model).attach(torch.optim.AdamW(biases + masters))
+    GPM(model).attach(torch.optim.AdamW([*biases, torch.zeros(7, 3)]))
+
+
+@on_ranks(4)
+def test_ddp_around_tensor_parallelism_is_refused():
+    model, mesh = nn.Sequential(nn.Linear(4, 4)), mesh_of(2, 2)
+    parallelize_module(model, mesh["inner"], {"0": RowwiseParallel()})
+    model = nn.parallel.DistributedDataParallel(model, device_mesh=mesh["outer"])
+    with pytest.raises(ValueError, match=r"DDP around tensor parallelism.*FSDP2"):
+        GPM(model).attach(adamw(model))
 
 
 def test_deepspeed_is_refused_by_its_optimiser_or_by_its_marks():

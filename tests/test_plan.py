@@ -73,7 +73,11 @@ def test_the_docs_tables_are_the_commands_output(size, capsys, monkeypatch):
 def test_bad_input(tmp_path, capsys):
     models.gpt2().save_pretrained(tmp_path)
     (tmp_path / "cut.json").write_text('{"model_type": "lla')
+    (tmp_path / "odd.json").write_text('{"model_type": "llama", "architectures": ["Lama"]}')
+    llama = ROOT / "examples/configs/llama-3-8b.json"
     cases = {
+        "no attribute Lama": [tmp_path / "odd.json", "--rank=4"],
+        "does not divide the model's 8": [llama, "--share=1e-2", "--mesh=tp=3"],
         "give the bases' size": [tmp_path],
         "there is no file": [tmp_path / "absent.json", "--rank=4"],
         "gives no model": [tmp_path / "cut.json", "--rank=4"],

@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,10 +33,12 @@ def run(arguments: Namespace) -> None:
         raise ValueError("plan needs transformers: install this package's transformers extra")
     from gpm_fast.integrations._shapes import outline
 
-    shapes, parameters, sharing_is_known = outline(arguments.config)
+    shapes, parameters, sharing_is_known, architecture, heads = outline(arguments.config)
     meshes, itemsize = arguments.mesh or [Mesh()], _ITEMSIZES[arguments.dtype]
     if any(mesh.tp > 1 for mesh in meshes) and not any(shape.tp_cuts for shape in shapes):
         raise ValueError(f"{arguments.config} has no tensor-parallel plan; leave tp out of --mesh")
+    if uneven := [mesh.tp for mesh in meshes if heads % mesh.tp]:
+        raise ValueError(f"tp={uneven[0]} does not divide the model's {heads} key-value heads")
     sizes = {str(k): [min(k, shape.width) for shape in shapes] for k in arguments.rank}
     sizes |= {f"{s:g} d": [max(1, round(s * x.width)) for x in shapes] for s in arguments.share}
     rows = [
@@ -49,7 +52,7 @@ def run(arguments: Namespace) -> None:
     projected = sum(shape.outputs * shape.width for shape in shapes) / parameters
     print(
         f"Calculated for the busiest rank, not measured. {len(shapes)} projected layers hold "
-        f"{projected:.0%} of {parameters:,} {arguments.dtype} parameters."
+        f"{projected:.0%} of {architecture}'s {parameters:,} {arguments.dtype} parameters."
     )
     if not sharing_is_known:
         print(
@@ -73,9 +76,10 @@ def _scaled(count: int, unit: str) -> str:
 
 
 def _share(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) <= 1:
-        raise ArgumentTypeError(f"{text!r} is not a share in (0, 1], such as 0.4")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < (share := float(text)) <= 1:
+            return share
+    raise ArgumentTypeError(f"{text!r} is not a share in (0, 1], such as 0.4")
 
 
 def _mesh(text: str) -> Mesh:

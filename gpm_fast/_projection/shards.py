@@ -74,6 +74,15 @@ def as_shard(label: str, tensor: Any, axes: Sequence[int]) -> Shard:
     return Shard(tensor, local, split)
 
 
+def joined_columns(own: Tensor, split: Split) -> Tensor:
+    """A sum of the ranks' columns among zeros, which serves uneven and strided cuts alike."""
+    whole = own.new_zeros(*own.shape[:-1], split.width)
+    whole.index_copy_(-1, split.indices.to(own.device), own)
+    for group in split.groups:
+        torch.distributed.all_reduce(whole, group=group)
+    return whole
+
+
 def is_partial(tensor: Any) -> bool:
     return any(placement.is_partial() for placement in tensor.placements)
 

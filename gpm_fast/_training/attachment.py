@@ -6,13 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
 from torch.optim import LBFGS, Optimizer
 
 from gpm_fast._training.fsdp import own_parameters
 from gpm_fast._training.guard import Guard
 from gpm_fast._training.plain_sgd import STEPS_PER_RESTORE, only_rounds
-from gpm_fast._training.refusals import check_model, check_optimizer
+from gpm_fast._training.refusals import check_holds_model, check_optimizer
 from gpm_fast._warnings import CoverageWarning
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -35,17 +34,6 @@ def stepping_optimizer(optimizer: Optimizer) -> Optimizer:
     return stepping_optimizer(inner)
 
 
-def check_holds_model(optimizer: Optimizer, model: nn.Module) -> None:
-    check_model(model)
-    if parameter_ids(optimizer).isdisjoint(map(id, own_parameters(model))):
-        raise ValueError(
-            "the optimiser holds none of this model's parameters, so its steps cannot be "
-            "protected; was it made for another model, before fully_shard or reshard(), or for "
-            "master copies of the weights? Give it the model's own, and use autocast or FSDP2's "
-            "MixedPrecisionPolicy for low precision"
-        )
-
-
 class Attachment:
     """What `GPM.attach` returns."""
 
@@ -57,6 +45,7 @@ class Attachment:
         self._moving = parameter_ids(optimizer)
         self._recordings = 0
         self._unrestored = 0  # steps
+        self._restarts = guard.restarts
         kinds = (kind for kind in type(optimizer).__mro__ if kind is not Optimizer)
         steps = (inspect.unwrap(vars(kind)["step"]) for kind in kinds if "step" in vars(kind))
         self._step_codes = {getattr(step, "__code__", None) for step in steps}
@@ -128,6 +117,8 @@ class Attachment:
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._guard.memory.recordings:
+            if self._restarts != self._guard.restarts:  # so that all ranks restore in one step
+                self._restarts, self._unrestored = self._guard.restarts, 0
             period = STEPS_PER_RESTORE if only_rounds(optimizer) else 1
             self._unrestored = (self._unrestored + 1) % period
             self._guard.end_step(self._moving, restore=not self._unrestored)

@@ -1,6 +1,6 @@
 """During a forward call, and at the root until the next backward, FSDP2 swaps in whole weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -71,5 +71,12 @@ class StandIns:
         return self._known[id(operand)][1]
 
 
-def _sharded_modules(model: nn.Module) -> Iterator[Any]:
-    return (module for module in model.modules() if is_a(module, "FSDPModule"))
+def _sharded_modules(model: nn.Module) -> list[Any]:
+    """Also those around the model, which own whatever no inner one has taken."""
+    own = set(model.modules())
+    if not any(getattr(module, "_is_fsdp_managed_module", False) for module in own):
+        return []
+    from torch.distributed._composable_state import _module_state_mapping
+
+    everywhere = (module for module in _module_state_mapping if is_a(module, "FSDPModule"))
+    return [module for module in everywhere if not own.isdisjoint(module.modules())]

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from gpm_fast._bases import settings
 from gpm_fast._peers import Group, check_group
 from gpm_fast._training import adoption, file, fsdp, state
-from gpm_fast._training.attachment import Attachment, check_holds_model, stepping_optimizer
+from gpm_fast._training.attachment import Attachment, stepping_optimizer
 from gpm_fast._training.batches import Forward, run_batches
 from gpm_fast._training.coverage import Coverage
 from gpm_fast._training.findings import findings
@@ -24,7 +24,7 @@ from gpm_fast._training.patterns import check_patterns, check_setting, setting_f
 from gpm_fast._training.ranks import running_together
 from gpm_fast._training.recorder import Recorder, Wanted
 from gpm_fast._training.recording import Observer, Recording
-from gpm_fast._training.refusals import check_model
+from gpm_fast._training.refusals import check_holds_model, check_model
 from gpm_fast._training.report import Report, make_report
 from gpm_fast._training.survival import Survival
 
@@ -212,8 +212,7 @@ class GPM:
         guard.refresh()
         guard.memory.entries |= adoption.imported(bases, guard.inventory, guard.memory)
         guard.memory.recordings += 1
-        guard.outdate_anchors()
-        guard.engage()
+        self._follow_new_memory()
 
     def describe(self) -> str:
         """Which kernel serves each protected layer, and why."""
@@ -228,8 +227,14 @@ class GPM:
         guard = self._guard
         guard.refresh()
         guard.memory = adoption.loaded(source, found, guard.inventory, guard.memory, strict)
-        guard.outdate_anchors()
-        guard.engage()
+        self._follow_new_memory()
+
+    def _follow_new_memory(self) -> None:
+        self._guard.outdate_anchors()
+        self._guard.engage()
+        if self._attachments:  # under DDP's Join, a rank may never reach the next step
+            self._guard.check_peers_remember()
+            self._guard.agree_ahead()
 
     @contextmanager
     def _watching(self, observer: Observer) -> Iterator[Recording]:

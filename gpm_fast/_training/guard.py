@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -18,6 +19,13 @@ from gpm_fast._training.survival import Survival
 from gpm_fast._warnings import CoverageWarning
 
 
+class _SameInCopies(NamedTuple):
+    group: "Group | None"
+
+    def __deepcopy__(self, _: object) -> "_SameInCopies":
+        return self
+
+
 class Guard:
     """Its steps take the ids of the parameters that may move, or None for all."""
 
@@ -28,9 +36,10 @@ class Guard:
         self.memory = Memory()
         self.inventory = take_inventory(model, exclude, self.memory.bypassed)
         self.survival: Survival | None = None
+        self.restarts = 0  # how often all the anchors were given up
         self._exclude = exclude
         self._backend = backend
-        self._group = group
+        self._group = _SameInCopies(group)
         self._hooks = ModuleHooks()
         self._anchoring: Anchoring | None = None
         self._anchoring_is_checked = False
@@ -43,7 +52,7 @@ class Guard:
     @property
     def peers(self) -> Peers:
         """Looked up at each use: a Trainer may start torch.distributed after this was made."""
-        return Peers(self._group)
+        return Peers(self._group.group)
 
     def refresh(self) -> None:
         """Find the modules by name again: users replace heads and add adapters."""
@@ -66,6 +75,7 @@ class Guard:
 
     def outdate_anchors(self) -> None:
         self._up_bases = {}
+        self.restarts += 1
         if self._anchoring:
             self._anchoring.outdate()
 

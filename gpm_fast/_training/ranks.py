@@ -1,11 +1,13 @@
 """Runs of the model that all ranks make together, each on its own data."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from gpm_fast._peers import Peers, is_distributed
@@ -27,14 +29,31 @@ def running_together(peers: Peers, model: nn.Module, inventory: Inventory) -> It
         for buffer in (b for norm in inventory.norms.values() for b in norm.buffers(recurse=False)):
             if not is_dtensor(buffer):
                 peers.broadcast_(0, buffer)
-        for module in model.modules():
-            if isinstance(module, DistributedDataParallel):  # a rank may make no call at all
-                flag = "require_forward_param_sync"
-                stack.callback(setattr, module, flag, getattr(module, flag))
-                setattr(module, flag, False)
+        if peers.are_several:
+            stack.enter_context(_without_buffer_broadcasts())
         stack.callback(fsdp.reshard, model)
         stack.enter_context(peers.ending_together(_WHY_LATE))
         yield
+
+
+@contextmanager
+def _without_buffer_broadcasts() -> Iterator[None]:
+    """A rank may make no call at all. The hook is global, since DDP may be around GPM's model."""
+    flag = "require_forward_param_sync"
+    before: dict[nn.Module, bool] = {}
+
+    def silence(module: nn.Module, _: object) -> None:
+        if isinstance(module, DistributedDataParallel):
+            before.setdefault(module, getattr(module, flag))
+            setattr(module, flag, False)
+
+    try:
+        with register_module_forward_pre_hook(silence), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
+            yield
+    finally:
+        for module, value in before.items():
+            setattr(module, flag, value)
 
 
 def check_meshes(peers: Peers, inventory: Inventory) -> None:

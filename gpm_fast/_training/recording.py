@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from gpm_fast._bases.samples import check_mask
 from gpm_fast._kinds.parts import Part
 from gpm_fast._projection.checks import check_dense
-from gpm_fast._projection.shards import arrived, is_dtensor
+from gpm_fast._projection.shards import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._training.fsdp import Slot, StandIns
 from gpm_fast._training.inventory import Site
 from gpm_fast._training.padding import Padding
@@ -136,7 +137,9 @@ class Observer(TorchFunctionMode):
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running[module] += 1
         for site, part in self._by_module[module]:
-            rows = self._whole(part.inputs(module, args, kwargs))
+            rows = self._whole(
+                site, attrgetter(part.weight)(module), part.inputs(module, args, kwargs)
+            )
             try:
                 if not self._failure and not self.recording._is_masked:
                     self._take(site, part, rows)
@@ -145,10 +148,17 @@ class Observer(TorchFunctionMode):
                     raise
                 self._failure = error
 
-    def _whole(self, rows: Any) -> Tensor:
+    def _whole(self, site: Site, weight: Any, rows: Any) -> Tensor:
+        """FSDP2 has gathered `weight` by now, so what still cuts it is tensor parallelism."""
+        for tensor in filter(is_dtensor, (weight, rows)):
+            self.team.update(tensor.device_mesh.mesh.flatten().tolist())
         if is_dtensor(rows):
-            self.team.update(rows.device_mesh.mesh.flatten().tolist())
-            rows = rows.full_tensor()
+            return arrived(rows.full_tensor())
+        # Hugging Face's row-wise layers take a plain tensor with only this rank's columns.
+        if is_dtensor(weight) and not site.region.flattens:
+            split = as_shard(site.label, weight, [site.region.dim]).split
+            if split and rows.shape[-1] == len(split.indices) < split.width:
+                return joined_columns(arrived(rows), split)
         return arrived(rows)
 
     def _take(self, site: Site, part: Part, rows: Tensor) -> None:

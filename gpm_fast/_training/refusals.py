@@ -1,8 +1,10 @@
 """Set-ups that step on other copies of the weights, where hooks would silently protect nothing."""
 
 from torch import nn
+from torch.optim import Optimizer
 
 from gpm_fast._kinds.lora import is_a
+from gpm_fast._training.fsdp import own_parameters
 
 _WAY_OUT = "use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard) instead"
 _DEEPSPEED = (
@@ -22,6 +24,30 @@ def check_model(model: nn.Module) -> None:
         raise ValueError(_DEEPSPEED)
     if marks & {"_is_flat_param", "_fsdp_flattened"}:
         raise ValueError(_FSDP1)
+    if "_st_info" in marks:
+        raise ValueError(
+            "DDP around tensor parallelism makes new parameters in every forward call, which GPM "
+            "cannot follow; use FSDP2 (torch.distributed.fsdp.fully_shard) on that mesh axis"
+        )
+
+
+def check_holds_model(optimizer: Optimizer, model: nn.Module) -> None:
+    check_model(model)
+    own = set(own_parameters(model))
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    missing = [parameter for parameter in own - held if parameter.requires_grad]
+    of_copies = {p.shape for p in missing if p.ndim > 1} | {(sum(p.numel() for p in missing),)}
+    if held.isdisjoint(own):
+        found = "none of this model's parameters"
+    elif any(stranger.numel() and stranger.shape in of_copies for stranger in held - own):
+        found = "other tensors in place of some of this model's weights"
+    else:
+        return
+    raise ValueError(
+        f"the optimiser holds {found}, so its steps cannot be protected; was it made for another "
+        "model, before fully_shard or reshard(), or for master copies of the weights? Give it the "
+        "model's own, and use autocast or FSDP2's MixedPrecisionPolicy for low precision"
+    )
 
 
 def check_optimizer(optimizer: object) -> None:

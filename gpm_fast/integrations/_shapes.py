@@ -16,6 +16,8 @@ class Outline(NamedTuple):
     shapes: list[Shape]
     parameters: int
     sharing_is_known: bool
+    architecture: str
+    heads: int  # the fewest that tensor parallelism must deal out; 0 if the model has none
 
 
 def outline(source: str) -> Outline:
@@ -24,7 +26,7 @@ def outline(source: str) -> Outline:
         raise ValueError(f"there is no file {source}")
     try:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        named = getattr(transformers, (config.architectures or [""])[0], None)
+        named = config.architectures and getattr(transformers, config.architectures[0])
         with torch.device("meta"):
             model = named(config) if named else transformers.AutoModel.from_config(config)
     except Exception as error:  # each architecture has its own kinds
@@ -43,7 +45,9 @@ def outline(source: str) -> Outline:
         )
         for site in sites
     ]
-    return Outline(shapes, model.num_parameters(), bool(inputs))
+    text = config.get_text_config()
+    heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
+    return Outline(shapes, model.num_parameters(), bool(inputs), type(model).__name__, heads)
 
 
 def _tp_cuts(plan: dict[str, str], name: str) -> str | None:
