@@ -30,7 +30,7 @@ pytestmark = pytest.mark.host
 
 WORDS = [f"w{index}" for index in range(48)]
 TINY = {
-    "mnist": "--seeds 0 1 --tasks 3 --epochs 1 --search-batch 20 --first 0.5 0.95 --second 0.99 "
+    "mnist": "--seeds 0 1 --tasks 3 --epochs 1 --first 0.5 0.95 --second 0.99 "
     "--head 0.99 --samples 200 --start-samples 200",
     "mnist-timing": "--after 1 2 --rounds 1 --steps 3",
     "bank": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",

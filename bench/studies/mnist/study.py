@@ -16,10 +16,9 @@ class Options:
     seeds: tuple[int, ...] = option((0, 1, 2), "the search takes the first", int)
     tasks: int = option(10, "permutations")
     epochs: int = option(5, "for each task")
-    search_batch: int = option(100, "the search's batch size; its learning rate scales with it")
     first: tuple[float, ...] = option((0.8, 0.85, 0.9, 0.95, 0.99), "thresholds to try", share)
-    second: tuple[float, ...] = option((0.95, 0.97, 0.99, 0.997), "thresholds to try", share)
-    head: tuple[float, ...] = option((0.95, 0.97, 0.99, 0.997), "thresholds to try", share)
+    second: tuple[float, ...] = option((0.95, 0.99, 0.999), "thresholds to try", share)
+    head: tuple[float, ...] = option((0.95, 0.99, 0.999), "thresholds to try", share)
     samples: tuple[int, ...] = option((300, 10_000, 54_000), "sizes of a recording to try")
     start_samples: int = option(10_000, "the size of a recording while thresholds are tried")
 
@@ -49,9 +48,8 @@ def search(
     digits: data.Digits, paper: Settings, options: Options, store: Store
 ) -> tuple[Settings, dict[str, list[Result]]]:
     """One setting at a time, each sweep starting from the best of the one before."""
-    best = replace(
-        paper, split="validation", batch=options.search_batch, samples=options.start_samples
-    )
+    highest = tuple(max(getattr(options, layer)) for layer in LAYERS)
+    best = replace(paper, split="validation", samples=options.start_samples, thresholds=highest)
     sweeps = {}
     for knob in (*LAYERS, "samples"):
         trials = [_changed(best, knob, value) for value in sorted(set(getattr(options, knob)))]
