@@ -35,11 +35,11 @@ class Plain:
     def learn(self, wave: list[Question]) -> None:
         self.heads.append(nn.Parameter(self._intent_means(wave)))
         asked, heads = self.curriculum(wave)
-        first_intent = int(intents_of(asked).min())
+        first_intent, offsets = int(intents_of(asked).min()), self.logit_offsets(asked)
         optimizers = [torch.optim.Adam(heads, self.recipe.head_rate), *self.encoder_optimizers()]
         for _ in range(self.epochs):
             for batch in batches(asked, self.batch):
-                logits = cosine_logits(self.embed(batch), heads)
+                logits = cosine_logits(self.embed(batch), heads) + offsets
                 cross_entropy(logits, intents_of(batch) - first_intent).backward()
                 for optimizer in optimizers:
                     optimizer.step()
@@ -50,6 +50,10 @@ class Plain:
         """What to train on. The softmax leaves out intents without questions: it would only teach
         the model never to choose them."""
         return wave, self.heads[-1:]
+
+    def logit_offsets(self, asked: list[Question]) -> Tensor:
+        """Added in training only."""
+        return torch.zeros(())
 
     def encoder_optimizers(self) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam(self.trainable(), self.recipe.rate, fused=True)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import gpm_fast
-from studies.bank.data import Question, batches, padded
+from studies.bank.data import Question, batches, intents_of, padded
 from studies.bank.learner import Plain, cosine_logits
 
 FISHER_SAMPLES = 64
@@ -104,6 +104,10 @@ class Replay(Plain):
 
     def curriculum(self, wave: list[Question]) -> tuple[list[Question], list[nn.Parameter]]:
         return self._buffer + wave, self.heads
+
+    def logit_offsets(self, asked: list[Question]) -> Tensor:
+        """Old intents are rare in training only, so the model is not left to learn that."""
+        return intents_of(asked).bincount().log()
 
     def remember(self, wave: list[Question]) -> None:
         for _, of_intent in groupby(wave, key=lambda question: question.intent):

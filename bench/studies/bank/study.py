@@ -24,7 +24,7 @@ TRIALS = {
     "Plain": [Recipe("Plain", rate) for rate in RATES],
     "EWC": [Recipe("EWC", rate, knob=knob) for rate, knob in EWC_RATES_AND_STRENGTHS],
     "LoRA": [Recipe("LoRA", rate, knob=8) for rate in (1e-3, 3e-3, 3e-4, 1e-4)],
-    "Replay": [Recipe("Replay", rate, knob=3) for rate in RATES],
+    "Replay": [Recipe("Replay", rate, knob=knob) for rate, knob in product(RATES[1:3], (3, 10))],
     "Frozen": [Recipe("Frozen", 0, head_rate=rate) for rate in (1e-3, 3e-3, 3e-4, 1e-2)],
     "GPM": [Recipe("GPM", rate, knob=knob) for rate, knob in product(RATES[:2], (0.9, 0.97))],
 }
