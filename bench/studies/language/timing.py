@@ -27,8 +27,8 @@ class Options:
     batch: int = option(2, "sequences in a step")
     recorded: int = option(16, "sequences of each old text")
     threshold: float = option(0.95, "of the recording", share)
-    max_ranks: tuple[int, ...] = option((128,), "caps to time, besides none")
-    rounds: int = option(2, "steps timed at each cap")
+    max_ranks: tuple[int, ...] = option((128, 32), "caps to time, besides none")
+    rounds: int = option(5, "steps timed at each cap")
 
 
 def main(folder: Path, options: Options, store: Store) -> None:
