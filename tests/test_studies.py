@@ -19,6 +19,7 @@ from studies.bank import data as bank_data
 from studies.bank.study import TRIALS
 from studies.language import data as language_data
 from studies.language.model import cut_off_lower_blocks, load_llama, loss
+from studies.language.run import Start
 from studies.mnist import data as mnist_data
 from studies.mnist import run as mnist_run
 from studies.mnist.timing import attach_dense
@@ -251,7 +252,23 @@ def test_gpm_forgets_less_of_the_old_texts_than_adamw(finished):
             assert run["result"]["test"]["learning"] > 0
             method = run["settings"]["recipe"]["method"]
             forgetting.setdefault(method, run["result"]["test"]["forgetting"])
-    assert forgetting["GPM"] < forgetting["projection alone"] < forgetting["AdamW"]
+    assert max(forgetting["GPM"], forgetting["projection alone"]) < forgetting["AdamW"] / 2
+
+
+def test_only_gpm_and_not_projection_alone_keeps_the_protected_weights(data, tmp_path, monkeypatch):
+    protect, runs = Start.protect, []
+
+    def watched(start, model, memory):
+        gpm = protect(start, model, memory)
+        name, basis = next(iter(gpm.bases.items()))
+        weight = model.model.get_submodule(name).weight.detach()
+        runs.append((weight, basis, weight @ basis))
+        return gpm
+
+    monkeypatch.setattr(Start, "protect", watched)
+    launch("language", data, tmp_path, "--rates", "1e-2", "--lora-rates", "1e-2")
+    alone, *restored = [(w @ basis - before).norm() / before.norm() for w, basis, before in runs]
+    assert max(restored) < 1e-5 < 1e-2 < alone
 
 
 def test_the_timings_cover_growing_and_capped_ranks(finished):

@@ -28,7 +28,7 @@ from studies.tables import print_table
 @dataclass(frozen=True)
 class Options:
     seed: int = option(0, "for the tasks", int)
-    after: tuple[int, ...] = option((1, 5, 9), "time the task that follows this many")
+    after: tuple[int, ...] = option(tuple(range(1, 10)), "time the task that follows this many")
     rounds: int = option(9, "in which the contenders take turns")
     steps: int = option(256, "in a round")
 
