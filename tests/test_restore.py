@@ -97,8 +97,8 @@ def test_5000_restores_at_a_high_rank_neither_drift_nor_distort(target):
     # The limits for the two parts, relative to the weights and to all that is learned. Rounding a
     # weight at each step is a random walk in the free part, which no restore can undo.
     limits = {torch.float32: (1e-6, 1e-4), torch.bfloat16: (6e-3, 0.25)}
-    if target == Target("triton"):  # minutes in the interpreter; on a GPU it takes all the steps
-        steps, limits = 500, {torch.bfloat16: limits[torch.bfloat16]}
+    if target == Target("triton"):  # the interpreter takes a minute for each dtype
+        del limits[torch.float32]
     start = torch.randn(16, width).bfloat16().double()
     weights = [start.to(target.device, dtype) for dtype in limits]
     projector = target.projector([protected] * len(limits))
