@@ -8,16 +8,20 @@ BIN := $(VENV)/bin
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard csrc/*/*)
 INSTALL := $(BIN)/python -m pip install --quiet $(if $(KEEP_TORCH),,--constraint constraints.txt)
 BUILT := $(VENV)/.built$(if $(KEEP_TORCH),-own-torch)
+PYTEST := OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 OWN_PACKAGES := import os, torch; print(os.path.dirname(os.path.dirname(torch.__file__)))
 VENV_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: demo test lint bench gpu-check clean
+.PHONY: demo test test-slow lint bench gpu-check clean
 
 demo: $(BUILT)
 	$(BIN)/gpm-fast demo
 
-test: $(VENV)/.test $(VENV)/extra
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+test: $(VENV)/.test
+	$(PYTEST) -m 'not slow and not compiles' $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.test $(VENV)/extra
+	$(PYTEST) -m 'slow or compiles' $(PYTEST_ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -27,9 +31,10 @@ lint: $(VENV)/.lint
 bench: $(BUILT)
 	$(BIN)/gpm-fast bench $(BENCH_ARGS)
 
-# Uses PYTHON's own packages, and fetches nothing.
+# Uses PYTHON's own packages, and fetches nothing. It takes make's signals, and ends if make dies.
 gpu-check:
-	cd bench && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m gpu_check $(GPU_CHECK_ARGS)
+	export GPU_CHECK_MAKE=$$PPID PYTHONPATH=bench$${PYTHONPATH:+:$$PYTHONPATH}; \
+	exec $(PYTHON) -m gpu_check $(GPU_CHECK_ARGS)
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info gpm_fast/_backends/*/*.so

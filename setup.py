@@ -51,7 +51,19 @@ class BuildOrExplain(build_ext):
         includes = [*extension.include_dirs, sysconfig.get_path("include")]
         flags = [*NVCC_FLAGS, *(f"-I{path}" for path in includes)]
         objects = {source: f"{folder / Path(source).stem}.o" for source in extension.sources}
-        commands = [["nvcc", *flags, "-c", source, "-o", made] for source, made in objects.items()]
+        # The bindings only convert arguments, and would take half as long again to build at -O3.
+        commands = [
+            [
+                "nvcc",
+                *flags,
+                "-O3" if Path(source).suffix == ".cu" else "-O1",
+                "-c",
+                source,
+                "-o",
+                made,
+            ]
+            for source, made in objects.items()
+        ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(self.spawn, commands))
         self.spawn(["nvcc", *NVCC_FLAGS, "-shared", *objects.values(), "-o", str(binary)])
@@ -65,7 +77,6 @@ def why_no_cuda() -> str | None:
 
 NVCC_FLAGS = [
     "-std=c++17",
-    "-O3",
     "-cudart=static",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
     # One PTX serves the three chips, and is kept for later ones.

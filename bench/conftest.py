@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from gpm_fast._bench import workloads
-from gpm_fast._bench.contenders import OURS, peer_names
+from gpm_fast._cli.bench import workloads
+from gpm_fast._cli.bench.contenders import OURS, peer_names
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 
 def speed_ups(results: dict[str, Any]) -> dict[str, float]:
-    """Our own `project_` is a restore's yardstick, but no peer."""
+    """Return each workload's ratio to its fastest peer. Our own `project_` is not a peer."""
     return {
         row["workload"]: min(peers) / row["seconds"]
         for row in results["rows"]

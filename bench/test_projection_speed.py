@@ -4,10 +4,10 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from gpm_fast._bench.contenders import OURS, Arena
-from gpm_fast._bench.measure import measure
-from gpm_fast._bench.results import as_cells
-from gpm_fast._bench.workloads import Workload
+from gpm_fast._cli.bench.contenders import OURS, Arena
+from gpm_fast._cli.bench.measure import measure
+from gpm_fast._cli.bench.results import as_cells
+from gpm_fast._cli.bench.workloads import Workload
 
 
 def test_step(

@@ -62,6 +62,7 @@ def main() -> None:
     model = build(options.layout, device)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3)
     torch.manual_seed(dist.get_rank())  # each rank draws its own data
+    # This toy is narrower than the recommended max_rank=128, so a threshold sets its ranks.
     gpm = gpm_fast.GPM(model, threshold=0.999)
     if not options.plain:
         gpm.attach(optimizer)

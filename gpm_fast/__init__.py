@@ -3,19 +3,28 @@
 from gpm_fast import reference
 from gpm_fast._backends.registry import available_backends
 from gpm_fast._bases.builder import BasisBuilder, update_basis
-from gpm_fast._kinds.registry import register_layer
+from gpm_fast._model.layers.registry import register_layer
 from gpm_fast._projection.functional import project, project_
 from gpm_fast._projection.projector import Projector
+from gpm_fast._training.adamw import AdamW
 from gpm_fast._training.gpm import GPM
-from gpm_fast._warnings import CapacityWarning, CoverageWarning, GPMWarning, PrivacyWarning
+from gpm_fast._warnings import (
+    CapacityWarning,
+    CoverageWarning,
+    DriftWarning,
+    GPMWarning,
+    PrivacyWarning,
+)
 
 __version__ = "0.1.0"
 
 __all__ = [
     "GPM",
+    "AdamW",
     "BasisBuilder",
     "CapacityWarning",
     "CoverageWarning",
+    "DriftWarning",
     "GPMWarning",
     "PrivacyWarning",
     "Projector",

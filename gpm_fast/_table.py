@@ -3,9 +3,14 @@
 from collections.abc import Iterable, Sequence
 
 
+def printable(text: str) -> str:
+    """Return the text with control characters spelt out, so that a terminal obeys none."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """The first column is aligned to the left, and the others to the right."""
-    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    """Return a table with its first column aligned to the left, and the others to the right."""
+    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
     first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "\n".join(
         "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip()

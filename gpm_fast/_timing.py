@@ -1,5 +1,6 @@
-"""Times contenders in turns, so that a machine's changing mood meets them all alike."""
+"""Times steps in turns, so that a change in the machine's load affects them all alike."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from statistics import median
@@ -8,12 +9,14 @@ from typing import TypeVar
 import torch
 
 K = TypeVar("K")
+Step = Callable[[], object]
 
 _FEWEST_ROUNDS = 3
 _GPU_REPEATS = 3
 
 
-def seconds(step: Callable[[], object], device: torch.device) -> float:
+def seconds(step: Step, device: torch.device) -> float:
+    """Return the time of one run of `step`, the device's work included."""
     if device.type == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.device(device):
@@ -32,21 +35,31 @@ def seconds(step: Callable[[], object], device: torch.device) -> float:
 
 
 def race(
-    steps: Mapping[K, Callable[[], object]], device: torch.device, rounds: int, budget: float
+    steps: Mapping[K, Step], device: torch.device, rounds: int, budget: float
 ) -> dict[K, float]:
-    """Each step's median time."""
+    """Return each step's median time."""
     return {name: median(times) for name, times in laps(steps, device, rounds, budget).items()}
 
 
 def laps(
-    steps: Mapping[K, Callable[[], object]], device: torch.device, rounds: int, budget: float
+    steps: Mapping[K, Step],
+    device: torch.device,
+    rounds: int,
+    budget: float,
+    cutoff: float = math.inf,
 ) -> dict[K, list[float]]:
-    """Each step's times. One that has used `budget` seconds sits out the later rounds."""
+    """Return each step's times.
+
+    A step sits out the later rounds once it has used `budget` seconds, or while it is `cutoff`
+    times slower than the first step.
+    """
     times: dict[K, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         seconds(step, device)  # packing, compiling and first touches
     for done in range(rounds):
         for name, step in steps.items():
+            if done and min(times[name]) > cutoff * min(next(iter(times.values()))):
+                continue
             if done < _FEWEST_ROUNDS or sum(times[name]) < budget:
                 times[name].append(seconds(step, device))
     return times

@@ -3,10 +3,15 @@
 `basis` is d × k with orthonormal columns, and `dim` names the axis of length d.
 """
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import torch
 from torch import Tensor
 
-__all__ = ["anchor", "project", "restore", "update_basis"]
+__all__ = ["anchor", "project", "rebalance", "restore", "update_basis"]
+
+_Integers = TypeVar("_Integers", int, Tensor)
 
 
 def project(g: Tensor, basis: Tensor, *, dim: int = -1) -> Tensor:
@@ -26,6 +31,72 @@ def restore(weight: Tensor, basis: Tensor, anchor: Tensor, *, dim: int = -1) -> 
     return (vectors - (vectors @ basis - anchor.to(weight.dtype)) @ basis.T).movedim(-1, dim)
 
 
+def adamw_step(
+    weight: Tensor,
+    g: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    basis: Tensor,
+    anchor: Tensor,
+    *,
+    step: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    maximize: bool = False,
+    dim: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Project, take step number `step` of torch's AdamW, and restore.
+
+    Returns the new weight, `exp_avg` and `exp_avg_sq`.
+    """
+    g = project(-g if maximize else g, basis, dim=dim)
+    exp_avg = beta1 * exp_avg + (1 - beta1) * g
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
+    update = exp_avg / (1 - beta1**step) / ((exp_avg_sq / (1 - beta2**step)).sqrt() + eps)
+    weight = (1 - lr * weight_decay) * weight - lr * update
+    return restore(weight, basis, anchor, dim=dim), exp_avg, exp_avg_sq
+
+
+def round_step(
+    results: Sequence[Tensor], dtype: torch.dtype, *, seed: int, step: int, dim: int = -1
+) -> list[Tensor]:
+    """Round the three results of `adamw_step` stochastically to bf16 or fp16.
+
+    An element's 32 random bits depend only on `seed`, `step` and its index, which counts along
+    `dim` first. The weight takes the low 16, `exp_avg` the middle and `exp_avg_sq` the high ones.
+    """
+    vectors = results[0].movedim(dim, -1)
+    index = torch.arange(vectors.numel(), device=vectors.device).view(vectors.shape)
+    bits = _hash(_hash(_hash(seed) + step) + index).movedim(-1, dim)
+    return [
+        round_stochastically(x, dtype, bits >> shift & 0xFFFF)
+        for x, shift in zip(results, (0, 8, 16), strict=True)
+    ]
+
+
+def round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
+    """Round to a neighbour in bf16 or fp16, without bias if `noise` is uniform below 2¹⁶.
+
+    The noise is added to the bits of fp32 that `dtype` lacks, and then they are cut off.
+    """
+    x, cut = x.float(), {torch.bfloat16: 16, torch.float16: 13}[dtype]
+    # fp16's subnormals are lifted among its smallest normal numbers, which are spaced alike.
+    lift = ((x.abs() < 2**-14) * (2**-14 if dtype == torch.float16 else 0.0)).float().copysign(x)
+    bits = (x + lift).view(torch.int32) + (noise >> 16 - cut).int() & -(1 << cut)
+    return torch.where(x.isnan(), x, bits.view(torch.float32) - lift).to(dtype)
+
+
+def _hash(x: _Integers) -> _Integers:
+    """Mix the low 32 bits with MurmurHash3's finaliser, which kernels compute in uint32."""
+    x = x & 0xFFFFFFFF
+    x = (x ^ x >> 16) * (0x85EBCA6B - 2**32) & 0xFFFFFFFF  # negative, so that int64 holds it
+    x = (x ^ x >> 13) * (0xC2B2AE35 - 2**32) & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
 def update_basis(
     samples: Tensor, basis: Tensor | None = None, *, threshold: float = 0.97
 ) -> Tensor:
@@ -40,3 +111,31 @@ def update_basis(
         left_out = energy.flip(0).cumsum(0).flip(0)  # with 0, 1, 2, ... directions appended
         count = min(count, int((left_out > (1 - threshold + tie) * x.square().sum()).sum()))
     return torch.cat([old, directions[:count].T], dim=1).to(samples.dtype)
+
+
+def rebalance(
+    samples: Tensor,
+    basis: Tensor,
+    energies: Tensor,
+    *,
+    threshold: float = 0.97,
+    max_rank: int | None = None,
+    weight: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Return the leading eigenvectors and eigenvalues of M diag(e) Mᵀ + weight · XᵀX / ‖X‖².
+
+    Energies are shares of all weight so far, before and after, and an empty basis stands for no
+    earlier weight. The fewest that sum to `threshold` are kept, and at most `max_rank`.
+    """
+    x = samples.reshape(-1, samples.shape[-1]).double()
+    share = weight / (1 + weight) if basis.shape[1] else 1.0
+    earlier = basis.double() * ((1 - share) * energies.double().to(x.device)).sqrt()
+    rows = torch.cat([earlier.T, x * (share**0.5 / x.norm())])
+    _, singular, directions = torch.linalg.svd(rows, full_matrices=False)
+    energy = singular.square()
+    count = int((energy > 1e-12 * energy[0]).sum())
+    if threshold < 1:
+        tie = min(1e-6, (1 - threshold) / 100)
+        count = min(count, 1 + int((energy.cumsum(0) < threshold - tie).sum()))
+    count = count if max_rank is None else min(count, max_rank)
+    return directions[:count].T.to(samples.dtype), energy[:count]

@@ -1,16 +1,21 @@
+import gc
 import os
+import uuid
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 from support import ON_TWIN, Target, targets
-from twin import TwinBackend
+from support.twin import TwinBackend
 
-from gpm_fast._backends import registry, torch_ops
+from gpm_fast._backends import pytorch as torch_ops
+from gpm_fast._backends import registry
+from gpm_fast._projection.adamw_plan import AdamWPlan
 
 # Triton fixes its mode when it is imported, which nothing above does.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for kernels there.
 for variable in ("GPM_FAST_BACKEND", "GPM_FAST_CPU_ISA"):
     os.environ.pop(variable, None)
 if ON_TWIN:
@@ -28,15 +33,31 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _seeded_with_two_threads():
+def _seed_and_threads(request):
+    """The kernels' tests get two threads. Elsewhere a second only waits for a busy core."""
     torch.manual_seed(0)
-    torch.set_num_threads(2)
+    torch.set_num_threads(2 if request.path.parent.name == "kernels" else 1)
 
 
 @pytest.fixture(autouse=True)
-def cache_folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("GPM_FAST_CACHE_DIR", str(tmp_path / "choices"))
-    return tmp_path / "choices"
+def cache_folder(tmp_path_factory, monkeypatch):
+    # Few tests make this folder, and `tmp_path` would list all earlier ones for each.
+    folder = tmp_path_factory.getbasetemp() / f"choices-{uuid.uuid4().hex}"
+    monkeypatch.setenv("GPM_FAST_CACHE_DIR", str(folder))
+    return folder
+
+
+@pytest.fixture
+def fused_steps(monkeypatch):
+    """The number of layers in each step that a fused AdamW kernel serves."""
+    steps, run = [], AdamWPlan.run
+
+    def counted(plan, step):
+        run(plan, step)
+        steps.append(len(plan.positions))
+
+    monkeypatch.setattr(AdamWPlan, "run", counted)
+    return steps
 
 
 @pytest.fixture(params=targets(), ids=str)
@@ -48,6 +69,17 @@ def target(request, monkeypatch) -> Target:
         monkeypatch.setattr(torch_ops, "matrix_unit_dtypes", lambda _: (torch.bfloat16, torch.half))
     request.param.require()
     return request.param
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries' millions of objects stay for good, so no collection need visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,183 +1,148 @@
-"""Each part's command, and how it is run and recorded. Nothing here needs the package."""
+"""The parts in order of value, their tasks, and each task's command. Nothing here needs torch.
 
-import json
-import os
-import shutil
-import signal
-import subprocess
+A task is one process. Each backend has its own, since after an illegal address every later CUDA
+call in a process fails.
+"""
+
+import math
+import re
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Sequence
 from pathlib import Path
-from xml.etree import ElementTree
+from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[2]
-LIMIT_SECONDS = 8 * 60 - 10
+from gpu_check.workspace import ROOT, Workspace
 
 Command = tuple[list[object], dict[str, str]]  # its words, and what it adds to the environment
 
 
-@dataclass(frozen=True)
-class Setting:
-    out: Path
-    commit: str | None
-    rehearse: bool
+class Task(NamedTuple):
+    part: str
+    backends: tuple[str, ...] = ()
+    allowance: float = math.inf  # seconds in the default run; what it leaves goes to the next
 
     @property
-    def site(self) -> Path:
-        """Where the package is installed, so that the machine's own packages stay as they are."""
-        return self.out / "site" if self.rehearse else ROOT / "build/gpu-check"
+    def name(self) -> str:
+        return "-".join([self.part, *self.backends])
+
+    @property
+    def runs_alone(self) -> bool:
+        """Whether it is timed, or fills the machine. The others run beside each other."""
+        return self.part not in ("build", "check", "check-step", "train")
+
+    @property
+    def needs_build(self) -> bool:
+        if self.part in ("build", "publish"):
+            return False
+        return not self.backends or not {"triton", "torch"}.issuperset(self.backends)
 
 
-def _build(setting: Setting, details: Path) -> Command:
-    quick = {"GPM_FAST_BUILD_CUDA": "0", "GPM_FAST_CXXFLAGS": "-O0"} if setting.rehearse else {}
-    shutil.rmtree(setting.site, ignore_errors=True)  # an older build must not stand in
-    setting.site.mkdir(parents=True)
-    commit = setting.commit or _output("git", "describe", "--always", "--dirty") or "unknown"
-    (setting.site / "commit").write_text(commit, encoding="utf-8")
-    kernels = ["cpu"] if setting.rehearse else ["cpu", "cuda"]
-    return [sys.executable, "-m", "gpu_check.build", setting.site, *kernels], quick
+# With a build of up to 80 s, these allowances add up to 290 s.
+FIRST = [
+    Task("build"),
+    Task("check", ("triton",), 120),
+    Task("check", ("torch",), 120),
+    Task("check-step", ("triton",), 120),
+    Task("train", ("triton",), 120),
+    Task("train", ("torch",), 120),
+    Task("check", ("cuda",), 40),
+    Task("train", ("cuda",), 40),
+    Task("headline", ("default",), 45),
+    Task("whole-step", ("default",), 35),
+    Task("recording", ("default",), 35),
+    Task("step", ("default",), 25),
+    Task("headline", ("cuda",), 15),
+    Task("headline", ("triton",), 15),
+]
+LATER = [
+    Task("whole-step", ("triton",)),
+    Task("sweep", ("cuda",)),
+    Task("sweep", ("triton",)),
+    Task("suite", allowance=240),
+    Task("bench", ("default",)),
+    Task("memcheck"),
+    Task("kernels", ("cuda",)),
+    Task("kernels", ("triton",)),
+    Task("bases", ("default",)),
+    Task("bases", ("cuda",)),
+    Task("bases", ("triton",)),
+    Task("racecheck"),
+    Task("publish"),
+]
+PARTS = list(dict.fromkeys(task.part for task in (*FIRST, *LATER)))
+# Only these hold tests that use a GPU. Others import packages that a rented machine may lack.
+SUITE = ["kernels", "bases/test_methods.py", "training/test_training.py", "training/test_layers.py"]
 
 
-def _pytest(details: Path, *words: object) -> list[object]:
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={details}"]
-    return [sys.executable, "-m", "pytest", *options, *words]
+def plan(parts: Sequence[str], workspace: Workspace) -> list[Task]:
+    """Return the tasks of these parts, or of all, with a build first if one is needed."""
+    tasks = [*FIRST, *LATER]
+    if parts:  # only the deadline limits what is asked for by name
+        named = (task for part in dict.fromkeys(parts) for task in tasks if task.part == part)
+        tasks = [Task(task.part, task.backends) for task in named]
+    tasks = [task for task in tasks if task.part != "build"]
+    if workspace.rehearse:  # importing torch is most of a tiny task, so backends share a process
+        parts_left = dict.fromkeys(task.part for task in tasks)
+        tasks = [
+            Task(part, tuple(b for task in tasks if task.part == part for b in task.backends))
+            for part in parts_left
+        ]
+    if "build" in parts or (any(task.needs_build for task in tasks) and not workspace.is_built()):
+        tasks.insert(0, Task("build"))
+    return sorted(tasks, key=lambda task: 2 if task.runs_alone else task.needs_build)
 
 
-def _suite(setting: Setting, details: Path) -> Command:
-    part = ["-k", "worked_example", "-n", 0] if setting.rehearse else ["-n", 8]
-    words = _pytest(details, ROOT / "tests", "-m", "not host and not compiles", *part)
+def command(task: Task, workspace: Workspace, scratch: Path) -> Command:
+    """Return how a task is run. It appends its rows to `scratch`/rows, as lines of JSON."""
+    rehearse, rows = workspace.rehearse, scratch / "rows"
+    if task.part == "build":
+        words = _module("gpu_check.build", workspace.installed, scratch, "cpu")
+        if rehearse:
+            return words, {"GPM_FAST_BUILD_CUDA": "0", "GPM_FAST_CXXFLAGS": "-O0"}
+        return [*words, "cuda"], {}
+    if task.part == "publish":
+        return _module("gpu_check.publish", workspace.out, workspace.out if rehearse else ROOT), {}
+    if task.part == "suite":
+        return _suite(rows, rehearse)
+    if task.part in ("memcheck", "racecheck"):
+        return _sanitized(task.part, rows, rehearse)
+    words = _module("gpu_check.worker", task.part, rows, *task.backends)
+    return words + ["--rehearse"] * rehearse, {}
+
+
+def _module(*words: object) -> list[object]:
+    return [sys.executable, "-m", *words]
+
+
+def _pytest(rows: Path, rehearse: bool, *words: object) -> list[object]:
+    plugins = ["-p", "no:cacheprovider", "-p", "gpu_check.pytest_rows", f"--rows={rows}"]
+    return _module("pytest", "-q", "--tb=short", *plugins, *["--rehearse"] * rehearse, *words)
+
+
+def _suite(rows: Path, rehearse: bool) -> Command:
+    """The kernels' tests come first, as they say the most about a GPU."""
+    first, *others = (ROOT / "tests" / name for name in SUITE)
+    cases = [first, "-k", "worked_example"] if rehearse else [first, *others, "-n", 8]
+    words = _pytest(rows, rehearse, *cases, "-m", "not host and not compiles and not slow")
     return words, {"GPM_FAST_FORBID_SKIPS": "1", "OMP_WAIT_POLICY": "passive"}
 
 
-def _sanitized(tool: str, setting: Setting, details: Path) -> Command:
-    files = [
-        ROOT / "tests" / f"test_{name}.py"
-        for name in ("cuda_kernel", "triton", "projection", "moments")
-    ]
-    cases = (
-        "test_cuda_kernel or test_triton or ((flat_buffer or ragged_sizes) and (cuda or triton))"
-    )
-    cases = f"({cases}) and few_rows" if setting.rehearse else cases
-    words = _pytest(details, *files, "-m", "not compiles", "-k", cases)
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
-    sanitizer += ["--kernel-name", "kns=project_kernel", "--kernel-name", "kns=moment_"]
+def _sanitized(tool: str, rows: Path, rehearse: bool) -> Command:
+    shared = "(flat_buffer or ragged_sizes or writes_nothing_else) and (cuda or triton)"
+    cases = f"test_cuda_kernel or test_triton or ({shared})"
+    cases = f"({cases}) and few_rows" if rehearse else cases
+    marks = "not host and not compiles"
+    words = _pytest(rows, rehearse, ROOT / "tests/kernels", "-m", marks, "-k", cases)
+    sanitizer: list[object] = ["compute-sanitizer", "--tool", tool, "--error-exitcode", 1]
+    for name in kernel_names():
+        sanitizer += ["--kernel-name", f"kns={name}"]
     # With torch's cache, a read past a tensor would still be inside an allocation.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "GPM_FAST_FORBID_SKIPS": "1"}
-    return words if setting.rehearse else [*sanitizer, *words], environment
+    return words if rehearse else [*sanitizer, *words], environment
 
 
-def _measured(what: str, setting: Setting, details: Path) -> Command:
-    words = [sys.executable, "-m", "gpu_check.measured", what, details]
-    if setting.rehearse:
-        return [*words, "cpu"], {"TRITON_INTERPRET": "1"}
-    return [*words, "cuda"], {}
-
-
-def _publish(setting: Setting, details: Path) -> Command:
-    root = setting.out if setting.rehearse else ROOT
-    return [sys.executable, "-m", "gpu_check.publish", setting.out, root], {}
-
-
-PARTS: dict[str, Callable[[Setting, Path], Command]] = {
-    "build": _build,
-    "suite": _suite,
-    "memcheck": partial(_sanitized, "memcheck"),
-    "racecheck": partial(_sanitized, "racecheck"),
-    "sweep": partial(_measured, "sweep"),
-    "bench": partial(_measured, "bench"),
-    "kernels": partial(_measured, "kernels"),
-    "bases": partial(_measured, "bases"),
-    "publish": _publish,
-}
-
-
-def run_part(name: str, setting: Setting) -> bool:
-    setting.out.mkdir(parents=True, exist_ok=True)
-    log, details = setting.out / f"{name}.log", setting.out / f"{name}.details"
-    details.unlink(missing_ok=True)
-    if name not in ("build", "publish") and not (setting.site / "gpm_fast").exists():
-        print(f"{name}: there is no build to check; run the part 'build' first")
-        return False
-    words, added = PARTS[name](setting, details)
-    # A contest's cache from an earlier build would choose for this one.
-    paths = {"PYTHONPATH": str(setting.site), "GPM_FAST_CACHE_DIR": str(setting.site / "choices")}
-    shutil.rmtree(setting.site / "choices", ignore_errors=True)
-    print(f"{name}: running; its output goes to {log}", flush=True)
-    began = time.monotonic()
-    outcome = _execute([str(word) for word in words], os.environ | paths | added, log)
-    record = {"outcome": outcome, "seconds": round(time.monotonic() - began)}
-    print(f"{name}: {outcome} in {record['seconds']} s", flush=True)
-    if outcome != "passed":
-        print(*log.read_text(encoding="utf-8", errors="replace").splitlines()[-30:], sep="\n")
-    if name != "publish":
-        record |= _provenance(setting) | _take_details(details)
-        text = json.dumps(record, indent=1) + "\n"
-        (setting.out / f"{name}.json").write_text(text, encoding="utf-8")
-    return outcome == "passed"
-
-
-def _execute(words: list[str], environment: dict[str, str], log: Path) -> str:
-    with log.open("wb") as output:
-        try:
-            process = subprocess.Popen(
-                words,
-                cwd=ROOT / "bench",
-                env=environment,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-        except OSError as error:
-            return f"did not start ({error})"
-        try:
-            return "failed" if process.wait(LIMIT_SECONDS) else "passed"
-        except subprocess.TimeoutExpired:
-            return "ran out of time"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def _take_details(path: Path) -> dict[str, object]:
-    """From pytest's XML, or from the rows that a measurement had written when it ended."""
-    if not path.exists():
-        return {}
-    text = path.read_text(encoding="utf-8")
-    path.unlink()
-    if not text.startswith("<?xml"):
-        return {"rows": [json.loads(line) for line in text.splitlines()]}
-    cases = list(ElementTree.fromstring(text).iter("testcase"))
-    bad = [case for case in cases if any(c.tag in ("failure", "error", "skipped") for c in case)]
-    return {"tests": len(cases), "not_passed": [case.get("name") for case in bad]}
-
-
-@cache
-def _machine(site: Path) -> dict[str, object]:
-    program = (
-        f"import json, sys, torch; sys.path.insert(0, {str(site)!r}); "
-        "from gpm_fast._machine import hardware, versions; "
-        "device = torch.device('cuda' if torch.cuda.is_available() else 'cpu'); "
-        "print(json.dumps({'hardware': hardware(device), 'versions': versions()}))"
-    )
-    found: dict[str, object] = json.loads(_output(sys.executable, "-c", program) or "{}")
-    return found
-
-
-def _provenance(setting: Setting) -> dict[str, object]:
-    built = setting.site / "commit"
-    return _machine(setting.site) | {
-        "nvcc": _output("nvcc", "--version").partition("release ")[2].partition(",")[0],
-        "driver": _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"),
-        "commit": built.read_text(encoding="utf-8") if built.exists() else "none was built",
-        "date": time.strftime("%Y-%m-%d"),
-        "rehearsal": setting.rehearse,
-    }
-
-
-def _output(*words: str) -> str:
-    if not shutil.which(words[0]):
-        return ""
-    return subprocess.run(words, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+def kernel_names() -> list[str]:
+    """Return the names of the package's GPU kernels, so that the sanitizer leaves out torch's."""
+    sources = [*ROOT.glob("csrc/cuda/*"), *ROOT.glob("gpm_fast/_backends/triton/*.py")]
+    text = "".join(path.read_text(encoding="utf-8") for path in sources)
+    return sorted(set(re.findall(r"\b([a-z]\w*_kernel)\(", text)))

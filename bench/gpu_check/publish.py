@@ -1,69 +1,68 @@
-"""Makes the docs' page and plot, and the default configurations, from the results. Needs no GPU."""
+"""Makes the docs' page and plot, and the default tilings, from the archives. It needs no GPU."""
 
-import json
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from gpm_fast._bench.bases import BasisRow
-from gpm_fast._bench.measure import Row
-from gpm_fast._bench.results import as_cells
-from gpu_check.parts import PARTS
-from gpu_check.sweep import write_settings
+from gpu_check.archive import records_in
+from gpu_check.summary import Record, Row, describe_machine, describe_row, tally
+from gpu_check.workspace import write_tilings
 
-Record = dict[str, Any]
+_SECTIONS = {
+    "headline": "One block of Llama-3-8B",
+    "whole-step": "Projection, AdamW and restore on that block",
+    "step": "An attached step on that block",
+    "recording": "A recording on that block",
+    "train": "The demo's transformer on its digits",
+    "check": "The kernels against the reference",
+    "check-step": "The whole step's kernel against the reference",
+    "bench": "Whole models, by the default choice",
+    "kernels": "Whole models, by each kernel",
+    "bases": "Bases, on synthetic samples",
+}
 
 
 def publish(results: Path, root: Path) -> None:
-    paths = {name: results / f"{name}.json" for name in PARTS}
-    records = {name: json.loads(p.read_bytes()) for name, p in paths.items() if p.exists()}
-    rows = [row for part in ("bench", "kernels") for row in records.get(part, {}).get("rows", [])]
-    timed = [row for row in rows if "error" not in row]
-    if not timed:
-        sys.exit(f"{results} holds no benchmark that ran, so there is nothing to publish")
-    write_settings(records.get("sweep", {}).get("rows", []), root / "gpm_fast")
+    records = list(records_in(results).values())
+    rows = [row | {"part": record["part"]} for record in records for row in record["rows"]]
+    shown = [row for row in rows if "result" in row and "error" not in row]
+    if not shown:
+        sys.exit(f"{results} holds no check or benchmark that ran, so there is nothing to publish")
+    write_tilings([row for row in rows if row["part"] == "sweep"], root / "gpm_fast")
     (root / "docs").mkdir(exist_ok=True)
     page = [
         "# GPU results",
-        "`make gpu-check` writes this page. [Speed](speed.md) gives the method. A ratio is the "
-        "peer's time divided by ours.",
-        _table(["part", "outcome", "tests", "hardware", "versions", "commit"], _statuses(records)),
-        "![Share of the floor, by workload and backend](gpu-results.png)",
+        "[`make gpu-check`](gpu-check.md) writes this page, and [Speed](speed.md) gives "
+        "the method.",
+        *_outcomes(records),
     ]
-    for backend in dict.fromkeys(row["backend"] for row in timed):
-        own = [_as(Row, row) for row in timed if row["backend"] == backend]
-        page += [f"## Backend: {backend}", _table(*as_cells(own))]
-    rows += (basis_rows := records.get("bases", {}).get("rows", []))
-    cells = [[r["backend"], *_as(BasisRow, r).cells()] for r in basis_rows if "error" not in r]
-    if cells:
-        page += ["## Bases, on synthetic samples", _table(["backend", *BasisRow.HEADER], cells)]
-    if failed := [f"- {r['workload']} on {r['backend']}" for r in rows if "error" in r]:
-        page += ["## Did not run", "\n".join(failed)]
+    # A fast kernel that is wrong is no result, so the failures come first.
+    failed = [(r["task"], row) for r in records for row in r["rows"] if "error" in row]
+    if failed:
+        page += ["## Failures", "\n".join(f"- {task}, {describe_row(row)}" for task, row in failed)]
+    if timed := [row for row in shown if "floor_seconds" in row]:
+        _plot(timed, root / "docs/gpu-results.png")
+        page.append("![Share of the floor, by workload and backend](gpu-results.png)")
+    for part, title in _SECTIONS.items():
+        if cells := [[r["name"], r["backend"], r["result"]] for r in shown if r["part"] == part]:
+            page += [f"## {title}", _table(["case", "backend", "result"], cells)]
     (root / "docs/gpu-results.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
-    _plot(timed, root / "docs/gpu-results.png")
+    print(f"wrote {root / 'docs/gpu-results.md'}")
 
 
-def _as(kind: Any, row: Record) -> Any:
-    return kind(**{field.name: row[field.name] for field in fields(kind)})
-
-
-def _statuses(records: dict[str, Record]) -> Iterable[list[str]]:
-    for name, record in records.items():
-        count = record.get("tests")
-        tests = f"{count - len(record['not_passed'])} of {count}" if count else ""
-        versions = record.get("versions", {}) | {"nvcc": record["nvcc"], "driver": record["driver"]}
-        listed = ", ".join(f"{what} {version}" for what, version in versions.items() if version)
-        hardware = record.get("hardware", "unknown") + " (rehearsal)" * record["rehearsal"]
-        yield [name, record["outcome"], tests, hardware, listed, record["commit"]]
+def _outcomes(records: Sequence[Record]) -> Iterator[str]:
+    for machine in dict.fromkeys(map(describe_machine, records)):
+        own = [record for record in records if describe_machine(record) == machine]
+        cells = [[r["task"], r["command"][:10], r["outcome"] + tally(r)] for r in own]
+        yield f"On {machine}:"
+        yield _table(["task", "date", "outcome"], cells)
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _plot(rows: Sequence[Record], path: Path) -> None:
+def _plot(rows: Sequence[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
     workloads = list(dict.fromkeys(row["workload"] for row in rows))

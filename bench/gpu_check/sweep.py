@@ -1,13 +1,12 @@
 """Checks and times each tiling of each kernel. The fastest become that chip's defaults."""
 
 import copy
-import json
+import gc
 import multiprocessing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from contextlib import suppress
-from itertools import product
-from pathlib import Path
+from contextlib import AbstractContextManager, nullcontext, suppress
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -16,18 +15,28 @@ import torch
 from gpm_fast._backends.cuda import config as cuda
 from gpm_fast._backends.interface import Layout, Mode, Problem
 from gpm_fast._backends.registry import make_backend
+from gpm_fast._backends.self_check import Scratch
 from gpm_fast._backends.triton import config as triton
 from gpm_fast._backends.triton import launcher as triton_launcher
 from gpm_fast._backends.tuned import gpu_arch
-from gpm_fast._projection.trial import Trial
-from gpm_fast._timing import race
+from gpm_fast._timing import Step, race
+from gpu_check import check, check_step
+from gpu_check.summary import Row
 
 _SHAPES = ((14_336, 4096), (4096, 14_336))  # most of Llama-3-8B's elements
 _SCRATCH_BYTES = 1 << 30  # many waves of blocks, as in a whole model's step
+_HEADLINE_CASES = 3  # bf16 rows at k = 16, 64 and 128
+_COMPILERS = 8
+# wgmma needs 64 vectors for every four warps, and the tests refuse a default without it.
 _TRITON_TILINGS = [
-    triton.Tiling(block_m, block_d, warps, 3)
-    for block_m, warps in ((16, 4), (32, 4), (64, 4), (64, 8), (128, 8))
-    for block_d in (32, 64, 128)
+    triton.Tiling(block_m, block_d, warps, stages)
+    for block_m, warps in ((64, 4), (128, 8))
+    for block_d, stages in ((32, 3), (64, 3), (64, 4), (128, 2), (128, 3))
+]
+_STEP_TILINGS = [
+    triton.Tiling(block_m, block_d, warps, stages)
+    for block_m, warps in ((64, 4), (128, 8))
+    for block_d, stages in ((16, 2), (16, 3), (32, 2), (32, 3), (64, 2))
 ]
 
 
@@ -37,74 +46,106 @@ class Case(NamedTuple):
     transposed: bool
     rank: int
     device: torch.device
+    tiny: bool
+    step: check.Case | None = None  # with this, the whole step's kernel is swept
 
 
-def sweep(device: torch.device, name: str) -> Iterator[dict[str, Any]]:
+def sweep(device: torch.device, name: str, tiny: bool = False) -> Iterator[Row]:
     """The headline cases come first, in case time runs out."""
+    tiny |= device.type == "cpu"
     kinds = list(product((False, True), (torch.bfloat16, torch.float32), (16, 64, 128, 32, 256)))
-    cases = [
-        Case(name, dtype, transposed, rank, device)
-        for transposed, dtype, rank in (kinds[:1] if device.type == "cpu" else kinds)
-        # Triton tiles fp32 from rank 65, so 256 would repeat 128's configuration.
-        if rank <= cuda.MAX_RANK or (name == "triton" and dtype != torch.float32)
-    ]
-    if name == "triton":  # compiling is most of the time, and fills a cache on disk
-        context = multiprocessing.get_context("spawn")
-        with suppress(BrokenExecutor), ProcessPoolExecutor(min(8, len(cases)), context) as pool:
-            list(pool.map(_compile, cases))
-    for case in cases:
+    backend: Any = make_backend(name, device)
+    by_key: dict[str, Case] = {}  # ranks that are padded alike share a configuration
+    for transposed, dtype, rank in kinds[:1] if tiny else kinds:
+        case = Case(name, dtype, transposed, rank, device, tiny)
+        if name == "triton" or rank <= cuda.MAX_RANK:
+            by_key.setdefault(backend.config(_problem(case, *_SHAPES[0])).tuning_key, case)
+    cases = list(by_key.values())
+    if name == "triton" and device.type == "cuda":
+        steps = check_step.timed_cases(tiny)
+        cases[_HEADLINE_CASES:_HEADLINE_CASES] = [
+            Case(name, step.dtype, False, step.rank, device, tiny, step) for step in steps
+        ]
+    for case in _compiled(cases) if name == "triton" and not tiny else cases:
         try:
             yield from _rows(case, _SCRATCH_BYTES)
         except Exception as error:
-            yield {"backend": name, "case": str(case), "error": f"{type(error).__name__}: {error}"}
+            yield {"name": str(case), "error": f"{type(error).__name__}: {error}"}
+        gc.collect()  # an optimiser and its hooks form a cycle, which holds gigabytes
 
 
-def write_settings(rows: Sequence[dict[str, Any]], package: Path) -> None:
-    path = package / "_backends/tuned.json"
-    settings = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
-    timed = (row for row in rows if "seconds" in row)
-    for row in sorted(timed, key=lambda row: -row["seconds"]):
-        settings.setdefault(f"{row['backend']} sm_{row['arch']}", {})[row["key"]] = row["tiling"]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(settings, indent=1, sort_keys=True) + "\n", encoding="utf-8")
+def _compiled(cases: list[Case]) -> Iterator[Case]:
+    """Yield the cases once their kernels are in Triton's cache on disk, the headline's first.
+
+    Compiling is most of the time, so several processes share it. They rest while a case is timed.
+    """
+    starts = [0, *range(_HEADLINE_CASES, len(cases), _COMPILERS), len(cases)]
+    with ProcessPoolExecutor(_COMPILERS, multiprocessing.get_context("spawn")) as pool:
+        for start, end in pairwise(starts):
+            with suppress(BrokenExecutor):
+                list(pool.map(_compile, cases[start:end]))
+            yield from cases[start:end]
 
 
 def _compile(case: Case) -> None:
     with suppress(Exception):  # the timed run meets the same fault, and records it
-        list(_rows(case, 1 << 28, timed=False))
+        small = case.step and case.step._replace(shapes=((1024, 4096),))
+        list(_rows(case._replace(step=small), 1 << 28, timed=False))
+        gc.collect()
+        torch.cuda.empty_cache()  # the timed run needs the memory
 
 
-def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[dict[str, Any]]:
+def _problem(case: Case, count: int, width: int) -> Problem:
+    layout = Layout(count, width, count if case.transposed else width, case.transposed)
+    return Problem(layout, case.dtype, True, case.rank, Mode.REMOVE)
+
+
+def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
     backend: Any = make_backend(case.backend, case.device)
-    trials = []
-    for count, width in [(24, 64)] if case.device.type == "cpu" else _SHAPES:
-        layout = Layout(count, width, count if case.transposed else width, case.transposed)
-        problem = Problem(layout, case.dtype, True, case.rank, Mode.REMOVE)
-        basis = torch.linalg.qr(torch.randn(width, case.rank, device=case.device).double()).Q
-        trials.append(Trial(problem, basis.float(), 2 if count < 64 else 16, scratch_bytes))
-    default = backend.config(problem)
-    rows, steps = {}, {}
+    problem = _problem(case, *_SHAPES[0])
+    default = backend.adamw_config(problem, "highest") if case.step else backend.config(problem)
+    scratches = [] if case.step else _scratches(case, scratch_bytes)
+    rows: dict[Any, Row] = {}
+    steps: dict[tuple[Any, int], Step] = {}
     for tiling in _tilings(case, backend, default):
         row = {"backend": case.backend, "arch": gpu_arch(case.device), "key": default.tuning_key}
-        rows[tiling] = row = row | {"tiling": list(tiling)}
-        forced = copy.copy(backend)
-        forced.config = lambda _, tiling=tiling: default._replace(tiling=tiling)
+        rows[tiling] = row = row | {"name": f"{row['key']} {tiling}", "tiling": list(tiling)}
         try:
-            for index, trial in enumerate(trials):
-                steps[tiling, index] = _checked_step(trial, forced)
+            with _refusing_spills() if case.backend == "triton" else nullcontext():
+                checked = _checked_steps(case, backend, default._replace(tiling=tiling), scratches)
+            steps |= {(tiling, index): step for index, step in enumerate(checked)}
         except Exception as error:
             unfit = type(error).__name__ in ("OutOfResources", "SpillError")
             row["unfit" if unfit else "error"] = f"{type(error).__name__}: {error}"
-            steps = {key: step for key, step in steps.items() if key[0] != tiling}
             yield rows.pop(tiling)  # now, as the fault may make all that follows fail
     for (tiling, _), seconds in race(steps if timed else {}, case.device, 5, budget=0.1).items():
         rows[tiling]["seconds"] = rows[tiling].get("seconds", 0) + seconds
     yield from rows.values()
 
 
+def _scratches(case: Case, scratch_bytes: int) -> list[Scratch]:
+    found = []
+    for count, width in [(24, 64)] if case.tiny else _SHAPES:
+        basis = torch.linalg.qr(torch.randn(width, case.rank, device=case.device).double()).Q
+        problems = [_problem(case, count, width)] * (2 if case.tiny else 16)
+        found.append(Scratch(problems, {width: basis.float()}, scratch_bytes))
+    return found
+
+
+def _checked_steps(case: Case, backend: Any, config: Any, scratches: list[Scratch]) -> list[Step]:
+    """Return the launches to time, once they have given right results in this configuration."""
+    if case.step:  # an optimiser keeps the launch that its first step prepared
+        with mock.patch.object(type(backend), "adamw_config", return_value=config):
+            return [check_step.checked_step(case.step, case.backend)[1]]
+    forced = copy.copy(backend)
+    forced.config = lambda _: config
+    return [scratch.checked_step(forced) for scratch in scratches]
+
+
 def _tilings(case: Case, backend: Any, default: Any) -> list[Any]:
     if case.backend == "triton":
-        return _TRITON_TILINGS[:2] if case.device.type == "cpu" else _TRITON_TILINGS
+        others = _STEP_TILINGS if case.step else _TRITON_TILINGS
+        return list(dict.fromkeys([default.tiling, *others]))[: 2 if case.tiny else None]
     tilings = [cuda.Tiling(*t) for t in product(cuda.built_panels(case.dtype, case.rank), (1, 2))]
     limit = backend.shared_limit
     return [t for t in tilings if default._replace(tiling=t).slots(cuda.MAX_WIDTH, limit) >= 2]
@@ -114,15 +155,11 @@ class SpillError(Exception):
     """The tests would refuse this tiling as a default."""
 
 
-def _checked_step(trial: Trial, backend: Any) -> Any:
-    if backend.name != "triton":
-        return trial.checked_step(backend)
-    kernel = triton_launcher._kernel().project_kernel
-    run = kernel.run
+def _refusing_spills() -> AbstractContextManager[object]:
+    kernels = type(triton_launcher._kernel().project_kernel)
 
-    def run_unless_it_spills(*arguments: Any, **settings: Any) -> None:
-        if spills := getattr(run(*arguments, **settings), "n_spills", 0):
+    def run_unless_it_spills(*arguments: Any, _run: Any = kernels.run, **settings: Any) -> None:
+        if spills := getattr(_run(*arguments, **settings), "n_spills", 0):
             raise SpillError(f"{spills} registers")
 
-    with mock.patch.object(kernel, "run", run_unless_it_spills):
-        return trial.checked_step(backend)
+    return mock.patch.object(kernels, "run", run_unless_it_spills)

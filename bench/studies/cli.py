@@ -16,7 +16,10 @@ from studies.store import Store
 
 # Each module has `Options` and `main(data, options, store)`.
 COMMANDS = {
+    "facts": "studies.facts.study",
+    "facts-waves": "studies.facts.waves",
     "mnist": "studies.mnist.study",
+    "mnist-long": "studies.mnist.long",
     "mnist-timing": "studies.mnist.timing",
     "bank": "studies.bank.study",
     "language": "studies.language.study",
@@ -38,9 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.set_num_threads(given.pop("threads"))
     try:
         with warnings.catch_warnings():
-            # The studies fill and cap bases on purpose, and report the ranks.
+            # The studies fill and cap bases on purpose, and report what that costs.
             warnings.simplefilter("ignore", gpm_fast.CapacityWarning)
-            warnings.filterwarnings("ignore", ".*max_rank stopped", gpm_fast.CoverageWarning)
+            capped = ".*(max_rank stopped|an earlier task may have lost)"
+            warnings.filterwarnings("ignore", capped, gpm_fast.CoverageWarning)
             module.main(data, module.Options(**given), Store(out / chosen.study))
     except InputError as error:
         raise SystemExit(f"{chosen.study}: {error}") from error

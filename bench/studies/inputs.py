@@ -5,7 +5,7 @@ import hashlib
 import math
 import zlib
 from argparse import ArgumentTypeError
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import field
 from pathlib import Path
@@ -34,6 +34,15 @@ def positive(kind: type, most: float = math.inf) -> Callable[[str], Any]:
 
 
 share = positive(float, most=1)
+
+
+def one_of(names: Collection[str]) -> Callable[[str], str]:
+    def name(text: str) -> str:
+        if text not in names:
+            raise ArgumentTypeError(f"expected one of {', '.join(names)}, found {text}")
+        return text
+
+    return name
 
 
 @contextmanager

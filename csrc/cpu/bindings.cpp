@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <tuple>
 
 #include "project.h"
@@ -16,10 +17,20 @@ namespace {
 using ShapeRow = std::tuple<Index, Index, bool, int>;
 // shape, packed, count, stride, mode, anchors
 using JobRow = std::tuple<ShapeRow, Address, Index, Index, int, Address>;
+// the weight's restore, packed_bf16, group, seed
+using AdamWRow = std::tuple<JobRow, Address, std::size_t, std::optional<std::uint32_t>>;
+// lr, beta1, beta2, eps, weight_decay, maximize
+using GroupRow = std::tuple<double, double, double, double, double, bool>;
 
 gpm::BasisShape shape_of(const ShapeRow& row) {
   const auto [width, rank, transposed, dtype] = row;
   return {width, rank, transposed, static_cast<gpm::Dtype>(dtype)};
+}
+
+gpm::Job job_of(const JobRow& row, Address data) {
+  const auto& [shape, packed, count, stride, mode, anchors] = row;
+  return {shape_of(shape), reinterpret_cast<const float*>(packed), reinterpret_cast<void*>(data), count, stride,
+          static_cast<gpm::Mode>(mode), reinterpret_cast<float*>(anchors)};
 }
 
 const gpm::Kernels& serving(const std::string& isa, int dtype) {
@@ -41,26 +52,43 @@ void pack(const std::string& isa, const ShapeRow& shape, Address basis, Address 
       .pack(shape_of(shape), reinterpret_cast<const float*>(basis), reinterpret_cast<float*>(packed));
 }
 
+void unpack(const std::string& isa, const ShapeRow& shape, Address packed, Address basis) {
+  serving(isa, std::get<3>(shape))
+      .unpack(shape_of(shape), reinterpret_cast<const float*>(packed), reinterpret_cast<float*>(basis));
+}
+
 void run(const std::string& isa, const std::vector<JobRow>& rows, const std::vector<Address>& data,
          int threads) {
   std::vector<gpm::Job> jobs;
   jobs.reserve(rows.size());
-  for (const auto& [shape, packed, count, stride, mode, anchors] : rows) {
-    jobs.push_back({shape_of(shape), reinterpret_cast<const float*>(packed),
-                    reinterpret_cast<void*>(data.at(jobs.size())), count, stride,
-                    static_cast<gpm::Mode>(mode), reinterpret_cast<float*>(anchors)});
-  }
+  for (const JobRow& row : rows) jobs.push_back(job_of(row, data.at(jobs.size())));
   gpm::run(gpm::kernels_named(isa), jobs, threads);
 }
 
-void add_moments(const std::string& isa, Address rows, int dtype, Index count, Index width, Index stride,
-                 Address factors, bool normalize, Address probe, Index columns, Address energies,
-                 Address coefficients, Address sums, Address gain, int threads) {
-  const gpm::MomentJob job{reinterpret_cast<const void*>(rows), static_cast<gpm::Dtype>(dtype), count, width, stride,
-                           reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
-                           columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
-                           reinterpret_cast<double*>(sums), *reinterpret_cast<const double*>(gain)};
-  gpm::add_moments(gpm::kernels_named(isa), job, threads);
+// `data` has the addresses of the weights, the gradients, the exp_avgs and the exp_avg_sqs.
+void run_adamw(const std::string& isa, const std::vector<AdamWRow>& rows, const std::array<std::vector<Address>, 4>& data,
+               const std::vector<double>& steps, const std::vector<GroupRow>& groups, double grad_scale, int threads) {
+  std::vector<gpm::AdamWJob> jobs;
+  jobs.reserve(rows.size());
+  for (const auto& [restore, packed_bf16, group, seed] : rows) {
+    const std::size_t at = jobs.size();
+    const auto [lr, beta1, beta2, eps, weight_decay, maximize] = groups.at(group);
+    jobs.push_back({job_of(restore, data[0].at(at)), reinterpret_cast<const float*>(packed_bf16),
+                    reinterpret_cast<const void*>(data[1].at(at)), reinterpret_cast<void*>(data[2].at(at)),
+                    reinterpret_cast<void*>(data[3].at(at)), {lr, beta1, beta2, eps, weight_decay, maximize},
+                    steps.at(at), grad_scale, seed});
+  }
+  gpm::run_adamw(gpm::kernels_named(isa), jobs, threads);
+}
+
+void add_gram(const std::string& isa, Address rows, int dtype, Index count, Index width, Index stride,
+              Address factors, bool normalize, Address probe, Index columns, Address energies,
+              Address coefficients, Address sums, Address gain, int threads) {
+  const gpm::GramJob job{reinterpret_cast<const void*>(rows), static_cast<gpm::Dtype>(dtype), count, width, stride,
+                         reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
+                         columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
+                         reinterpret_cast<double*>(sums), *reinterpret_cast<const double*>(gain)};
+  gpm::add_gram(gpm::kernels_named(isa), job, threads);
 }
 
 }  // namespace
@@ -71,6 +99,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("serving", [](const std::string& isa, int dtype) { return serving(isa, dtype).name; });
   module.def("packed_floats", packed_floats);
   module.def("pack", pack, without_gil);
+  module.def("unpack", unpack, without_gil);
   module.def("run", run, without_gil);
-  module.def("add_moments", add_moments, without_gil);
+  module.def("run_adamw", run_adamw, without_gil);
+  module.def("add_gram", add_gram, without_gil);
 }

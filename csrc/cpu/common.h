@@ -3,6 +3,8 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -11,7 +13,9 @@
 
 #define GPM_INLINE inline __attribute__((always_inline))
 #define GPM_NOINLINE __attribute__((noinline))
+#ifndef GPM_UNROLL  // the tests' instrumented builds leave loops rolled, which compiles much faster
 #define GPM_UNROLL _Pragma("GCC unroll 8")
+#endif
 
 namespace gpm {
 
@@ -25,7 +29,7 @@ struct F16 {
 constexpr Index kLineBytes = 64;
 constexpr Index kLineFloats = kLineBytes / sizeof(float);
 constexpr Index kL2Floats = 128 * 1024;  // what a basis or a panel's coefficients may take of L2
-constexpr Index kMomentPanel = 512, kMomentStrip = 64;  // rows and columns; see moments.h
+constexpr Index kGramPanel = 512, kGramStrip = 64;  // rows and columns; see gram.h
 
 constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
 constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }

@@ -2,7 +2,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#include "lookahead.h"
+#include "products.h"
 
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
@@ -25,6 +25,7 @@ struct Vec {
   }
   static GPM_INLINE Vec add(Vec a, Vec b) { return {_mm256_add_ps(a.v, b.v)}; }
   static GPM_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm256_fmadd_ps(a.v, b.v, c.v)}; }
+  static GPM_INLINE Vec sqrt(Vec a) { return {_mm256_sqrt_ps(a.v)}; }
 
   static GPM_INLINE Vec load(const float* p) { return {_mm256_loadu_ps(p)}; }
   static GPM_INLINE Vec load(const F16* p) { return {_mm256_cvtph_ps(load_halves(p))}; }

@@ -2,7 +2,7 @@
 #if defined(__aarch64__)
 #include <arm_neon.h>
 
-#include "lookahead.h"
+#include "products.h"
 
 // GCC's first scheduling pass hoists the loads of several steps and then spills the tile.
 #if !defined(__clang__)
@@ -22,6 +22,7 @@ struct Vec {
   static GPM_INLINE Vec broadcast_quad(const float* p) { return load(p); }
   static GPM_INLINE Vec add(Vec a, Vec b) { return {vaddq_f32(a.v, b.v)}; }
   static GPM_INLINE Vec fma(Vec a, Vec b, Vec c) { return {vfmaq_f32(c.v, a.v, b.v)}; }
+  static GPM_INLINE Vec sqrt(Vec a) { return {vsqrtq_f32(a.v)}; }
 
   static GPM_INLINE Vec load(const float* p) { return {vld1q_f32(p)}; }
   static GPM_INLINE Vec load(const F16* p) {

@@ -1,5 +1,5 @@
 // The kernels without intrinsics, for any processor. The compiler lowers `Lanes` to what it has.
-#include "lookahead.h"
+#include "products.h"
 
 namespace gpm {
 namespace {
@@ -56,6 +56,9 @@ struct Vec {
   static GPM_INLINE Vec broadcast_quad(const float* p) { return load(p); }
   static GPM_INLINE Vec add(Vec a, Vec b) { return {a.v + b.v}; }
   static GPM_INLINE Vec fma(Vec a, Vec b, Vec c) { return {a.v * b.v + c.v}; }
+  static GPM_INLINE Vec sqrt(Vec a) {
+    return {Lanes{std::sqrt(a.v[0]), std::sqrt(a.v[1]), std::sqrt(a.v[2]), std::sqrt(a.v[3])}};
+  }
 
   template <class T>
   static GPM_INLINE Vec load(const T* p) {

@@ -11,6 +11,11 @@ GPM_INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
+template <class T>
+GPM_INLINE void prefetch_to_l1(const T* base, Index offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T)));
+}
+
 // The part of G that is needed next: a rectangle, walked in several streams at once, because the
 // hardware prefetcher then runs ahead in each of them.
 class Lookahead {
@@ -27,19 +32,27 @@ class Lookahead {
         line_(line_of(run_)),
         run_bytes_(length * sizeof(T)),
         stride_bytes_(stride * sizeof(T)),
-        runs_left_(ceil_div(rows, kStreams)),
-        stream_bytes_(runs_left_ * stride_bytes_) {
-    if (stride == length) {
-      run_bytes_ *= runs_left_;
-      runs_left_ = 1;
-    }
-    const Index fetches = runs_left_ * ceil_div(run_ - line_ + run_bytes_, kLineBytes);
-    period_ = std::max(steps * kStep / fetches, kStep);
+        runs_left_(ceil_div(rows, kStreams)) {
+    for (Index s = 0; s < kStreams; ++s) offsets_[s] = s * runs_left_ * stride_bytes_;
+    spread_over(steps);
+  }
+
+  // The same rectangle of the whole step's four matrices, each of which is one stream.
+  template <class T>
+  Lookahead(const std::array<const T*, 4>& starts, Index rows, Index length, Index stride, Index steps)
+      : wait(0),
+        run_(reinterpret_cast<std::uintptr_t>(starts[0])),
+        line_(line_of(run_)),
+        run_bytes_(length * sizeof(T)),
+        stride_bytes_(stride * sizeof(T)),
+        runs_left_(rows) {
+    for (Index s = 1; s < 4; ++s) offsets_[s] = reinterpret_cast<std::uintptr_t>(starts[s]) - run_;
+    spread_over(steps);
   }
 
   // Fetches one line of each stream, and returns the wait until the next.
   GPM_INLINE Index fetch() {
-    GPM_UNROLL for (Index s = 0; s < kStreams; ++s) prefetch(line_ + s * stream_bytes_);
+    GPM_UNROLL for (Index s = 0; s < kStreams; ++s) prefetch(line_ + offsets_[s]);
     line_ += kLineBytes;
     if (__builtin_expect(line_ >= run_ + run_bytes_, 0)) {
       run_ += stride_bytes_;
@@ -56,8 +69,18 @@ class Lookahead {
 
   static std::uintptr_t line_of(std::uintptr_t address) { return address - address % kLineBytes; }
 
+  void spread_over(Index steps) {
+    if (stride_bytes_ == run_bytes_) {
+      run_bytes_ *= runs_left_;
+      runs_left_ = 1;
+    }
+    const Index fetches = runs_left_ * ceil_div(run_ - line_ + run_bytes_, kLineBytes);
+    period_ = std::max(steps * kStep / fetches, kStep);
+  }
+
+  std::uintptr_t offsets_[kStreams] = {};
   std::uintptr_t run_ = 0, line_ = 0, run_bytes_ = 0, stride_bytes_ = 0;
-  Index runs_left_ = 0, stream_bytes_ = 0, period_ = 0;
+  Index runs_left_ = 0, period_ = 0;
 };
 
 // The block of the packed basis that is needed next. The tiles that read the present block each

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,25 @@ struct Job {
   float* anchors;  // count x rank, row-major, divided by headroom(width); for restore and anchor
 };
 
+// A parameter group's numbers, as torch.optim.AdamW names them.
+struct Hyperparameters {
+  double lr, beta1, beta2, eps, weight_decay;
+  bool maximize;
+};
+
+// A weight's restore, with a projection of its gradient and a step of AdamW before it. All four
+// matrices have the weight's dtype and layout. `packed` is in the form that fp32 matrices get.
+struct AdamWJob : Job {
+  const float* packed_bf16;  // if set, the form that bf16 matrices get, for all products but W M
+  const void* gradient;
+  void* exp_avg;
+  void* exp_avg_sq;
+  Hyperparameters group;
+  double step;  // 1 at the first
+  double grad_scale;
+  std::optional<std::uint32_t> seed;  // with one, half precision is rounded stochastically
+};
+
 // Vectors [first, first + count) of one job: what one thread does at a time.
 struct Panel {
   const Job* job;
@@ -45,7 +65,7 @@ struct Panel {
 
 // With X the rows, each times its factor, and with `normalize` then brought to length 1:
 // energies = |row * factor|^2, coefficients = X probe, and sums += gain Xt (X probe).
-struct MomentJob {
+struct GramJob {
   const void* rows;
   Dtype dtype;
   Index count, width, stride;
@@ -59,16 +79,24 @@ struct MomentJob {
   double gain;
 };
 
+struct Products;  // see products.h
+
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
   const Kernels* other_dtypes;  // if set, this build takes only bf16
   Index (*packed_floats)(const BasisShape&);
   void (*pack)(const BasisShape&, const float* row_major_basis, float* packed);
+  void (*unpack)(const BasisShape&, const float* packed, float* row_major_basis);
   Index (*panel_size)(const Job&, Index share);  // about `share` vectors at most
   Index (*scratch_floats)(const Panel&);
   void (*run_panel)(const Panel&, const Panel* next, float* scratch);
-  void (*run_moments)(const MomentJob&, const Index* kept_rows, Index count, float* scratch);
+  void (*run_gram)(const GramJob&, const Index* kept_rows, Index count, float* scratch);
+  const Products* products;
+  // The panels of these three belong to an AdamWJob.
+  Index (*adamw_panel_size)(const Job&, Index share);
+  Index (*adamw_scratch_floats)(const Panel&, const Products& bf16);
+  void (*run_adamw)(const Panel&, const Panel* next, const Products& bf16, float* scratch);
 
   const Kernels& serving(Dtype dtype) const {
     return other_dtypes && dtype != Dtype::bf16 ? *other_dtypes : *this;
@@ -83,7 +111,8 @@ const Kernels& kernels_named(const std::string& name);
 
 // All jobs in one parallel region. The result's bits do not depend on `threads`.
 void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads);
+void run_adamw(const Kernels& kernels, const std::vector<AdamWJob>& jobs, int threads);
 
-void add_moments(const Kernels& kernels, const MomentJob& job, int threads);
+void add_gram(const Kernels& kernels, const GramJob& job, int threads);
 
 }  // namespace gpm

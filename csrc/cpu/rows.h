@@ -33,22 +33,26 @@ class Rows {
     }
   }
 
+  static float entry(const BasisShape& s, const float* packed, Index i, Index j) {
+    const float* tile = packed + first_floats(s) + (i - i % kTileCols) * slots_for(s.rank);
+    return Slots::value_in(tile[j / Slots::kDepth * kTileCols + i % kTileCols], j % Slots::kDepth);
+  }
+
   // A basis that must come from L3 for each panel is shared by more rows.
   static Index panel_size(const Job& job, Index share) {
     const bool basis_in_l2 = packed_floats(job.basis) <= kL2Floats;
     return std::min<Index>(basis_in_l2 ? 24 : 48, round_up(share, kTileRows));
   }
 
-  static Index scratch_floats(const Panel& panel) {
-    const BasisShape& s = panel.job->basis;
-    return panel.count * kStageStride +
-           Coefficients::scratch_floats(panel.count * round_up(s.rank, kStrip), ceil_div(s.width, kBlock));
-  }
+  static Index block_depth(const BasisShape&) { return kBlock; }
+  static Index stage_floats(const BasisShape&, Index count) { return count * kStageStride; }
+  static Index coefficient_floats(const BasisShape& s, Index count) { return count * round_up(s.rank, kStrip); }
 
   template <class T>
   static void run(const Panel& panel, const Panel* next, float* scratch) {
     const Job& job = *panel.job;
-    const Index width = job.basis.width, rank = job.basis.rank, padded_rank = round_up(rank, kStrip);
+    const BasisShape& s = job.basis;
+    const Index width = s.width, rank = s.rank;
     Lookahead lookahead;
     if (next) {
       const Job& ahead = *next->job;
@@ -57,12 +61,77 @@ class Rows {
                             ahead.basis.width, ahead.stride, ceil_div(panel.count, kTileRows) * tile_steps);
     }
     T* g = static_cast<T*>(job.data) + panel.first * job.stride;
-    float* coefficients = first_product(job, g, panel.count, scratch, lookahead);
-    for (Index r = 0; r < panel.count; ++r) {
-      meet_anchors<1>(job, panel.first + r, coefficients + r * padded_rank);
-      Slots::narrow_run(coefficients + r * padded_rank, padded_rank);
+    Coefficients sums(scratch + stage_floats(s, panel.count), coefficient_floats(s, panel.count), ceil_div(width, kBlock));
+    for (Index begin = 0; begin < width; begin += kBlock) {
+      const Block block{g + begin, s.dtype, job.stride, panel.count, begin, std::min(begin + kBlock, width)};
+      first_product<T>(s, job.packed, block, sums.for_next_block(), scratch, lookahead);
     }
-    if (job.mode != Mode::anchor) second_product(job, g, panel.count, coefficients, lookahead);
+    float* coefficients = sums.total();
+    meet_panels_anchors(panel, coefficients);
+    if (job.mode == Mode::anchor) return;
+    narrow(s, panel.count, coefficients);
+    second_product<T>(s, job.packed, {g, s.dtype, job.stride, panel.count, 0, width}, coefficients, Update::of(job),
+                      lookahead);
+  }
+
+  template <class T>
+  GPM_NOINLINE static void first_product(const BasisShape& s, const float* packed, const Block& block, float* out,
+                                         float* stage, Lookahead& lookahead) {
+    const Index rank = s.rank, padded_rank = round_up(rank, kStrip), rows = block.count;
+    const Index length = block.end - block.begin, steps = ceil_div(length, kQuad);
+    const T* g = static_cast<const T*>(block.data);
+    const float* basis = packed + slots_for(block.begin) * round_up(rank, kPerVec);
+    RowMajorQuads a{stage, kStageStride};
+    if (sizeof(T) * Slots::kDepth == sizeof(float) && length % kQuad == 0 && on_slots(g, block.stride)) {
+      a = {reinterpret_cast<const float*>(g), slots_for(block.stride)};
+    } else {
+      for (Index r = 0; r < rows; ++r) Slots::stage_run(g + r * block.stride, length, stage + r * kStageStride);
+    }
+    for (Index strip = 0; strip < rank; strip += kStrip) {
+      const Index vecs = ceil_div(std::min(kStrip, rank - strip), kPerVec);
+      const Index strip_floats = steps * vecs * Vec::kLanes;
+      Upcoming upcoming(basis, strip_floats, kTileCols, ceil_div(rows, kTileRows));
+      for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(steps)) {
+        with_constant<kTileRows>(rows - r, [&](auto tile_rows) {
+          with_constant<kTileVecs>(vecs, [&](auto tile_vecs) {
+            add_coefficients<decltype(tile_rows)::value, decltype(tile_vecs)::value>(
+                {a.data + r * a.stride, a.stride}, basis, steps, out + r * padded_rank + strip, padded_rank,
+                lookahead, upcoming);
+          });
+        });
+      }
+      basis += strip_floats;
+    }
+  }
+
+  static void meet_panels_anchors(const Panel& panel, float* coefficients) {
+    const Index padded_rank = round_up(panel.job->basis.rank, kStrip);
+    for (Index r = 0; r < panel.count; ++r) meet_anchors<1>(*panel.job, panel.first + r, coefficients + r * padded_rank);
+  }
+
+  static void narrow(const BasisShape& s, Index count, float* coefficients) {
+    const Index padded_rank = round_up(s.rank, kStrip);
+    for (Index r = 0; r < count; ++r) Slots::narrow_run(coefficients + r * padded_rank, padded_rank);
+  }
+
+  // The block begins at a multiple of kTileCols.
+  template <class T>
+  GPM_NOINLINE static void second_product(const BasisShape& s, const float* packed, const Block& block,
+                                          const float* coefficients, Update update, Lookahead& lookahead) {
+    const Index steps = slots_for(s.rank), padded_rank = round_up(s.rank, kStrip);
+    const Index rows = block.count, cols = block.end - block.begin, stride = block.stride;
+    const float* basis = packed + first_floats(s) + block.begin * steps;
+    T* g = static_cast<T*>(block.data);
+    for (Index col = 0; col < cols; col += kTileCols, basis += steps * kTileCols) {
+      Upcoming upcoming(basis, steps * kTileCols, kTileCols, ceil_div(rows, kTileRows));
+      for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(steps)) {
+        with_constant<kTileRows>(rows - r, [&](auto tile_rows) {
+          update_tile<decltype(tile_rows)::value>(RowMajor{coefficients + r * padded_rank, padded_rank}, basis,
+                                                  steps, g + r * stride + col, stride, cols - col, update,
+                                                  lookahead, upcoming);
+        });
+      }
+    }
   }
 
  private:
@@ -80,40 +149,6 @@ class Rows {
     return reinterpret_cast<std::uintptr_t>(g) % sizeof(float) == 0 && stride % Slots::kDepth == 0;
   }
 
-  template <class T>
-  static float* first_product(const Job& job, const T* g, Index rows, float* scratch, Lookahead& lookahead) {
-    const Index width = job.basis.width, rank = job.basis.rank, padded_rank = round_up(rank, kStrip);
-    float* stage = scratch;
-    Coefficients sums(scratch + rows * kStageStride, rows * padded_rank, ceil_div(width, kBlock));
-    const float* basis = job.packed;
-    for (Index block = 0; block < width; block += kBlock) {
-      const Index length = std::min(kBlock, width - block), steps = ceil_div(length, kQuad);
-      RowMajorQuads a{stage, kStageStride};
-      if (sizeof(T) * Slots::kDepth == sizeof(float) && length % kQuad == 0 && on_slots(g, job.stride)) {
-        a = {reinterpret_cast<const float*>(g + block), slots_for(job.stride)};
-      } else {
-        for (Index r = 0; r < rows; ++r) Slots::stage_run(g + r * job.stride + block, length, stage + r * kStageStride);
-      }
-      float* out = sums.for_next_block();
-      for (Index strip = 0; strip < rank; strip += kStrip) {
-        const Index vecs = ceil_div(std::min(kStrip, rank - strip), kPerVec);
-        const Index strip_floats = steps * vecs * Vec::kLanes;
-        Upcoming upcoming(basis, strip_floats, kTileCols, ceil_div(rows, kTileRows));
-        for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(steps)) {
-          with_constant<kTileRows>(rows - r, [&](auto tile_rows) {
-            with_constant<kTileVecs>(vecs, [&](auto tile_vecs) {
-              add_coefficients<decltype(tile_rows)::value, decltype(tile_vecs)::value>(
-                  {a.data + r * a.stride, a.stride}, basis, steps, out + r * padded_rank + strip,
-                  padded_rank, lookahead, upcoming);
-            });
-          });
-        }
-        basis += strip_floats;
-      }
-    }
-    return sums.total();
-  }
-
   template <int R, int V>
   GPM_NOINLINE static void add_coefficients(RowMajorQuads a, const float* basis, Index steps, float* out,
                                             Index out_stride, Lookahead& lookahead, Upcoming upcoming) {
@@ -123,24 +158,6 @@ class Rows {
       Vec row[kTileVecs];
       GPM_UNROLL for (int v = 0; v < kTileVecs; ++v) row[v] = v < V ? tile.sums[r][v] : Vec::broadcast(0.0f);
       Vec::add_quad_sums(row, out + r * out_stride);
-    }
-  }
-
-  template <class T>
-  static void second_product(const Job& job, T* g, Index rows, const float* coefficients, Lookahead& lookahead) {
-    const Index width = job.basis.width, steps = slots_for(job.basis.rank);
-    const Index padded_rank = round_up(job.basis.rank, kStrip);
-    const Update update(job);
-    const float* basis = job.packed + first_floats(job.basis);
-    for (Index col = 0; col < width; col += kTileCols, basis += steps * kTileCols) {
-      Upcoming upcoming(basis, steps * kTileCols, kTileCols, ceil_div(rows, kTileRows));
-      for (Index r = 0; r < rows; r += kTileRows, upcoming.advance(steps)) {
-        with_constant<kTileRows>(rows - r, [&](auto tile_rows) {
-          update_tile<decltype(tile_rows)::value>(RowMajor{coefficients + r * padded_rank, padded_rank}, basis,
-                                                  steps, g + r * job.stride + col, job.stride, width - col,
-                                                  update, lookahead, upcoming);
-        });
-      }
     }
   }
 };

@@ -14,15 +14,26 @@ struct Slots {
     return _mm256_cvtss_f32((__m256)_mm512_cvtneps_pbh(both));
   }
 
+  static float value_in(float slot, Index position) {
+    std::uint32_t bits;
+    std::memcpy(&bits, &slot, sizeof bits);
+    bits = position ? bits & 0xffff0000u : bits << 16;
+    std::memcpy(&slot, &bits, sizeof bits);
+    return slot;
+  }
+
+  static GPM_INLINE void store(Vec result, float* g) { result.store(g); }
   static GPM_INLINE void store(Vec result, Bf16* g) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(g), (__m256i)_mm512_cvtneps_pbh(result.v));
   }
 
-  static GPM_INLINE void stage_run(const Bf16* in, Index length, float* out) {
+  template <class T>
+  static GPM_INLINE void stage_run(const T* in, Index length, float* out) {
     for (Index i = 0; i < length; i += kValues) _mm512_storeu_si512(out + i / 2, load(in + i, length - i));
   }
 
-  static void stage_rows(const Bf16* g, Index stride, Index rows, Index cols, float* out) {
+  template <class T>
+  static void stage_rows(const T* g, Index stride, Index rows, Index cols, float* out) {
     for (Index r = 0; r < rows; r += 2, g += 2 * stride, out += kCols) {
       const bool has_pair = r + 1 < rows;
       GPM_UNROLL for (Index c = 0; c < kCols; c += kValues) {
@@ -52,13 +63,15 @@ struct Slots {
  private:
   static constexpr Index kValues = 2 * Vec::kLanes, kCols = kTileVecs * Vec::kLanes;
 
-  static GPM_INLINE __m512i load(const Bf16* p, Index available) {
-    if (available >= kValues) return _mm512_loadu_si512(p);
-    Bf16 edge[kValues] = {};
-    std::memcpy(edge, p, available * sizeof(Bf16));
-    return _mm512_loadu_si512(edge);
+  template <class T>
+  static GPM_INLINE __m512i load(const T* p, Index available) {
+    if (available >= kValues) return rounded(p);
+    T edge[kValues] = {};
+    std::memcpy(edge, p, available * sizeof(T));
+    return rounded(edge);
   }
 
+  static GPM_INLINE __m512i rounded(const Bf16* p) { return _mm512_loadu_si512(p); }
   static GPM_INLINE __m512i rounded(const float* p) {
     return (__m512i)_mm512_cvtne2ps_pbh(_mm512_loadu_ps(p + Vec::kLanes), _mm512_loadu_ps(p));
   }

@@ -11,6 +11,8 @@ struct Slots {
     return value_at(0);
   }
 
+  static float value_in(float slot, Index) { return slot; }
+
   template <class T>
   static GPM_INLINE void store(Vec result, T* g) {
     result.store(g);

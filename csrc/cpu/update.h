@@ -5,9 +5,9 @@ struct Update {
   float gain;
   bool overwrite;
 
-  explicit Update(const Job& job)
-      : gain(headroom(job.basis.width) * (job.mode == Mode::keep ? 1.0f : -1.0f)),
-        overwrite(job.mode == Mode::keep) {}
+  static Update of(const Job& job) {
+    return {headroom(job.basis.width) * (job.mode == Mode::keep ? 1.0f : -1.0f), job.mode == Mode::keep};
+  }
 
   template <bool Overwrite, int Rows, class T>
   GPM_INLINE void apply_as(const Tile<Rows>& product, T* g, Index stride) const {

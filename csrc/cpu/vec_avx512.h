@@ -12,6 +12,7 @@ struct Vec {
   }
   static GPM_INLINE Vec add(Vec a, Vec b) { return {_mm512_add_ps(a.v, b.v)}; }
   static GPM_INLINE Vec fma(Vec a, Vec b, Vec c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
+  static GPM_INLINE Vec sqrt(Vec a) { return {_mm512_sqrt_ps(a.v)}; }
 
   static GPM_INLINE Vec load(const float* p) { return {_mm512_loadu_ps(p)}; }
   static GPM_INLINE Vec load(const F16* p) { return {_mm512_cvtph_ps(load_halves(p))}; }

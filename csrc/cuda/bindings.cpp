@@ -12,8 +12,8 @@ using Address = std::uintptr_t;
 
 namespace {
 
-// dtype, transposed, padded rank, panel, slots
-using ConfigRow = std::tuple<int, bool, int, int, int>;
+// dtype, transposed, padded rank, panel, warps, slots
+using ConfigRow = std::tuple<int, bool, int, int, int, int>;
 // position among the call's addresses, packed, anchors, stride, count, width, gain, rank, mode, aligned
 using LayerRow = std::tuple<std::size_t, Address, Address, std::int64_t, int, int, float, std::uint8_t, int, bool>;
 
@@ -26,19 +26,19 @@ void run_rows(const ConfigRow& config, const std::vector<LayerRow>& rows, const 
                       reinterpret_cast<float*>(anchors), stride, count, width, gain, rank, static_cast<Mode>(mode),
                       aligned});
   }
-  const auto [dtype, transposed, padded_rank, panel, slots] = config;
-  run({static_cast<Dtype>(dtype), transposed, padded_rank, panel, slots}, layers, device,
+  const auto [dtype, transposed, padded_rank, panel, warps, slots] = config;
+  run({static_cast<Dtype>(dtype), transposed, padded_rank, panel, warps, slots}, layers, device,
       reinterpret_cast<void*>(stream));
 }
 
-void add_moments_at(Address rows, int dtype, int count, int width, std::int64_t stride, Address factors,
-                    bool normalize, Address probe, int columns, Address energies, Address coefficients,
-                    Address sums, Address gain, int device, Address stream) {
-  const MomentJob job{reinterpret_cast<const void*>(rows), static_cast<Dtype>(dtype), count, width, stride,
-                      reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
-                      columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
-                      reinterpret_cast<double*>(sums), reinterpret_cast<const double*>(gain)};
-  add_moments(job, device, reinterpret_cast<void*>(stream));
+void add_gram_at(Address rows, int dtype, int count, int width, std::int64_t stride, Address factors, bool normalize,
+                 Address probe, int columns, Address energies, Address coefficients, Address sums, Address gain,
+                 int device, Address stream) {
+  const GramJob job{reinterpret_cast<const void*>(rows), static_cast<Dtype>(dtype), count, width, stride,
+                    reinterpret_cast<const float*>(factors), normalize, reinterpret_cast<const float*>(probe),
+                    columns, reinterpret_cast<float*>(energies), reinterpret_cast<float*>(coefficients),
+                    reinterpret_cast<double*>(sums), reinterpret_cast<const double*>(gain)};
+  add_gram(job, device, reinterpret_cast<void*>(stream));
 }
 
 }  // namespace
@@ -46,5 +46,5 @@ void add_moments_at(Address rows, int dtype, int count, int width, std::int64_t 
 PYBIND11_MODULE(_native, module) {
   module.def("shared_memory_limit", shared_memory_limit);
   module.def("run", run_rows, py::call_guard<py::gil_scoped_release>());
-  module.def("add_moments", add_moments_at, py::call_guard<py::gil_scoped_release>());
+  module.def("add_gram", add_gram_at, py::call_guard<py::gil_scoped_release>());
 }

@@ -6,19 +6,24 @@
 
 namespace gpm::cuda {
 
-// In each round a warp adds a different eighth of its tiles. Unlike atomics, the order is fixed.
+// In each round a warp adds a different share of its tiles. Unlike atomics, the order is fixed.
 template <class Tile>
-GPM_DEVICE void add_across_warps(const Sums<Tile>& sums, float* total, int warp, Lane lane) {
+GPM_DEVICE void add_across_warps(const Sums<Tile>& sums, float* total, Warp warp, Lane lane) {
+  struct alignas(8) Pair {
+    float first, second;
+  };
   constexpr int kStride = Tile::kCoefficientStride, kColumnTiles = Tile::kRank / 8;
   float* own = total + lane.group() * kStride + 2 * lane.word();
-  GPM_NO_UNROLL for (int round = 0; round < kWarps; ++round) {
-    const int turn = (warp + round) % kWarps;
-    GPM_UNROLL for (int tile = 0; tile < Tile::kRowTiles * kColumnTiles; ++tile) {
-      if (tile % kWarps != turn) continue;
-      const int m = tile / kColumnTiles, n = tile % kColumnTiles;
-      GPM_UNROLL for (int i = 0; i < 4; ++i) {
-        float& sum = own[(16 * m + 8 * (i / 2)) * kStride + 8 * n + i % 2];
-        sum = round ? sum + sums.tiles[m][n][i] : sums.tiles[m][n][i];
+  GPM_NO_UNROLL for (int round = 0; round < warp.count; ++round) {
+    GPM_UNROLL for (int share = 0; share < kMostWarps; ++share) {
+      if ((warp.index + round - share) & (warp.count - 1)) continue;
+      GPM_UNROLL for (int tile = share; tile < Tile::kRowTiles * kColumnTiles; tile += kMostWarps) {
+        const int m = tile / kColumnTiles, n = tile % kColumnTiles;
+        GPM_UNROLL for (int r = 0; r < 2; ++r) {
+          Pair& sum = *reinterpret_cast<Pair*>(own + (16 * m + 8 * r) * kStride + 8 * n);
+          const Pair before = round ? sum : Pair{};
+          sum = {before.first + sums.tiles[m][n][2 * r], before.second + sums.tiles[m][n][2 * r + 1]};
+        }
       }
     }
     sync_block();  // the next round's tiles were another warp's
@@ -26,10 +31,10 @@ GPM_DEVICE void add_across_warps(const Sums<Tile>& sums, float* total, int warp,
 }
 
 template <class Tile>
-GPM_DEVICE void meet_anchors(const Layer& layer, int first_vector, float* total) {
+GPM_DEVICE void meet_anchors(const Layer& layer, int first_vector, float* total, int threads) {
   const int rank = layer.rank, vectors = layer.count - first_vector;
   float* anchors = layer.anchors + std::int64_t{first_vector} * rank;
-  for (int i = thread_index(); i < Tile::kPanel * Tile::kRank; i += kThreads) {
+  GPM_NO_UNROLL for (int i = thread_index(); i < Tile::kPanel * Tile::kRank; i += threads) {
     const int vector = i / Tile::kRank, direction = i % Tile::kRank;
     if (vector >= vectors || direction >= rank) continue;
     float& sum = total[vector * Tile::kCoefficientStride + direction];

@@ -16,7 +16,7 @@ bool match(const Config& config, Instance& found) {
   if (config.padded_rank != Rank || config.panel != Panel) return false;
   const auto kernel = config.transposed ? project_kernel<Tiling<T, true, Rank, Panel>> : project_kernel<Rows>;
   found.kernel = reinterpret_cast<const void*>(kernel);
-  found.coefficient_bytes = Rows::kCoefficientUnits * sizeof(Unit);
+  found.coefficient_bytes = Rows::kCoefficientBytes;
   return true;
 }
 

@@ -10,7 +10,8 @@ namespace {
 Instance instance_for(const Config& config) {
   const auto find = config.dtype == Dtype::f32 ? find_f32 : config.dtype == Dtype::bf16 ? find_bf16 : find_f16;
   const Instance instance = find(config);
-  if (!instance.kernel || config.slots < 1) throw std::runtime_error("no kernel has this configuration");
+  const bool can_run = (config.warps == kMostWarps || config.warps == kMostWarps / 2) && config.slots >= 1;
+  if (!instance.kernel || !can_run) throw std::runtime_error("no kernel has this configuration");
   return instance;
 }
 
@@ -24,13 +25,14 @@ int shared_memory_limit(int device) {
 
 void run(const Config& config, const std::vector<Layer>& layers, int device, void* stream) {
   const auto [kernel, coefficient_bytes] = instance_for(config);
-  const int shared_bytes = coefficient_bytes + kWarps * config.slots * config.panel * kChunkBytes;
+  const int shared_bytes = coefficient_bytes + config.warps * config.slots * config.panel * kChunkBytes;
   check(cudaSetDevice(device), "cudaSetDevice");
   // Always the limit, so that threads with different needs cannot lower it under each other.
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_memory_limit(device)),
         "cudaFuncSetAttribute");
 
   Table table{};
+  table.warps = config.warps;
   table.slots = config.slots;
   for (auto layer = layers.begin(); layer != layers.end();) {
     int blocks = 0;
@@ -42,7 +44,7 @@ void run(const Config& config, const std::vector<Layer>& layers, int device, voi
       blocks += panels;
     }
     void* arguments[] = {&table};
-    check(cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), arguments, shared_bytes,
+    check(cudaLaunchKernel(kernel, dim3(blocks), dim3(32 * config.warps), arguments, shared_bytes,
                            static_cast<cudaStream_t>(stream)),
           "cudaLaunchKernel");
   }

@@ -8,37 +8,50 @@
 
 namespace gpm::cuda {
 
-// The basis comes straight from L2 into registers, already in fragment order, some loads ahead.
+// The basis comes straight from L2 into registers, already in fragment order, some steps ahead.
+//
+// Steps are unrolled until each load lands in the registers from which it is used: a copy between
+// registers would wait for the load. A step's loads start together, as a warp waits for them in groups.
 template <class Tile>
 class BasisQueue {
-  static constexpr int kLoads = kSteps * Tile::kBasisLoads;
-  static constexpr int kDepth = Tile::kIsLargest ? Tile::kBasisLoads : kLoads < 8 ? kLoads : 8;
+  static constexpr int kAhead = Tile::kStepsAhead, kAtOnce = Tile::kStepsAtOnce;
+  static constexpr int kStepUnits = 32 * Tile::kBasisLoads;
+  static_assert(kAhead <= kAtOnce, "a load must not replace a step that is yet to be used");
 
  public:
-  static constexpr int kChunkUnits = 32 * kLoads;
+  static constexpr int kChunkUnits = kSteps * kStepUnits;
 
   GPM_DEVICE BasisQueue(const Unit* packed, int first_chunk, Lane lane)
-      : packed_(packed + lane.index), next_(packed_ + first_chunk * kChunkUnits) {
-    GPM_UNROLL for (int i = 0; i < kDepth; ++i) queue_[i] = load_constant(next_ + 32 * i);
+      : next_(packed + first_chunk * kChunkUnits + lane.index) {
+    GPM_UNROLL for (int i = 0; i < kAhead; ++i) load(next_, i);
   }
 
-  GPM_DEVICE void begin_chunk(int chunk_after) {
-    now_ = next_;
-    next_ = packed_ + chunk_after * kChunkUnits;
-  }
+  // Tells the queue where the chunk after this one lies.
+  GPM_DEVICE void begin_chunk(int chunks_to_next) { jump_ = (chunks_to_next - 1) * kChunkUnits; }
 
-  // Every load of a chunk is taken, in order.
-  GPM_DEVICE Unit take(int step, int load) {
-    const int i = step * Tile::kBasisLoads + load, ahead = i + kDepth;
-    Unit& place = queue_[Tile::kIsLargest ? load : i % kDepth];
-    const Unit taken = place;
-    place = load_constant(ahead < kLoads ? now_ + 32 * ahead : next_ + 32 * (ahead - kLoads));
-    return taken;
+  // Calls `use` with each of the chunk's steps and this lane's units of the basis for it.
+  template <class Use>
+  GPM_DEVICE void for_each_step(Use use) {
+    GPM_NO_UNROLL for (int first = 0; first < kSteps; first += kAtOnce) {
+      const Unit* now = next_;
+      next_ += kAtOnce * kStepUnits + (first + kAtOnce == kSteps ? jump_ : 0);
+      GPM_UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        if constexpr (kAhead < kAtOnce) load(i + kAhead < kAtOnce ? now : next_, (i + kAhead) % kAtOnce);
+        use(first + i, steps_[i]);
+        if constexpr (kAhead == kAtOnce) load(next_, i);  // into the registers that were just used
+      }
+    }
   }
 
  private:
-  const Unit *packed_, *next_, *now_ = nullptr;
-  Unit queue_[kDepth];
+  GPM_DEVICE void load(const Unit* first, int i) {
+    const Unit* step = first + i * kStepUnits;
+    GPM_UNROLL for (int n = 0; n < Tile::kBasisLoads; ++n) steps_[i][n] = load_constant(step + 32 * n);
+  }
+
+  const Unit* next_;
+  int jump_ = 0;
+  Unit steps_[kAtOnce][Tile::kBasisLoads];  // at most kAhead + 1 of them are alive at a time
 };
 
 struct Split {
@@ -70,12 +83,12 @@ struct Sums {
 };
 
 template <class Tile>
-GPM_DEVICE void add_products(Sums<Tile>& sums, const Chunks<Tile>& chunks, Unit* slot, BasisQueue<Tile>& basis) {
-  GPM_UNROLL_BY(Tile::kStepsAtOnce) for (int step = 0; step < kSteps; ++step) {
+GPM_DEVICE void add_products(Sums<Tile>& sums, const Chunks<Tile>& chunks, Slot slot, BasisQueue<Tile>& basis) {
+  basis.for_each_step([&](int step, const Unit* loads) {
     Unit g[Tile::kRowTiles];
     GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) g[m] = chunks.load_fragment(slot, m, step);
     GPM_UNROLL for (int load = 0; load < Tile::kBasisLoads; ++load) {
-      const Unit b = basis.take(step, load);
+      const Unit& b = loads[load];
       GPM_UNROLL for (int half = 0; half < 2; ++half) {
         GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) {
           float (&tile)[4] = sums.tiles[m][2 * load + half];
@@ -87,11 +100,11 @@ GPM_DEVICE void add_products(Sums<Tile>& sums, const Chunks<Tile>& chunks, Unit*
         }
       }
     }
-  }
+  });
 }
 
 template <class Tile>
-GPM_DEVICE void sum_chunk(Sums<Tile>& sums, const Chunks<Tile>& chunks, Unit* slot, BasisQueue<Tile>& basis) {
+GPM_DEVICE void sum_chunk(Sums<Tile>& sums, const Chunks<Tile>& chunks, Slot slot, BasisQueue<Tile>& basis) {
   if constexpr (Tile::kIsFloat) {
     Sums<Tile> part;
     add_products(part, chunks, slot, basis);
@@ -133,18 +146,16 @@ GPM_DEVICE Unit updated(const Unit& old, const float (&products)[2][4], const fl
   return result;
 }
 
-// Updates the chunk where it lies in shared memory. With `overwrite` its old values are not read.
+// Updates the chunk where it lies in shared memory.
 template <class Tile>
-GPM_DEVICE void update_chunk(const Coefficients<Tile>& c, bool overwrite, const Chunks<Tile>& chunks, Unit* slot,
+GPM_DEVICE void update_chunk(const Coefficients<Tile>& c, const Chunks<Tile>& chunks, Slot slot,
                              BasisQueue<Tile>& basis) {
-  GPM_UNROLL_BY(Tile::kStepsAtOnce) for (int step = 0; step < kSteps; ++step) {
-    Unit old[Tile::kRowTiles] = {};
-    if (!overwrite) {
-      GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) old[m] = chunks.load_fragment(slot, m, step);
-    }
+  basis.for_each_step([&](int step, const Unit* loads) {
+    Unit old[Tile::kRowTiles];
+    GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) old[m] = chunks.load_fragment(slot, m, step);
     float products[Tile::kRowTiles][2][4] = {};
     GPM_UNROLL for (int load = 0; load < Tile::kBasisLoads; ++load) {
-      const Unit b = basis.take(step, load);
+      const Unit& b = loads[load];
       GPM_UNROLL for (int half = 0; half < 2; ++half) {
         GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) {
           if constexpr (Tile::kIsFloat) {
@@ -160,7 +171,7 @@ GPM_DEVICE void update_chunk(const Coefficients<Tile>& c, bool overwrite, const 
     GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) {
       chunks.store_fragment(slot, m, step, updated<Tile>(old[m], products[m], c.gains[m]));
     }
-  }
+  });
 }
 
 }  // namespace gpm::cuda

@@ -35,12 +35,13 @@ struct Config {
   bool transposed;  // the matrix holds each vector as a column
   int padded_rank;
   int panel;  // vectors for each block
+  int warps;  // in each block: 8, or 4 to leave a second block its registers
   int slots;  // chunks of the panel that each warp keeps in shared memory
 };
 
 // With X the rows, each times its factor: energies = |row of X|^2, coefficients = X probe, and
 // sums += gain Xt W (X probe), where W is 1 / energies if `normalize`, and 1 otherwise.
-struct MomentJob {
+struct GramJob {
   const void* rows;
   Dtype dtype;
   int count, width;
@@ -58,6 +59,6 @@ struct MomentJob {
 // These throw std::runtime_error if CUDA reports an error.
 int shared_memory_limit(int device);
 void run(const Config& config, const std::vector<Layer>& layers, int device, void* stream);
-void add_moments(const MomentJob& job, int device, void* stream);
+void add_gram(const GramJob& job, int device, void* stream);
 
 }  // namespace gpm::cuda

@@ -12,6 +12,8 @@
 namespace gpm::cuda {
 
 GPM_DEVICE int thread_index() { return threadIdx.x; }
+// The shuffle tells ptxas that a warp's lanes agree, so that what follows from it takes none of their registers.
+GPM_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 GPM_DEVICE int block_index() { return blockIdx.x; }
 GPM_DEVICE void sync_block() { __syncthreads(); }
 GPM_DEVICE void sync_warp() { __syncwarp(); }
@@ -41,7 +43,7 @@ GPM_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Volatile, so that it is issued where it is written: ahead of its use, but not further.
+// For data that no thread writes during the launch. Volatile, so that it stays ahead of its use.
 GPM_DEVICE Unit load_constant(const Unit* global) {
   Unit u;
   asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"

@@ -27,7 +27,7 @@ struct F16 {
 };
 
 // gpm_fast/_backends/cuda/config.py plans with the same numbers.
-constexpr int kWarps = 8, kThreads = 32 * kWarps;
+constexpr int kMostWarps = 8, kMostThreads = 32 * kMostWarps;
 constexpr int kChunkBytes = 128;          // of each vector: one cache line
 constexpr int kSteps = kChunkBytes / 32;  // an mma takes 32 bytes along the summed axis
 constexpr int kCoefficientPadding = 8;    // floats; rows then fall into different banks
@@ -39,6 +39,11 @@ struct Lane {
   GPM_DEVICE int word() const { return index % 4; }
 };
 
+// A warp's place in its block. The count is a power of two.
+struct Warp {
+  int index, count;
+};
+
 template <class T, bool Transposed, int Rank, int Panel>
 struct Tiling {
   using Element = T;
@@ -47,13 +52,18 @@ struct Tiling {
   static constexpr int kRowTiles = Panel / 16;
   static constexpr int kPerWord = 4 / sizeof(T), kPerUnit = 4 * kPerWord, kPerStep = 8 * kPerWord;
   static constexpr int kChunkWidth = kSteps * kPerStep;
-  static constexpr int kChunkUnits = Panel * kChunkBytes / 16;
+  static constexpr int kSlotBytes = Panel * kChunkBytes;
   static constexpr int kBasisLoads = Rank / 16;  // a lane's units of the basis, for each step
-  // With their steps unrolled, ptxas starts too many loads at once and spills the largest tiles.
-  static constexpr bool kIsLargest = Rank * Panel * sizeof(T) >= 8192;
-  static constexpr int kStepsAtOnce = kIsLargest ? 1 : kSteps;
+  // How far ahead the basis is loaded: as far as the registers allow without a spill. The smallest
+  // tiles load a whole chunk ahead, as their steps are too short to hide a load.
+  static constexpr int kStepsAhead =
+      Rank * sizeof(T) >= 256 ? 1 : kIsFloat || Rank == 64 ? 2 : Rank == 32 ? 3 : kSteps;
+  // With all four steps unrolled, ptxas would start too many loads at once and spill these tiles.
+  static constexpr int kStepsAtOnce = Rank * sizeof(T) == 256 ? 2 : kSteps;
+  // The small tiles are held to 128 registers, so that a processor can run twice as many warps.
+  static constexpr int kLeastBlocks = Rank * sizeof(T) <= 64 ? 2 : 1;
   static constexpr int kCoefficientStride = Rank + kCoefficientPadding;
-  static constexpr int kCoefficientUnits = Panel * kCoefficientStride / 4;
+  static constexpr int kCoefficientBytes = Panel * kCoefficientStride * sizeof(float);
 };
 
 }  // namespace gpm::cuda

@@ -42,6 +42,10 @@ class Layout(NamedTuple):
         return (address | self.stride * dtype.itemsize | row * dtype.itemsize) % 16 == 0
 
 
+def packed_rows(count: int, width: int) -> Layout:
+    return Layout(count, width, width, transposed=False)
+
+
 class Problem(NamedTuple):
     """A class of layers: all that the choice of a kernel depends on. It is never empty."""
 
@@ -64,7 +68,7 @@ Launch = Callable[[Sequence[Tensor]], None]
 """Takes a tensor for each job. Whoever calls it keeps the jobs alive."""
 
 
-class Moments(NamedTuple):
+class GramJob(NamedTuple):
     """One batch's part of the sums that a basis is made from. All but `rows` is contiguous.
 
     Let X be the rows, each times its factor. Then `energies` ← each row's ‖x‖², `coefficients` ←
@@ -75,7 +79,7 @@ class Moments(NamedTuple):
     rows: Tensor  # count × width and not empty, with neighbours in a row adjacent
     factors: Tensor  # fp32; they bring entries near or below 1. A 0 leaves its row out.
     normalize: bool
-    probe: Tensor | None  # width × columns, in the backend's `moment_dtype`, as are the next two
+    probe: Tensor | None  # width × columns, in the backend's `gram_dtype`, as are the next two
     energies: Tensor  # zeros to begin with
     coefficients: Tensor | None  # given with a probe; defined only without `normalize`
     sums: Tensor | None  # fp64
@@ -86,7 +90,7 @@ class Moments(NamedTuple):
         return (self.rows if self.probe is None else self.probe).shape[1]
 
     def as_numbers(self) -> tuple[int, ...]:
-        """In the order of `MomentJob` in csrc."""
+        """In the order of `GramJob` in csrc."""
         rows, factors, probe, energies, coefficients, sums, gain = (
             0 if part is None else part.data_ptr() for part in self if not isinstance(part, bool)
         )
@@ -98,14 +102,14 @@ class Moments(NamedTuple):
 class Backend(ABC):
     name: str
     dtypes: tuple[torch.dtype, ...] = KERNEL_DTYPES
-    moment_dtype = torch.float32
+    gram_dtype = torch.float32
 
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype of the sums, and so of the anchors, for tensors of `dtype`."""
         return torch.promote_types(dtype, torch.float32)
 
     def anchor_unit(self, problem: Problem) -> float:
-        """What a 1 in the anchors stands for."""
+        """Return the factor that turns this backend's anchors into W M."""
         return basis_divisor(problem.layout.width, problem.dtype)
 
     def refusal(self, problem: Problem) -> str | None:
@@ -125,7 +129,7 @@ class Backend(ABC):
         """Do once what steps would repeat, for jobs that are all on one device."""
 
     @abstractmethod
-    def add_moments(self, job: Moments) -> None:
+    def add_gram(self, job: GramJob) -> None:
         """Without waiting for the device."""
 
     @abstractmethod

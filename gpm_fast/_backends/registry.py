@@ -7,8 +7,8 @@ import torch
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.cuda.launcher import CudaBackend
 from gpm_fast._backends.interface import Backend, BackendUnavailableError
-from gpm_fast._backends.reference_ops import ReferenceBackend
-from gpm_fast._backends.torch_ops import TorchBackend
+from gpm_fast._backends.pytorch import TorchBackend
+from gpm_fast._backends.reference import ReferenceBackend
 from gpm_fast._backends.triton.launcher import TritonBackend
 
 _FACTORIES: dict[str, Callable[[torch.device], Backend]] = {
@@ -31,7 +31,7 @@ def make_backend(name: str, device: torch.device) -> Backend:
 
 
 def find_backend(name: str, device: torch.device) -> Backend | str:
-    """The backend, or the reason why `device` cannot run it."""
+    """Return the backend, or the reason why `device` cannot run it."""
     try:
         return make_backend(name, device)
     except BackendUnavailableError as error:
@@ -39,7 +39,7 @@ def find_backend(name: str, device: torch.device) -> Backend | str:
 
 
 def available_backends(device: torch.device | str | int = "cpu") -> list[str]:
-    """The names that `backend=` accepts on `device`. `gpm-fast info` explains the rest."""
+    """Return the names that `backend=` accepts on `device`. `gpm-fast info` explains the rest."""
     device = torch.device(device)
     if device.type != "cpu":
         present = torch.accelerator.current_accelerator(check_available=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from gpm_fast._bases.growth import Growth, Outcome
+from gpm_fast._bases.accumulator import Accumulator, Outcome
 from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, DEFAULT_THRESHOLD, Settings
 from gpm_fast._projection.checks import check_dense
 from gpm_fast._warnings import CoverageWarning
@@ -19,10 +19,16 @@ class BasisResult:
     captured: float  # the share of the samples' energy in the basis's span, or a bound below it
     samples: int
     method: str  # the one that "auto" took
+    energies: Tensor  # a lower bound for each column, as shares of all weight; fp64, on the CPU
 
 
 class BasisBuilder:
-    """`update_basis` for samples that come in batches. Its memory does not grow with them."""
+    """Does `update_basis` for samples that come in batches, in memory that they do not grow.
+
+    With the old columns' `energies`, as shares of all earlier energy, it rebalances instead: the
+    result is the leading directions of all tasks, where this one counts `weight` times as much as
+    the earlier ones together.
+    """
 
     def __init__(
         self,
@@ -35,19 +41,24 @@ class BasisBuilder:
         normalize: bool = False,
         backend: str | None = None,
         memory_budget: float = DEFAULT_MEMORY_BUDGET,
+        energies: Tensor | None = None,
+        weight: float = 1.0,
     ) -> None:
         settings = Settings(threshold, max_rank, method, normalize, backend, memory_budget)
-        self._growth = Growth("BasisBuilder", d, basis, settings)
+        settings = settings._replace(weight=weight, rebalance=energies is not None)
+        self._accumulator = Accumulator("BasisBuilder", d, basis, settings, energies)
 
     def add(self, samples: Tensor, mask: Tensor | None = None) -> None:
-        """`samples` is (..., d), and `mask` (...) is true for those that count."""
-        self._growth.add(samples, mask)
+        """Take `samples` of shape (..., d). `mask` (...) is true for those that count."""
+        self._accumulator.add(samples, mask)
 
     def finish(self) -> BasisResult:
-        """The basis for all samples so far. More may be added afterwards."""
-        outcome = self._growth.finish()
+        """Return the basis for all samples so far. More may be added afterwards."""
+        outcome = self._accumulator.finish()
         _warn_if_short(outcome)
-        return BasisResult(outcome.basis, outcome.captured, outcome.samples, outcome.method)
+        return BasisResult(
+            outcome.basis, outcome.captured, outcome.samples, outcome.method, outcome.energies
+        )
 
 
 def update_basis(
@@ -61,7 +72,7 @@ def update_basis(
     backend: str | None = None,
     memory_budget: float = DEFAULT_MEMORY_BUDGET,
 ) -> Tensor:
-    """`basis`, followed by the fewest directions that bring it to `threshold` of the energy.
+    """Return `basis`, followed by the fewest directions that bring it to `threshold` of the energy.
 
     `samples` is (..., d), one sample in each row. `max_rank` caps the result's width, and
     `normalize` gives each sample the same weight.
@@ -75,10 +86,14 @@ def update_basis(
         settings = settings._replace(method="exact")  # few samples need no d × d matrix
     directions = _FIRST_DIRECTIONS if method == "randomized" else None
     while True:
-        growth = Growth("update_basis", width, basis, settings, directions)
-        growth.add_all(samples)
-        outcome = growth.finish()
-        if not (directions and outcome.stopped_by) or directions >= growth.free:
+        accumulator = Accumulator("update_basis", width, basis, settings)
+        if directions:
+            accumulator.plan = accumulator.plan._replace(
+                directions=min(directions, accumulator.free)
+            )
+        accumulator.add_all(samples)
+        outcome = accumulator.finish()
+        if not (directions and outcome.stopped_by) or directions >= accumulator.free:
             _warn_if_short(outcome)
             return outcome.basis
         directions *= 2

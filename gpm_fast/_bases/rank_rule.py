@@ -1,4 +1,4 @@
-"""How many of the residual's directions a basis takes. Every method ends here."""
+"""Decides how many directions a basis takes. Every method ends here."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,17 +10,18 @@ _UNRESOLVED_NOISE = 1e-9  # of the total; a difference of sums is no more exact 
 
 
 class Spectrum(NamedTuple):
-    """Of the samples' residual outside the old basis, in fp64."""
+    """The directions to choose from, in fp64: the residual's, or all if the basis is rebalanced."""
 
     energies: Tensor  # in descending order; a streaming method's are lower bounds
-    directions: Callable[[int], Tensor]  # d × count: the leading ones, of any length
+    directions: Callable[[int], Tensor]  # the leading ones, plus any part of a fixed basis
     total: float  # the energy of the samples themselves
     largest: Callable[[], float]  # the energy of their strongest direction; may be costly
-    unresolved: float = 0.0  # the residual's energy beyond `energies`
+    unresolved: float = 0.0  # what is neither in `energies` nor in a fixed basis
+    inside: Tensor | None = None  # the samples' energy in each column of a fixed basis
 
 
 def directions_needed(spectrum: Spectrum, threshold: float) -> int:
-    """The fewest that bring the basis to `threshold` of the energy; at 1, the numerical rank."""
+    """Return the fewest that reach `threshold` of the energy, or at 1 the numerical rank."""
     energies, count = spectrum.energies, len(spectrum.energies)
     if threshold < 1:
         left_out = energies.flip(0).cumsum(0).flip(0)  # with 0, 1, 2, ... directions taken
@@ -36,8 +37,6 @@ def is_within_reach(spectrum: Spectrum, threshold: float) -> bool:
 
 
 def captured_share(spectrum: Spectrum, count: int) -> float:
-    if spectrum.total == 0:
-        return 1.0
     left_out = spectrum.energies[count:].sum().item() + spectrum.unresolved
     return max(0.0, 1 - left_out / spectrum.total)
 

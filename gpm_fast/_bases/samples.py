@@ -1,35 +1,27 @@
-"""A batch of samples, checked. On a GPU nothing here waits, so faults in values are found later."""
+"""Checks a batch of samples, and scales it for the kernels.
 
-from collections.abc import Sequence
+On a GPU nothing here waits for the device, so faults in the values are found at the end.
+"""
+
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.interface import Backend, GramJob
+from gpm_fast._linalg import precise_device
 from gpm_fast._projection.checks import check_dense, check_storage, extent
-from gpm_fast._projection.subspace import precise_device
 
 # Only fp64 goes past these. Fourth powers are summed, and must stay finite.
 _SMALLEST, _LARGEST = 1e-70, 1e50
 _BAD_MASK = "mask has values other than 0 and 1; true or 1 means keep"
-
-
-class Batch(NamedTuple):
-    rows: Tensor  # count × d, as a kernel can read them
-    keep: Tensor  # true for the rows that count
-    peaks: Tensor  # each row's largest magnitude in fp64, or 0 if it does not count
-    faults: Tensor  # the largest peak; and 1 if the mask was not one
-
-    def own_copy(self) -> "Batch":
-        if is_free_to_read(self.rows.device):
-            return Batch(
-                self.rows[self.keep], self.keep[self.keep], self.peaks[self.keep], self.faults
-            )
-        return self._replace(rows=self.rows.clone(), keep=self.keep.clone())
+_MOST_ROWS = 8192
+_STAGED_BYTES = 16 << 20
 
 
 def is_free_to_read(device: torch.device) -> bool:
-    """Whether a value can be looked at without waiting for the device."""
+    """Return whether a value can be looked at without waiting for the device."""
     return device.type == "cpu"
 
 
@@ -57,42 +49,119 @@ def check_mask(mask: object, label: str) -> None:
         raise ValueError(f"{label}: {_BAD_MASK}")
 
 
-def as_batch(label: str, samples: Tensor, mask: Tensor | None) -> Batch:
-    """For samples that have passed `check_form` and are not empty."""
+def _is_not_a_mask(mask: Tensor) -> Tensor:
+    return ((mask != 0) & (mask != 1)).any()
+
+
+def check_peak(label: str, peak: Tensor, *, is_final: bool) -> None:
+    """Raise the fault that the largest of the peaks from `rows_and_peaks` shows."""
+    if peak.isnan():
+        raise ValueError(f"{label}: {_BAD_MASK}")
+    if (size := float(peak)) == torch.inf:
+        raise ValueError(f"{label}: samples have a NaN or an inf")
+    if size > _LARGEST or (is_final and 0 < size < _SMALLEST):
+        limit = _LARGEST if size > _LARGEST else _SMALLEST
+        raise ValueError(
+            f"{label}: the samples' largest entry is {size:.1g}, past the limit of {limit:g}"
+        )
+
+
+def rows_and_peaks(label: str, samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return samples that have passed `check_form` as a matrix, and each row's largest magnitude.
+
+    A peak is 0 if the mask leaves its row out, inf if the row is not finite, and NaN if the mask
+    is not one. So the largest peak carries every fault to the end of a recording.
+    """
     device = precise_device(samples.device)
     rows = samples.detach().to(device).resolve_neg().reshape(-1, samples.shape[-1])
     if rows.stride(1) != 1 or rows.data_ptr() % rows.element_size():
         rows = rows.new_empty(rows.shape).copy_(rows)
-    if mask is None:
-        mask = torch.ones(len(rows), dtype=torch.bool, device=device)
-    mask = mask.to(device, non_blocking=device.type != "cpu").reshape(-1)
-    keep = mask != 0
-    peaks = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1)).double().where(keep, 0)
-    faults = torch.stack([peaks.max(), _is_not_a_mask(mask).double()])
+    peaks = torch.maximum(rows.amax(dim=1), -rows.amin(dim=1)).double()
+    peaks = peaks.masked_fill(peaks.isnan(), torch.inf)
+    if mask is not None:
+        mask = mask.to(device, non_blocking=device.type != "cpu").reshape(-1)
+        peaks = peaks.masked_fill(mask == 0, 0).masked_fill(_is_not_a_mask(mask), torch.nan)
     if is_free_to_read(device):
-        check_faults(label, faults, is_final=False)
-    return Batch(rows, keep, peaks, faults)
+        check_peak(label, peaks.max(), is_final=False)
+    return rows, peaks
 
 
-def joined(batches: Sequence[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    rows, keep, peaks = (torch.cat([batch[part] for batch in batches]) for part in range(3))
-    return Batch(rows, keep, peaks, torch.stack([batch.faults for batch in batches]).amax(dim=0))
+class Piece(NamedTuple):
+    """Samples as the kernels take them, scaled so that no square leaves the range of fp32.
 
+    Its Gram matrix is gain · XᵀX, where X is the rows times their factors, normalised or not.
+    """
 
-def check_faults(label: str, faults: Tensor, *, is_final: bool) -> None:
-    peak, is_bad_mask = faults.tolist()
-    if is_bad_mask:
-        raise ValueError(f"{label}: {_BAD_MASK}")
-    if not peak < torch.inf:
-        raise ValueError(f"{label}: samples have a NaN or an inf")
-    if peak > _LARGEST or (is_final and 0 < peak < _SMALLEST):
-        limit = _LARGEST if peak > _LARGEST else _SMALLEST
-        raise ValueError(
-            f"{label}: the samples' largest entry is {peak:.1g}, past the limit of {limit:g}"
-        )
+    rows: Tensor
+    factors: Tensor
+    normalize: bool
+    gain: Tensor
 
+    @classmethod
+    def plain(cls, rows: Tensor, gain: Tensor | None = None) -> "Piece":
+        """Wrap rows that are scaled already."""
+        gain = rows.new_ones((), dtype=torch.float64) if gain is None else gain
+        return cls(rows, rows.new_ones(len(rows), dtype=torch.float32), False, gain)
 
-def _is_not_a_mask(mask: Tensor) -> Tensor:
-    return ((mask != 0) & (mask != 1)).any()
+    @classmethod
+    def scaled(
+        cls, rows: Tensor, peaks: Tensor, normalize: bool, dtypes: tuple[torch.dtype, ...]
+    ) -> "Piece":
+        """Choose factors that are powers of two, so that the data's scale changes no rounding."""
+        keep, peaks = peaks > 0, peaks if normalize else peaks.max()
+        is_foreign = rows.dtype not in dtypes  # fp64, after a first batch that was not
+        limit = 500 if is_foreign else 126
+        exponents = torch.frexp(peaks).exponent.clamp(-limit, limit).long()
+        scales = ((1023 - exponents) << 52).view(torch.float64)
+        gain = peaks.new_ones(()) if normalize else (peaks > 0) / scales.square()
+        if is_foreign:
+            return cls((rows * (scales * keep)[:, None]).float(), keep.float(), normalize, gain)
+        return cls(rows, (scales * keep).float(), normalize, gain)
+
+    def split(self, size: int) -> Iterator["Piece"]:
+        for rows, factors in zip(self.rows.split(size), self.factors.split(size), strict=True):
+            yield self._replace(rows=rows, factors=factors)
+
+    def add_to(self, backend: Backend, sums: Tensor, probe: Tensor | None = None) -> Tensor:
+        """Add the Gram matrix, or its product with `probe`, and return each row's energy."""
+        parts = [part._run(backend, sums, probe).energies for part in self.split(_MOST_ROWS)]
+        return self._weigh(torch.cat(parts))
+
+    def times(self, backend: Backend, matrix: Tensor) -> Tensor:
+        """Return X · matrix, for a piece that is not normalised."""
+        product = self._run(backend, None, matrix).coefficients
+        assert product is not None
+        return product
+
+    def energies_along(self, backend: Backend, columns: Tensor) -> Tensor:
+        """Return the samples' energy along each of the unit `columns`."""
+        found = columns.new_zeros(columns.shape[1], dtype=torch.float64)
+        for part in self._replace(normalize=False).split(_MOST_ROWS):
+            job = part._run(backend, None, columns)
+            assert job.coefficients is not None
+            squares = job.coefficients.square_().masked_fill_(part.factors[:, None] == 0, 0)
+            if self.normalize:
+                squares /= job.energies.where(job.energies > 0, 1)[:, None]
+            found += squares.sum(dim=0)
+        return found * self.gain
+
+    def staged(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield small copies of X, each with its rows' parts of the Gram matrix's trace."""
+        size = max(128, _STAGED_BYTES // (dtype.itemsize * self.rows.shape[1]))
+        for rows, factors, _, _ in self.split(size):
+            column = factors[:, None]
+            x = rows.to(dtype, copy=True).mul_(column).masked_fill_(column == 0, 0)
+            energies = x.square().sum(dim=1)
+            if self.normalize:
+                x *= energies.where(energies > 0, 1).rsqrt()[:, None]
+            yield x, self._weigh(energies)
+
+    def _run(self, backend: Backend, sums: Tensor | None, probe: Tensor | None) -> GramJob:
+        energies = self.factors.new_zeros(len(self.rows), dtype=backend.gram_dtype)
+        products = None if probe is None else probe.new_empty(len(self.rows), probe.shape[1])
+        job = GramJob(*self[:3], probe, energies, products, sums, self.gain)
+        backend.add_gram(job)
+        return job
+
+    def _weigh(self, energies: Tensor) -> Tensor:
+        return (energies > 0).double() if self.normalize else energies.double() * self.gain

@@ -5,8 +5,8 @@ from argparse import ArgumentParser, Namespace
 import torch
 
 from gpm_fast._backends.registry import BACKEND_NAMES, find_backend
+from gpm_fast._backends.select import Chooser
 from gpm_fast._machine import hardware, versions
-from gpm_fast._projection.choice import Chooser
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,11 @@ from collections.abc import Sequence
 
 from gpm_fast import __version__
 from gpm_fast._backends.interface import BackendUnavailableError
-from gpm_fast._cli import bench, demo, info, inspect, plan
+from gpm_fast._cli import info, inspect
+from gpm_fast._cli.bench import command as bench
+from gpm_fast._cli.demo import command as demo
+from gpm_fast._cli.plan import command as plan
+from gpm_fast._table import printable
 
 _COMMANDS = {"demo": demo, "info": info, "bench": bench, "inspect": inspect, "plan": plan}
 
@@ -28,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except (ValueError, OSError, MemoryError, BackendUnavailableError) as error:
-        print(f"gpm-fast: {error}", file=sys.stderr)
+        print(f"gpm-fast: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

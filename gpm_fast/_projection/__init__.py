@@ -1,1 +1,1 @@
-"""Validation, packing and the choice of backend."""
+"""Checks tensors, packs bases, and turns a call into launches."""

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from gpm_fast._linalg import to_fp64
+
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def check_dense(label: str, tensor: object, role: str = "tensor") -> None:
-    """It is an ordinary floating-point tensor, with values of its own."""
+    """Refuse all but an ordinary floating-point tensor with values of its own."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{label}: {role} is a {type(tensor).__name__}; expected a torch.Tensor")
     kind = type(tensor)
@@ -36,6 +38,31 @@ def check_basis_shape(label: str, basis: Tensor) -> None:
     check_storage(label, basis, extent(basis), "basis")
 
 
+def check_orthonormal(label: str, basis: Tensor) -> float:
+    """Returns the largest entry of |MᵀM − I|."""
+    check_basis_shape(label, basis)
+    if basis.shape[1] == 0:
+        return 0.0
+    wide = to_fp64(basis)
+    if not wide.isfinite().all():
+        raise ValueError(f"{label}: basis is not finite: it has a NaN or an inf")
+    excess = wide.T @ wide
+    excess.diagonal().sub_(1)
+    error = excess.abs().max().item()
+    limit = max(1e-4, 2 * torch.finfo(basis.dtype).eps)
+    if not error <= limit:
+        raise ValueError(
+            f"{label}: basis is not orthonormal: an entry of MᵀM − I is {error:.2g}, and "
+            f"{basis.dtype} allows {limit:.2g}; torch.linalg.qr(basis).Q has the same span"
+        )
+    # Many small errors can still add up to columns that nearly depend on each other.
+    if error * len(excess) > 0.5:
+        excess.diagonal().add_(0.5)
+        if torch.linalg.cholesky_ex(excess).info:
+            raise ValueError(f"{label}: basis is not orthonormal: its columns are nearly dependent")
+    return error
+
+
 def check_dim(label: str, dim: object) -> None:
     if not isinstance(dim, int) or isinstance(dim, bool):
         raise TypeError(f"{label}: dim is {dim!r}; expected an integer")
@@ -56,17 +83,22 @@ def check_fit(label: str, tensor: Tensor, dim: int, width: int, device: torch.de
 
 
 def extent(tensor: Tensor) -> int:
-    """Bytes from the first element to the end of the last."""
+    """Return the bytes from the first element to the end of the last."""
     if tensor.numel() == 0:
         return 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 
 
-def check_storage(label: str, tensor: Tensor, span: int, role: str = "tensor") -> None:
-    """Sharding and offloading libraries shrink a storage while its tensors keep their shapes."""
+def fits_storage(tensor: Tensor, span: int) -> bool:
+    """Return whether the storage holds `span` bytes. Offloading libraries shrink storages."""
     held = tensor.untyped_storage().nbytes() if tensor.data_ptr() else 0
-    if span and int(tensor.storage_offset()) * tensor.element_size() + span > held:
+    return not span or int(tensor.storage_offset()) * tensor.element_size() + span <= held
+
+
+def check_storage(label: str, tensor: Tensor, span: int, role: str = "tensor") -> None:
+    if not fits_storage(tensor, span):
+        held = tensor.untyped_storage().nbytes()
         raise ValueError(
             f"{label}: {role} reaches past its storage of {held} bytes; was the storage freed?"
         )

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from gpm_fast._backends.select import Chooser
 from gpm_fast._projection import checks
-from gpm_fast._projection.choice import Chooser
 from gpm_fast._projection.layer import Layer
-from gpm_fast._projection.schedule import Schedule
-from gpm_fast._projection.subspace import Subspace
+from gpm_fast._projection.packed_basis import PackedBasis
+from gpm_fast._projection.plan import Plan
 
 
 def project(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = None) -> Tensor:
-    """g − M(Mᵀg) for each vector along `dim`, as a new tensor. Differentiable in `g` only.
+    """Return g − M(Mᵀg) for each vector along `dim`. It is differentiable in `g` only.
 
     `basis` must have orthonormal columns; `Projector` checks that, and is faster for repeated use.
     """
@@ -28,7 +28,7 @@ def project(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = No
 
 
 def project_(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = None) -> Tensor:
-    """`project` in place. Returns `g`."""
+    """Project `g` in place, and return it."""
     if torch.compiler.is_compiling():
         if g.requires_grad and torch.is_grad_enabled():
             return g.copy_(project(g, basis, dim=dim, backend=backend))
@@ -42,11 +42,11 @@ def project_(g: Tensor, basis: Tensor, *, dim: int = -1, backend: str | None = N
 
 
 def _in_place(label: str, g: Tensor, basis: Tensor, dim: int, backend: str | None) -> Tensor:
-    subspace = Subspace(label, basis, trusted=True)
-    schedule = Schedule()
-    schedule.project(0, Layer(label, subspace, dim, Chooser(backend, g.device)), g)
-    schedule.keep_clear_of(1, "its basis", basis)
-    schedule.run([g, basis])
+    checks.check_basis_shape(label, basis)
+    packed = PackedBasis(label, basis, basis.device, one_off=True)
+    plan = Plan().project({0: Layer(label, packed, dim, Chooser(backend, g.device))}, [g])
+    plan.keep_clear_of(1, "its basis", basis)
+    plan.run([g, basis])
     return g
 
 

@@ -1,94 +1,118 @@
-"""One basis and axis, and how the tensors that come for it are served."""
+"""One basis and axis, and the route that its tensors take to a kernel."""
 
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import Mode, Problem
+from gpm_fast._backends.autotune import Choice
+from gpm_fast._backends.interface import Mode, Problem, packed_rows
+from gpm_fast._backends.select import Chooser, Request
+from gpm_fast._distributed.dtensor import Split, are_alike
 from gpm_fast._projection import checks
-from gpm_fast._projection.choice import Chooser
-from gpm_fast._projection.contest import Choice
-from gpm_fast._projection.layout import matrix_layout, packed_rows
+from gpm_fast._projection.layout import matrix_layout
 from gpm_fast._projection.overlap import check_no_self_overlap
-from gpm_fast._projection.shards import Split, are_alike
-from gpm_fast._projection.subspace import Subspace
+from gpm_fast._projection.packed_basis import PackedBasis
 
 
 class Route(NamedTuple):
     problem: Problem
     choice: Choice
-    through_copies: bool  # no kernel can walk the tensor where it lies
+    through_copies: bool  # No kernel can walk the tensor where it lies.
+
+
+class WholeStep(NamedTuple):
+    """How a `gpm_fast.AdamW` serves a layer."""
+
+    kernel: str | None  # It is None for three separate steps.
+    reason: str
 
 
 class Layer:
-    def __init__(self, label: str, subspace: Subspace, dim: int, chooser: Chooser) -> None:
+    def __init__(self, label: str, basis: PackedBasis, dim: int, chooser: Chooser) -> None:
         checks.check_dim(label, dim)
         self.label = label
-        self.subspace = subspace
+        self.basis = basis
         self.dim = dim
+        self.chooser = chooser
         self.last_route: Route | None = None
-        self._chooser = chooser
+        self.whole_step: WholeStep | None = None
         self._part: tuple[Split, Layer] | None = None
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_part": None}  # process groups cannot be copied
+        return vars(self) | {"_part": None}  # Process groups cannot be copied.
 
-    def part(self, split: Split) -> "Layer":
-        """For this rank's entries of the vectors."""
-        if split.width != self.subspace.width:
+    @property
+    def projecting_mode(self) -> Mode:
+        return Mode.KEEP if self.basis.prefers_complement else Mode.REMOVE
+
+    def part(self, split: Split | None) -> "Layer":
+        """Return the layer for this process's entries of the vectors."""
+        if split is None:
+            return self
+        if split.width != self.basis.width:
             raise ValueError(
                 f"{self.label}: tensor has {split.width} entries along dim {self.dim} but its "
-                f"basis has {self.subspace.width} rows; is dim right?"
+                f"basis has {self.basis.width} rows; is dim right?"
             )
         if self._part is None or not are_alike(self._part[0], split):
-            rows = self.subspace.rows(split.indices)
-            self._part = (split, Layer(self.label, rows, self.dim, self._chooser))
+            rows = self.basis.rows(split.indices)
+            self._part = (split, Layer(self.label, rows, self.dim, self.chooser))
         return self._part[1]
 
     def check(self, tensor: Tensor) -> int:
-        """Returns the bytes that the tensor spans: 0 for an empty one."""
+        """Check a tensor, and return the bytes that it spans: 0 for an empty one."""
         checks.check_dense(self.label, tensor)
-        checks.check_fit(self.label, tensor, self.dim, self.subspace.width, self.subspace.device)
+        checks.check_fit(self.label, tensor, self.dim, self.basis.width, self.basis.device)
         check_no_self_overlap(self.label, tensor)
-        self._chooser.check_dtype(self.label, tensor.dtype)
+        self.chooser.check_dtype(self.label, tensor.dtype)
         nbytes = checks.extent(tensor)
         checks.check_storage(self.label, tensor, nbytes)
         return nbytes
 
-    def route(self, tensor: Tensor, mode: Mode, choice: Choice | None = None) -> Route:
-        """For a checked tensor that is not empty, and 0 < k < d."""
-        width, dtype, address = self.subspace.width, tensor.dtype, tensor.data_ptr()
-        layout = matrix_layout(tensor, self.dim)
-        through_copies = False
+    def problem(self, tensor: Tensor, mode: Mode) -> tuple[Problem, bool]:
+        """Return a checked tensor's problem, and whether it must go through copies."""
+        width, dtype, address = self.basis.width, tensor.dtype, tensor.data_ptr()
+        layout, through_copies = matrix_layout(tensor, self.dim), False
         if layout is None or tensor.is_neg() or address % dtype.itemsize:
             layout, address, through_copies = packed_rows(tensor.numel() // width, width), 0, True
-        problem = Problem(layout, dtype, layout.is_aligned(address, dtype), self._rank(mode), mode)
-        choice = choice or self._chooser.choose(self.label, problem, self.subspace)
+        aligned = layout.is_aligned(address, dtype)
+        return Problem(layout, dtype, aligned, self._rank(mode), mode), through_copies
+
+    def route(self, tensor: Tensor, mode: Mode, choice: Choice) -> Route:
+        problem, through_copies = self.problem(tensor, mode)
         return Route(problem, choice, through_copies)
 
     def describe(self) -> str:
-        width, rank = self.subspace.width, self.subspace.rank
-        head = f"{self.label}: d={width} k={rank} dim={self.dim}"
+        head = f"{self.label}: d={self.basis.width} k={self.basis.rank} dim={self.dim}"
+        if self.whole_step is None:
+            return self._describe_projection(head)
+        kernel, reason = self.whole_step
+        if kernel:
+            return f"{head}: {kernel}, fused with AdamW; {reason}"
+        return f"{self._describe_projection(head)}; AdamW takes three steps: {reason}"
+
+    def _describe_projection(self, head: str) -> str:
+        width, rank = self.basis.width, self.basis.rank
         if rank == 0:
             return f"{head}: no kernel, nothing is protected"
         if rank == width:
             return f"{head}: no kernel, every direction is protected"
-        route, complement = self.last_route, self.subspace.prefers_complement
+        served = self._part[1] if self._part else self
         if self._part:
-            part = self._part[1]
-            head += f", {part.subspace.width} of the basis's rows on this rank"
-            route, complement = part.last_route, False
-        if route:
+            head += f", {served.basis.width} of the basis's rows in this process"
+        if route := served.last_route:
             kernel, reason = route.choice.backend.describe(route.problem), route.choice.reason
         else:
-            mode = Mode.KEEP if complement else Mode.REMOVE
-            assumed = Problem(
-                packed_rows(width, width), torch.float32, True, self._rank(mode), mode
-            )
-            kernel, reason = self._chooser.forecast(assumed)
+            mode = served.projecting_mode
+            square = packed_rows(width, width)
+            assumed = Problem(square, torch.float32, True, self._rank(mode), mode)
+            kernel, reason = self.chooser.forecast(assumed)
         parts = [kernel]
-        if complement:
+        if served.basis.prefers_complement:
             parts.append(f"projects in the complement of rank {width - rank}")
         if route and route.through_copies:
             parts.append("through small copies, as the strides form no matrix")
@@ -96,4 +120,20 @@ class Layer:
         return f"{head} {seen}: {', '.join(parts)}; {reason}"
 
     def _rank(self, mode: Mode) -> int:
-        return self.subspace.width - self.subspace.rank if mode is Mode.KEEP else self.subspace.rank
+        return self.basis.width - self.basis.rank if mode is Mode.KEEP else self.basis.rank
+
+
+def choose_routes(work: Mapping[int, tuple[Layer, Tensor, Mode]]) -> dict[int, Route]:
+    """Route all of a call's tensors at once, since a launch's speed depends on all that it has."""
+    problems = {at: layer.problem(tensor, mode) for at, (layer, tensor, mode) in work.items()}
+    requests: defaultdict[Chooser, dict[int, Request]] = defaultdict(dict)
+    for at, (layer, _, _) in work.items():
+        problem = problems[at][0]
+        columns = partial(layer.basis.columns, problem)
+        requests[layer.chooser][at] = Request(layer.label, problem, columns)
+    autotune = not any(layer.basis.one_off for layer, _, _ in work.values())
+    return {
+        at: Route(problems[at][0], choice, problems[at][1])
+        for chooser, own in requests.items()
+        for at, choice in zip(own, chooser.choose([*own.values()], autotune=autotune), strict=True)
+    }

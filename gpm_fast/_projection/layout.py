@@ -10,12 +10,8 @@ from gpm_fast._backends.interface import Layout
 _PIECE_ELEMENTS = 1 << 18
 
 
-def packed_rows(count: int, width: int) -> Layout:
-    return Layout(count, width, width, transposed=False)
-
-
 def matrix_layout(tensor: Tensor, dim: int) -> Layout | None:
-    """How a kernel can walk the tensor where it lies, or None if it must go through copies."""
+    """Return how a kernel can walk the tensor where it lies, or None if it needs copies."""
     axes = list(zip(tensor.shape, tensor.stride(), strict=True))
     width, step = axes.pop(dim)
     others = [axis for axis in axes if axis[0] != 1]
@@ -31,7 +27,7 @@ def matrix_layout(tensor: Tensor, dim: int) -> Layout | None:
 
 
 def pieces(vectors: Tensor) -> Iterator[Tensor]:
-    """Small consecutive views of a tensor whose last axis holds the vectors."""
+    """Yield small consecutive views of a tensor whose last axis holds the vectors."""
     if vectors.ndim == 1 or vectors.numel() <= _PIECE_ELEMENTS:
         yield vectors
     elif step := _PIECE_ELEMENTS // vectors[0].numel():

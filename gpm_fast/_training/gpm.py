@@ -1,8 +1,8 @@
 """`GPM`: a few lines that protect a model."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,21 +12,32 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gpm_fast._bases import settings
-from gpm_fast._peers import Group, check_group
-from gpm_fast._training import adoption, file, fsdp, state
-from gpm_fast._training.attachment import Attachment, stepping_optimizer
-from gpm_fast._training.batches import Forward, run_batches
-from gpm_fast._training.coverage import Coverage
-from gpm_fast._training.findings import findings
-from gpm_fast._training.guard import Guard
-from gpm_fast._training.inventory import excludable_names
-from gpm_fast._training.patterns import check_patterns, check_setting, setting_for
-from gpm_fast._training.ranks import running_together
-from gpm_fast._training.recorder import Recorder, Wanted
-from gpm_fast._training.recording import Observer, Recording
-from gpm_fast._training.refusals import check_holds_model, check_model
-from gpm_fast._training.report import Report, make_report
-from gpm_fast._training.survival import Survival
+from gpm_fast._distributed.group import Group, Processes, SharedGroup
+from gpm_fast._distributed.replicas import Description, check_alike
+from gpm_fast._memory import file, seal
+from gpm_fast._memory.format import State, as_dict, capture, from_dict, identity
+from gpm_fast._memory.load import imported, loaded
+from gpm_fast._memory.losses import warn_of_losses
+from gpm_fast._memory.memory import Memory
+from gpm_fast._memory.report import Report, make_report
+from gpm_fast._memory.report_sizes import bytes_held
+from gpm_fast._model.patterns import check_patterns, check_setting, setting_for
+from gpm_fast._model.scan import ModelScan, excludable_names, scan_model
+from gpm_fast._model.tokens import NewTokens, named_rows
+from gpm_fast._model.unsupported import check_holds_model, check_model
+from gpm_fast._recording.batches import Forward, run_batches
+from gpm_fast._recording.coverage import Coverage
+from gpm_fast._recording.hooks import Observer, Recording
+from gpm_fast._recording.session import RecordingSession
+from gpm_fast._recording.stack_sums import Wanted
+from gpm_fast._recording.warnings import warn_of_recording
+from gpm_fast._training.gradient_stats import GradientStats
+from gpm_fast._training.module_hooks import ModuleHooks
+from gpm_fast._training.optimizer_hooks import Attachment
+from gpm_fast._training.optimizer_watch import OptimizerWatch
+from gpm_fast._training.optimizers import is_rehearsal, stepping_optimizer
+from gpm_fast._training.projected import Selection
+from gpm_fast._training.step import ProtectedStep
 
 Threshold = float | Mapping[str, float]
 MaxRank = int | Mapping[str, int | None] | None
@@ -37,8 +48,10 @@ class GPM:
 
     `threshold` is the share of each layer's input energy to protect, and `max_rank` caps a layer's
     basis; either may map name patterns to values. Modules that `exclude` names train freely.
-    `method="auto"` is exact while all layers' statistics fit in `memory_budget` bytes.
-    Under torch.distributed the ranks of `process_group`, by default all, keep one memory.
+    `new_tokens` names rows of the embedding that learn, as rows added after a recording do.
+    `method="auto"` is exact while that is quick and all statistics fit in `memory_budget` bytes.
+    With `rebalance`, a basis holds the strongest directions of all tasks, and so never fills up.
+    Under torch.distributed the processes of `process_group`, by default all, keep one memory.
     """
 
     def __init__(
@@ -53,61 +66,87 @@ class GPM:
         *,
         memory_budget: float = settings.DEFAULT_MEMORY_BUDGET,
         process_group: "Group | None" = None,
+        rebalance: bool = False,
+        new_tokens: NewTokens = (),
     ) -> None:
-        check_group(process_group)
+        self._group = SharedGroup(process_group)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
         shared = settings.Settings(1.0, None, method, normalize, backend, memory_budget)
-        self._settings = shared.checked()
+        self._settings = shared._replace(rebalance=rebalance).checked()
         exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
         check_patterns("exclude", exclude, excludable_names(model), "module or parameter")
-        self._guard = Guard(model, exclude, backend, process_group)
+        self._model, self._exclude = model, exclude
+        self._memory = Memory()
+        self._new_tokens = named_rows(model, new_tokens)
+        self._scan = scan_model(model, exclude, (), new_tokens=self._new_tokens)
         self._check_settings(threshold, max_rank)
         self._threshold = dict(threshold) if isinstance(threshold, Mapping) else threshold
         self._max_rank = dict(max_rank) if isinstance(max_rank, Mapping) else max_rank
+        self._stats = GradientStats()
+        self._is_unverified = False  # It is set from a load until the next step.
+        self._start_unattached()
+
+    def _start_unattached(self) -> None:
+        """Make the state that a copy does not inherit."""
+        self._step: ProtectedStep | None = None
         self._attachments: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
+        self._module_hooks = ModuleHooks()
+        self._watch = OptimizerWatch(self._model, self._exclude)
+        self._parameter_ids: list[int] = []  # The model had these at the last update.
+        self._step_tolerance = 0.0  # The seal allows for steps at this precision.
         self._is_recording = False
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is attached to nothing."""
-        return {name: value for name, value in vars(self).items() if name != "_attachments"}
+        """Leave out what ties this object to hooks, so that a copy is attached to nothing."""
+        return vars(self) | dict.fromkeys(["_step", "_attachments", "_module_hooks", "_watch"])
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _attachments=WeakKeyDictionary())
+        vars(self).update(state)
+        self._start_unattached()
+        self._watch.expect_attachment(self._memory.recordings > 0)
 
     def attach(self, optimizer: Optimizer) -> Attachment:
         """Project before each of the optimiser's steps and restore after it, until `.remove()`."""
         optimizer = stepping_optimizer(optimizer)
-        check_holds_model(optimizer, self._guard.model)
-        self._guard.engage()
-        self._guard.check_peers_remember()
-        self._guard.settle_adapters()
-        self._guard.agree_ahead()
-        if optimizer not in self._attachments:
-            self._attachments[optimizer] = Attachment(self._guard, optimizer, self._detach)
-        return self._attachments[optimizer]
+        check_holds_model(optimizer, self._model)
+        step = self._update()
+        self._check_all_remember()
+        if self._memory.recordings:
+            step.prepare(self._processes)
+        attachment = self._attachments.get(optimizer)
+        if attachment is None:
+            self._watch.note_attached(optimizer)
+            attachment = self._attachments[optimizer] = Attachment(self, optimizer)
+        if self._memory.recordings:
+            attachment._introduce(step)
+        return attachment
 
     @contextmanager
     def record(
-        self, threshold: Threshold | None = None, max_rank: MaxRank = None
+        self, threshold: Threshold | None = None, max_rank: MaxRank = None, *, weight: float = 1.0
     ) -> Iterator[Recording]:
         """Protect the inputs that the model is run on in this block, in eval mode and without grad.
 
         The bases grow when the block ends; an exception leaves them as they were. `threshold` and
-        `max_rank` override this object's for the one recording.
+        `max_rank` override this object's for the one recording. `weight` is how much the task
+        counts when the memory is rebalanced or shrunk.
         """
         self._refuse_while_recording("record")
-        guard = self._guard
-        recorder = Recorder(guard, guard.peers, lambda: self._wanted(threshold, max_rank))
-        with self._watching(recorder.observer) as recording:
+        self._finish_open_step()
+        session = RecordingSession(
+            self._processes, lambda: self._start_recording(threshold, max_rank, weight)
+        )
+        self.verify()
+        with self._watching(session.observer) as recording:
             yield recording
-        outcomes, bypassed, unplaced = recorder.finish()
-        for warning in findings(outcomes, bypassed, guard.inventory, unplaced):
-            warnings.warn(warning, stacklevel=3)
-        guard.memory.commit(outcomes, bypassed)
-        guard.outdate_anchors()
-        guard.engage()
-        guard.agree_ahead()
+        recorded = session.finish()
+        warn_of_recording(recorded, self._scan, self._memory.recorded())
+        sizes = {n: len(weight) for n, weight in self._scan.tokens.tables.items()}
+        sizes = {n: size for n, size in sizes.items() if n not in recorded.hidden_heads}
+        memory = self._memory.after_recording(*recorded[:2], float(weight))
+        warn_of_losses(self._memory, memory, self._scan, rebalances=self._settings.rebalance)
+        self._replace_memory(replace(memory, embedding_sizes=sizes), reseal=True)
 
     def consolidate(
         self,
@@ -115,135 +154,252 @@ class GPM:
         *,
         threshold: Threshold | None = None,
         max_rank: MaxRank = None,
+        weight: float = 1.0,
         forward: Forward | None = None,
         progress: bool = True,
     ) -> None:
-        """`record()` over a loader, whose batches are moved to the model's device.
+        """Record a loader's batches, which are moved to the model's device.
 
         A dict is passed by keyword, and a tuple without its labels. For any other call, give
         `forward`, which takes a batch.
         """
-        guard, bar = self._guard, "recording" if progress else None
-        with self.record(threshold, max_rank) as recording:
-            run_batches(guard.model, batches, forward, bar, guard.peers, recording)
+        with self.record(threshold, max_rank, weight=weight) as recording:
+            bar = "recording" if progress else None
+            run_batches(self._model, batches, forward, bar, self._processes, recording)
+
+    def shrink(self, max_rank: MaxRank) -> None:
+        """Drop each layer's weakest directions beyond `max_rank`. This needs no data.
+
+        Later recordings keep to this object's own `max_rank`. All processes must call this.
+        """
+        self._refuse_while_recording("shrink")
+        self._finish_open_step()
+        self._scan, self._memory = self._current()
+        self._processes.each(lambda: self._check_settings(1.0, max_rank))
+        caps = {site: setting_for(site.names, max_rank, None) for site in self._scan.sites}
+        own = {site.label: Description({"max_rank": cap}) for site, cap in caps.items()}
+        check_alike(self._processes, self._processes.each(lambda: own))
+        self.verify()
+        if (memory := self._memory.shrunk(caps)) is not self._memory:
+            warn_of_losses(self._memory, memory, self._scan)
+            self._replace_memory(memory, reseal=True)
 
     def coverage(
         self, batches: Iterable[Any], *, forward: Forward | None = None, progress: bool = True
     ) -> dict[str, float]:
-        """For each layer that the batches reach, the share of their energy that is protected."""
+        """Return, for each layer that the batches reach, the protected share of their energy."""
         self._refuse_while_recording("coverage")
-        guard = self._guard
-        guard.refresh()
-        bases = {site: guard.memory.entry(site).basis for site in guard.inventory.sites}
-        coverage = Coverage(bases, self._settings.normalize)
-        shards, peers = fsdp.sharded_parameters(guard.model), guard.peers
-        observer = Observer(list(bases), coverage.add, shards, defers=peers.are_several)
+        (scan, memory), processes = self._current(), self._processes
+        coverage = Coverage(memory.bases(scan), self._settings.normalize)
+        observer = Observer(scan, coverage.add, processes)
         with self._watching(observer) as recording:
             bar = "coverage" if progress else None
-            run_batches(guard.model, batches, forward, bar, peers, recording)
-        peers.each(observer.raise_failure)
-        return coverage.shares(peers)
+            run_batches(self._model, batches, forward, bar, processes, recording)
+        processes.each(observer.raise_failure)
+        return coverage.shares(processes)
 
     @property
     def bases(self) -> Mapping[str, Tensor]:
-        """Each projected layer's d × k basis, by module name."""
-        self._guard.refresh()
-        memory, sites = self._guard.memory, self._guard.inventory.sites
-        return MappingProxyType({n: memory.entry(site).basis for site in sites for n in site.names})
+        """Each recorded layer's d × k basis, by module name."""
+        scan, memory = self._current()
+        return MappingProxyType({n: m for s, m in memory.bases(scan).items() for n in s.names})
 
     def project_gradients(self) -> None:
-        """The first half of a step: project the gradients, and drop those of what is held still."""
-        if self._guard.memory.recordings:
-            self._guard.engage()
-            self._guard.begin_step(None)
-            self._guard.confine_gradients(None)
+        """Begin a step: project the gradients, and drop those of what is held still."""
+        if self._memory.recordings:
+            if _parameter_ids(self._model) != self._parameter_ids:
+                self._update()
+            self._watch.note_manual_call(restores=False)
+            self._project(self._begin_step(None), None)
 
     def restore_weights(self) -> None:
-        """The second half: undo what the update did inside the protected subspaces."""
-        self._guard.end_step(None)
+        """End a step: undo what the update, or your own code, did to all that is protected."""
+        if self._memory.recordings:
+            self._watch.note_manual_call(restores=True)
+            (self._step or self._update()).restore_all()
 
     def reanchor(self) -> None:
         """Accept the weights as they now are, so that no restore undoes a change made by hand."""
-        self._guard.engage()
-        self._guard.outdate_anchors()
-        self._guard.begin_step(None)  # for loops that only restore
-        self._guard.outdate_anchors()
+        step = self._update(reseal=self._memory.recordings > 0)
+        self._is_unverified = False
+        step.invalidate()
+        if self._memory.recordings:
+            self._module_hooks.loaded.clear()
+            self._watch.note_manual_call(restores=True)
+            step.project((), self._processes)  # A loop that only restores needs its anchors now.
+            step.is_open = False
+
+    def verify(self) -> dict[str, float]:
+        """Return how far each protected layer, held parameter and buffer has drifted.
+
+        A drift is relative, and counts from the last recording or `reanchor()`. One that rounding
+        cannot explain gives a `DriftWarning`. With a sharded model all processes must call this.
+        """
+        scan, drifts = self._compare()
+        seal.warn_of_drift(drifts, self._memory.seal or {}, scan)
+        return drifts
 
     def report(self) -> Report:
-        """Each layer's used capacity, and what is held still or excluded. Print it."""
-        self._guard.refresh()
-        guard, kept = self._guard, {}
-        if survival := guard.survival:
-            kept = {
-                n: survival.share(site.name) for site in guard.inventory.sites for n in site.names
-            }
-            for base, down, _ in guard.inventory.adapters:
-                if (share := survival.share(down.name)) is not None:
-                    kept[base.name] = share
-        return make_report(state.capture(guard.memory, guard.inventory), kept)
+        """Return each layer's used capacity, and what is held still or excluded. Print it."""
+        scan, memory = self._current()
+        in_memory = bytes_held([self._memory, self._step], self._model, self._attachments)
+        return make_report(capture(memory, scan), self._stats.shares(scan), in_memory)
 
     def track_gradients(self, enabled: bool = True) -> None:
         """Have each step measure the share of the gradient that survives, for the report."""
-        self._guard.survival = Survival() if enabled else None
+        self._stats.reset(enabled=enabled)
 
     def state_dict(self) -> dict[str, Any]:
-        """The memory, as plain data and CPU tensors. The settings are not part of it."""
-        return state.as_dict(self._state(), None)
+        """Return the memory as plain data and CPU tensors. The settings are not part of it."""
+        scan, memory = self._current()
+        return as_dict(capture(memory, scan))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Replace the memory. Without `strict`, layers that do not fit the model are left out."""
-        self._adopt("the state dict", state.from_dict("the state dict", state_dict), strict)
+        self._load("the state dict", from_dict("the state dict", state_dict), strict)
 
     def save(self, path: file.FilePath, *, dtype: torch.dtype | None = None) -> None:
         """Write the memory file, atomically. `torch.bfloat16` halves it."""
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
-        now = self._state()
-        file.write_once(path, lambda: state.identity(now, dtype), lambda: state.as_dict(now, dtype))
+        scan, memory = self._current()
+        drifts: dict[str, float] = {}
+        if memory.seal and not scan.is_sharded:
+            drifts, widened = seal.compare(memory.seal, scan, memory.bases(scan), memory.entries)
+            memory = replace(memory, seal=widened)
+        state = capture(memory, scan)
+        file.write_once(path, lambda: identity(state, dtype), lambda: as_dict(state, dtype))
+        seal.warn_of_drift(drifts, memory.seal or {}, scan)  # As an error, it would lose the file.
 
     def load(self, path: file.FilePath, *, strict: bool = True) -> None:
-        """Replace the memory by a file's, as `load_state_dict` does."""
-        self._adopt(str(path), file.read(path), strict)
+        """Replace the memory by a file's, or by the one in a checkpoint's folder."""
+        self._load(str(path), file.read(path), strict)
 
     def import_bases(self, bases: Sequence[Any] | Mapping[str, Any]) -> None:
         """Take d × k tensors or numpy arrays from elsewhere: by name, or in the layers' order."""
         self._refuse_while_recording("import_bases")
-        guard = self._guard
-        guard.refresh()
-        guard.memory.entries |= adoption.imported(bases, guard.inventory, guard.memory)
-        guard.memory.recordings += 1
-        self._follow_new_memory()
+        self._scan, self._memory = self._current()
+        memory = imported(bases, self._scan, self._memory)
+        self.verify()
+        self._replace_memory(memory, reseal=True)
 
     def describe(self) -> str:
-        """Which kernel serves each protected layer, and why."""
-        return self._guard.anchoring().projector.describe() or "no layer is protected yet"
+        """Return which kernel serves each protected layer, and why."""
+        step = self._step or ProtectedStep(*self._current(), self._settings.backend, self._stats)
+        for attachment in self._attachments.values():
+            attachment._forecast(step)
+        return step.describe() or "no layer is protected yet"
 
-    def _state(self) -> state.State:
-        self._guard.refresh()
-        return state.capture(self._guard.memory, self._guard.inventory)
+    @property
+    def _processes(self) -> Processes:
+        """The group's processes, looked up at each use, since a Trainer starts them late."""
+        return Processes(self._group.group)
 
-    def _adopt(self, source: str, found: state.State, strict: bool) -> None:
+    def _current(self, memory: Memory | None = None) -> tuple[ModelScan, Memory]:
+        """Find the modules by name again, since users replace heads and add adapters."""
+        memory = memory or self._memory
+        scan = scan_model(
+            self._model,
+            self._exclude,
+            memory.bypassed,
+            memory.recorded(),
+            memory.embedding_sizes,
+            self._new_tokens,
+        )
+        return scan, memory.following(self._scan.sites, scan.sites)
+
+    def _compare(self) -> tuple[ModelScan, dict[str, float]]:
+        """Return the drifts, and have the seal allow from now on for any cast that it finds."""
+        if not self._memory.seal:
+            return self._scan, {}
+        scan, memory = self._current()
+        drifts, widened = seal.compare(memory.seal or {}, scan, memory.bases(scan), memory.entries)
+        self._memory = replace(self._memory, seal=widened)
+        return scan, drifts
+
+    def _project(self, step: ProtectedStep, selection: Selection) -> None:
+        step.project(selection, self._processes)
+        # After the update, nothing would show that the weights had been cast to half and back.
+        if step.may_have_been_cast and not step.scan.is_sharded:
+            self._compare()
+
+    def _update(self, new: Memory | None = None, *, reseal: bool = False) -> ProtectedStep:
+        """Bring the scan, the memory, the step and the hooks up to date: all of them, or none."""
+        check_model(self._model)
+        scan, memory = self._current(new)
+        if reseal:
+            memory = replace(memory, seal=seal.take_seal(scan, memory.bases(scan)))
+        elif memory.seal:
+            memory = replace(memory, seal=seal.without_new_rows(memory.seal, scan))
+        step = self._step
+        if new or not (step and step.serves(scan, memory)):
+            step = ProtectedStep(scan, memory, self._settings.backend, self._stats)
+        before = (self._scan, self._memory, self._step)
+        try:
+            self._scan, self._memory, self._step = scan, memory, step
+            self._module_hooks.install(scan if memory.recordings else None)
+            self._watch.expect_attachment(memory.recordings > 0, anew=new is not None)
+        except BaseException:
+            self._scan, self._memory, self._step = before
+            self._module_hooks.install(self._scan if self._memory.recordings else None)
+            raise
+        self._parameter_ids = _parameter_ids(self._model)
+        self._step_tolerance = 0.0
+        return step
+
+    def _replace_memory(self, memory: Memory, *, reseal: bool) -> None:
+        step = self._update(memory, reseal=reseal)
+        self._is_unverified = not reseal
+        if self._attachments and memory.recordings:
+            # Under DDP's Join a process may never reach the next step, so they agree now.
+            self._check_all_remember()
+            if not step.scan.adapters:  # Adapters are not prepared until they train.
+                step.prepare(self._processes)
+            for attachment in self._attachments.values():
+                attachment._align(step)
+
+    def _begin_step(self, optimizer: Optimizer | None) -> ProtectedStep:
+        """Return the step, after telling it of loaded weights and seeing to the seal."""
+        step = self._step or self._update()
+        if self._module_hooks.loaded:
+            step.invalidate(self._module_hooks.loaded)
+            self._module_hooks.loaded.clear()
+        # A checkpoint loader makes the optimiser's state by a step before it loads the weights.
+        if self._is_unverified and not (optimizer and is_rehearsal(optimizer)):
+            self._is_unverified = False
+            if self._memory.seal:
+                self.verify()
+            else:
+                step = self._update(reseal=True)
+            if step.projected.anchors.entries:
+                step.invalidate()
+        if (tolerance := seal.product_tolerance()) > self._step_tolerance and self._memory.seal:
+            names = dict.fromkeys(seal.reading_names(self._scan.site_names()), tolerance)
+            self._memory = replace(self._memory, seal=seal.widened(self._memory.seal, names))
+            self._step_tolerance = tolerance
+        return step
+
+    def _finish_open_step(self) -> None:
+        """Restore after a step that was cut short, so that its drift is not recorded for good."""
+        if self._step and self._step.is_open and not self._module_hooks.loaded:
+            self._step.project((), self._processes)
+            self._step.is_open = False
+
+    def _load(self, source: str, state: State, strict: bool) -> None:
         self._refuse_while_recording("load")
-        guard = self._guard
-        guard.refresh()
-        guard.memory = adoption.loaded(source, found, guard.inventory, guard.memory, strict)
-        self._follow_new_memory()
+        self._scan, self._memory = self._current()
+        self._replace_memory(loaded(source, state, self._scan, self._memory, strict), reseal=False)
 
-    def _follow_new_memory(self) -> None:
-        self._guard.outdate_anchors()
-        self._guard.engage()
-        if self._attachments:  # under DDP's Join, a rank may never reach the next step
-            self._guard.check_peers_remember()
-            self._guard.agree_ahead()
+    def _check_all_remember(self) -> None:
+        """Refuse a process with no memory, which would step freely while the others wait for it."""
+        own = {"the model": Description({"recordings": self._memory.recordings})}
+        check_alike(self._processes, self._processes.each(lambda: own))
 
     @contextmanager
     def _watching(self, observer: Observer) -> Iterator[Recording]:
-        guard, self._is_recording = self._guard, True
+        self._is_recording = True
         try:
-            with (
-                running_together(guard.peers, guard.model, guard.inventory),
-                observer.watching(guard.model) as recording,
-            ):
+            with observer.watching() as recording:
                 yield recording
         finally:
             self._is_recording = False
@@ -253,27 +409,41 @@ class GPM:
             raise RuntimeError(f"a recording is running, and {name}() cannot be nested in it")
 
     def _check_settings(self, threshold: Threshold, max_rank: MaxRank) -> None:
-        names = self._guard.inventory.site_names()
+        names = self._scan.site_names()
         check_setting("threshold", threshold, names, settings.check_threshold)
         check_setting("max_rank", max_rank, names, settings.check_max_rank)
 
-    def _wanted(self, threshold: Threshold | None, max_rank: MaxRank) -> Wanted:
-        self._guard.refresh()
+    def _start_recording(
+        self, threshold: Threshold | None, max_rank: MaxRank, weight: float
+    ) -> tuple[ModelScan, int, Wanted]:
+        self._scan, self._memory = self._current()
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
-        check_model(self._guard.model)
+        settings.check_weight(weight)
+        check_model(self._model)
         wanted = {}
-        for site in self._guard.inventory.sites:
+        for site, basis in self._memory.bases(self._scan).items():
             share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)
             cap = setting_for(site.names, self._max_rank, None)
+            balance = self._memory.entry(site).known_balance()
             own = self._settings._replace(
+                weight=balance.relative(float(weight)),
                 threshold=share if threshold is None else setting_for(site.names, threshold, share),
                 max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
             )
-            wanted[site] = (self._guard.memory.entry(site).basis, own)
-        return wanted
+            wanted[site] = (basis, own, balance.energies)
+        return self._scan, self._memory.recordings, wanted
 
     def _detach(self, attachment: Attachment) -> None:
         for optimizer in [o for o, known in self._attachments.items() if known is attachment]:
             del self._attachments[optimizer]
-            if not self._attachments:
-                self._guard.disengage()
+            self._watch.note_removed(optimizer)
+            if not self._attachments:  # Without the hooks a load would go unseen, so all is let go.
+                if not self._scan.is_sharded:
+                    self._finish_open_step()
+                self._module_hooks.install(None)
+                self._step, self._parameter_ids = None, []
+
+
+def _parameter_ids(model: nn.Module) -> list[int]:
+    """Leave out offloaded parameters, which are new objects after every call."""
+    return [id(parameter) for parameter in model.parameters() if not parameter.is_meta]

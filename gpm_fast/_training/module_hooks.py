@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gpm_fast._training.inventory import Inventory
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._warnings import DriftWarning, warn
 
 
 class _Uncopied:
+    """Pickled models name this class, so it keeps its name and its place."""
+
     def __init__(self, hook: Callable[[nn.Module], object] | None = None) -> None:
         self._hook = hook
 
@@ -22,45 +25,75 @@ class _Uncopied:
         return _Uncopied, ()
 
 
+class _FrozenStatistics:
+    """A norm's state while GPMs hold it still. It takes the place of `reset_running_stats`."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        self.norm = norm
+        self.holders = 0
+        self.was_training = False
+
+    def __call__(self) -> None:
+        if not self.holders:
+            warn(
+                DriftWarning,
+                "the running statistics of a copy of a protected model are being reset, as "
+                "update_bn does, so the copy will lose the protected outputs; leave that out, "
+                "since the statistics that were recorded hold for averaged weights too",
+            )
+            type(self.norm).reset_running_stats(self.norm)  # type: ignore[attr-defined]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _FrozenStatistics, (self.norm,)
+
+
+# TorchScript compiles a module's hooks, so these are plain functions with nothing in them for it.
+def _enter_eval(module: Any, args: tuple[Tensor]) -> None:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        state = module.reset_running_stats
+        if getattr(state, "holders", 0) and module.training:
+            state.was_training, module.training = True, False
+
+
+def _leave_eval(module: Any, args: tuple[Tensor], output: Tensor) -> None:
+    if not torch.jit.is_scripting():  # type: ignore[attr-defined]
+        state = module.reset_running_stats
+        if getattr(state, "was_training", False):
+            state.was_training, module.training = False, True
+
+
 class ModuleHooks:
-    """Notes the layers that load a state dict, and keeps norms on their running statistics."""
+    """Notes the modules that load a state dict, and keeps norms on their running statistics."""
 
     def __init__(self) -> None:
         self.loaded: set[nn.Module] = set()
-        self._modes: dict[nn.Module, bool] = {}
         self._handles = ExitStack()
-        self._modules: list[nn.Module] = []
-        self._has_norms = False
+        self._modules: list[nn.Module] | None = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ModuleHooks, ()  # a copy's hooks do nothing, so it must install its own
-
-    def install(self, inventory: Inventory) -> None:
-        layers = [module for site in inventory.with_adapters() for module in site.modules]
-        norms = list(dict.fromkeys(inventory.norms.values()))
-        if layers + norms == self._modules:
+    def install(self, scan: ModelScan | None) -> None:
+        """Hook the scan's modules and no others; with None, remove all hooks."""
+        owners = scan.owners if scan else []
+        norms = list(dict.fromkeys(scan.norms.values())) if scan else []
+        if [*owners, *norms] == self._modules:
             return
-        self.remove()
-        self._modules = layers + norms
-        keep = self._handles.enter_context
-        for layer in layers:
-            keep(layer.register_load_state_dict_post_hook(_Uncopied(self.loaded.add)))
-        for norm in norms:
-            keep(norm.register_forward_pre_hook(_Uncopied(self._enter_eval), prepend=True))
-            keep(norm.register_forward_hook(_Uncopied(self._leave_eval), always_call=True))
-        if norms:
-            self._has_norms = True
-            torch.compiler.reset()  # compiled code does not notice new hooks
-
-    def remove(self) -> None:
+        self._modules = None  # An interrupt leaves some of the hooks, which the next call removes.
         self._handles.close()
-        self._modules = []
-        if self._has_norms:
-            self._has_norms = False
-            torch.compiler.reset()
+        keep = self._handles.enter_context
+        for module in owners:
+            keep(module.register_load_state_dict_post_hook(_Uncopied(self.loaded.add)))
+        if norms:
+            self._handles.callback(torch.compiler.reset)
+            torch.compiler.reset()  # Compiled code does not notice hooks that come or go.
+        for norm in norms:
+            state = vars(norm).setdefault("reset_running_stats", _FrozenStatistics(norm))
+            state.holders += 1
+            self._handles.callback(_release, state)
+            keep(norm.register_forward_pre_hook(_enter_eval, prepend=True))
+            keep(norm.register_forward_hook(_leave_eval, always_call=True))
+        self._modules = [*owners, *norms]
 
-    def _enter_eval(self, norm: nn.Module) -> None:
-        self._modes[norm], norm.training = norm.training, False
 
-    def _leave_eval(self, norm: nn.Module) -> None:
-        norm.training = self._modes.pop(norm, norm.training)
+def _release(state: _FrozenStatistics) -> None:
+    state.holders -= 1
+    if not state.holders:
+        vars(state.norm).pop("reset_running_stats", None)

@@ -1,17 +1,20 @@
-"""GPM for the Hugging Face `Trainer`."""
+"""GPM for Hugging Face: a callback for the `Trainer`, and text to record."""
 
 import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from gpm_fast._training import file
+from gpm_fast._memory import file
 from gpm_fast._training.gpm import GPM
+from gpm_fast._warnings import CoverageWarning, warn
+from gpm_fast.integrations._generation import generated_batches
+from gpm_fast.integrations._text import DEFAULT_TOKENS, check_counts, text_batches
+from gpm_fast.integrations._training_data import training_batches
 
-__all__ = ["GPMCallback"]
-
-_FILE_NAME = "gpm_memory.safetensors"
+__all__ = ["GPMCallback", "generated_batches", "text_batches"]
 
 
 class GPMCallback(TrainerCallback):  # type: ignore[misc]
@@ -19,12 +22,26 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
     Callbacks are not told where training resumes from. If that is not the checkpoint of the same
     step in `output_dir`, give its folder, or the memory file, as `resume_from`.
+
+    With `record=True`, about `tokens` tokens of the training data are recorded when training ends,
+    and the memory is saved in `output_dir`.
     """
 
-    def __init__(self, gpm: GPM, resume_from: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self,
+        gpm: GPM,
+        resume_from: str | os.PathLike[str] | None = None,
+        *,
+        record: bool = False,
+        tokens: int | None = DEFAULT_TOKENS,
+    ) -> None:
         if not isinstance(gpm, GPM):
             raise TypeError(f"gpm is a {type(gpm).__name__}; expected a gpm_fast.GPM")
+        if tokens is not None:
+            check_counts(tokens=tokens)
         self._gpm = gpm
+        self._record = record
+        self._tokens = tokens
         self._resume_from = resume_from
         self._saved_step: int | None = None
 
@@ -33,20 +50,27 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         self._saved_step = None
         if self._resume_from is not None:
-            path = Path(self._resume_from)
-            self._gpm.load(path / _FILE_NAME if path.is_dir() else path)
+            self._gpm.load(self._resume_from)
             self._resume_from = None  # a later task must not go back to it
         elif state.global_step:
             if (path := _path(args, state)).exists():
                 # A task's checkpoints are older than its recording.
-                if file.read(path).recordings >= self._gpm.report().recordings:
+                if file.read(path).memory.recordings >= self._gpm._memory.recordings:
                     self._gpm.load(path)
-            elif not self._gpm.report().recordings:
+            elif not self._gpm._memory.recordings:
                 raise FileNotFoundError(
                     f"training resumes at step {state.global_step}, but there is no {path}, so "
                     "nothing would be protected; pass resume_from=, or call gpm.load() first"
                 )
         self._gpm.attach(kwargs["optimizer"])
+        # A model that starts from scratch has nothing to lose in the first task that it records.
+        is_first_task = self._record and not getattr(kwargs["model"], "name_or_path", "")
+        if not self._gpm._memory.recordings and not is_first_task:
+            warn(
+                CoverageWarning,
+                "GPMCallback has an empty memory, so this run protects nothing; call "
+                "gpm.load() or gpm.consolidate() first, with no old data on generated_batches()",
+            )
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -60,12 +84,30 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        path = _path(args, state)
-        if args.should_save and not (self._saved_step == state.global_step and path.exists()):
+        path, is_new = _path(args, state), self._saved_step != state.global_step
+        if args.should_save and (is_new or not path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._gpm.save(path)
+        if is_new:  # All processes take part, which `save` cannot ask of them.
             self._saved_step = state.global_step
+            self._gpm.verify()
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if not self._record:
+            self._gpm.verify()
+            return
+        loader, model, processes = kwargs["train_dataloader"], kwargs["model"], self._gpm._processes
+        with torch.random.fork_rng(devices=[]):  # A loader draws its order from the global one.
+            batches = training_batches(
+                loader, model, self._tokens, args.train_batch_size, processes
+            )
+            self._gpm.consolidate(batches, progress=not args.disable_tqdm)
+        if args.should_save:
+            Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+            self._gpm.save(Path(args.output_dir, file.CHECKPOINT_FILE))
 
 
 def _path(args: TrainingArguments, state: TrainerState) -> Path:
-    return Path(args.output_dir, f"checkpoint-{state.global_step}", _FILE_NAME)
+    return Path(args.output_dir, f"checkpoint-{state.global_step}", file.CHECKPOINT_FILE)

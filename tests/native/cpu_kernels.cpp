@@ -19,8 +19,9 @@ Index draw(Index low, Index high) { return std::uniform_int_distribution<Index>(
 // A matrix's memory. Values are multiples of 1/16 below 8, which every dtype holds exactly.
 class Memory {
  public:
-  Memory(Dtype dtype, Index size) : dtype_(dtype), bytes_(size * (dtype == Dtype::f32 ? 4 : 2)) {
-    for (Index i = 0; i < size; ++i) set(i, draw(-127, 127) / 16.0f);
+  Memory(Dtype dtype, Index size, bool is_positive = false)
+      : dtype_(dtype), bytes_(size * (dtype == Dtype::f32 ? 4 : 2)) {
+    for (Index i = 0; i < size; ++i) set(i, draw(is_positive ? 1 : -127, 127) / 16.0f);
   }
 
   void* at(Index i) { return bytes_.data() + i * (dtype_ == Dtype::f32 ? 4 : 2); }
@@ -101,14 +102,98 @@ bool passes(const Kernels& kernels, BasisShape shape, Index count, Mode mode) {
   return error <= bound * bound * energy / 2;
 }
 
-bool moments_pass(const Kernels& kernels, Dtype dtype, Index count, Index width, Index probe_columns) {
+// The distance of a matrix from the rows in `expected`, relative to their size.
+template <class At>
+double distance(Memory& found, const std::vector<double>& expected, Index width, At at) {
+  double error = 0, energy = 0;
+  for (Index i = 0; i < static_cast<Index>(expected.size()); ++i) {
+    error += std::pow(found.get(at(i / width, i % width)) - expected[i], 2), energy += std::pow(expected[i], 2);
+  }
+  return std::sqrt(error / energy);
+}
+
+// x -= (x - target) M Mt, or x M Mt without a target.
+void restore(double* x, const double* target, const std::vector<float>& basis, Index width, Index rank) {
+  std::vector<double> coefficients(rank);
+  for (Index i = 0; i < width; ++i) {
+    for (Index j = 0; j < rank; ++j) coefficients[j] += (x[i] - (target ? target[i] : 0)) * basis[i * rank + j];
+  }
+  for (Index i = 0; i < width; ++i) {
+    for (Index j = 0; j < rank; ++j) x[i] -= coefficients[j] * basis[i * rank + j];
+  }
+}
+
+bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
+  const auto [width, rank, transposed, dtype] = shape;
+  const Index rows = transposed ? width : count, cols = transposed ? count : width;
+  const Index stride = cols + draw(0, 1) * draw(1, 9), offset = draw(0, 1);
+  const Index size = offset + (rows - 1) * stride + cols;
+  const auto at = [&, t = transposed](Index v, Index i) { return offset + (t ? i * stride + v : v * stride + i); };
+
+  // The basis as the weight's own build holds it, and packed from that for each of the two builds.
+  std::vector<float> basis = cosine_basis(width, rank), anchors(count * rank);
+  const auto packed_for = [&](Dtype matrices) {
+    std::vector<float> packed(kernels.serving(matrices).packed_floats(shape));
+    kernels.serving(matrices).pack(shape, basis.data(), packed.data());
+    return packed;
+  };
+  const std::vector<float> own = packed_for(dtype);
+  kernels.serving(dtype).unpack(shape, own.data(), basis.data());
+  const std::vector<float> exact = packed_for(Dtype::f32), rounded = packed_for(Dtype::bf16);
+  const bool uses_bf16 = kernels.other_dtypes && dtype != Dtype::f16 && draw(0, 3);
+
+  Memory g(dtype, size), w(dtype, size), m(dtype, size), v(dtype, size, /*is_positive=*/true);
+  Memory before[] = {w, m, v};
+  run(kernels, {{shape, own.data(), w.at(offset), count, stride, Mode::anchor, anchors.data()}}, 2);
+  const Hyperparameters group{2.0, 0.8, 0.9, 0.25, 0.125, draw(0, 1) == 1};
+  const double step = draw(1, 20), grad_scale = draw(1, 2);
+  const auto seed = draw(0, 1) ? std::optional<std::uint32_t>(random_bits()) : std::nullopt;
+  const Job weight{shape, exact.data(), w.at(offset), count, stride, Mode::restore, anchors.data()};
+  run_adamw(kernels, {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group,
+                       step, grad_scale, seed}}, 2);
+
+  std::vector<double> expected[3], gradient(width), start(width);
+  for (Index vector = 0; vector < count; ++vector) {
+    for (Index i = 0; i < width; ++i) gradient[i] = g.get(at(vector, i)) / (group.maximize ? -grad_scale : grad_scale);
+    restore(gradient.data(), nullptr, basis, width, rank);
+    for (Index i = 0; i < width; ++i) {
+      const double mean = group.beta1 * before[1].get(at(vector, i)) + (1 - group.beta1) * gradient[i];
+      const double square = group.beta2 * before[2].get(at(vector, i)) + (1 - group.beta2) * gradient[i] * gradient[i];
+      const double update = mean / (1 - std::pow(group.beta1, step)) /
+                            (std::sqrt(square / (1 - std::pow(group.beta2, step))) + group.eps);
+      start[i] = before[0].get(at(vector, i));
+      expected[0].push_back((1 - group.lr * group.weight_decay) * start[i] - group.lr * update);
+      expected[1].push_back(mean), expected[2].push_back(square);
+    }
+    restore(&expected[0][vector * width], start.data(), basis, width, rank);
+  }
+  const double bound = dtype == Dtype::bf16 || uses_bf16 ? 1.2e-2 : dtype == Dtype::f32 ? 5e-6 : 1.5e-3;
+  Memory* after[] = {&w, &m, &v};
+  for (int which = 0; which < 3; ++which) {
+    for (Index i = 0; i < size; ++i) {
+      if ((i < offset || (i - offset) % stride >= cols) && after[which]->get(i) != before[which].get(i)) return false;
+    }
+    if (!(distance(*after[which], expected[which], width, at) <= bound)) return false;
+  }
+  return true;
+}
+
+// A thread's scratch memory stays at a few megabytes, here for a weight of 206 million elements.
+bool adamw_scratch_is_small(const Kernels& kernels, Dtype dtype, bool transposed) {
+  const Kernels& own = kernels.serving(Dtype::f32);
+  const AdamWJob job{{{4096, 128, transposed, dtype}, nullptr, nullptr, 50257}};
+  const Panel panel{&job, 0, own.adamw_panel_size(job, job.count)};
+  return own.adamw_scratch_floats(panel, *kernels.products) * sizeof(float) <= 4 << 20;
+}
+
+bool gram_passes(const Kernels& kernels, Dtype dtype, Index count, Index width, Index probe_columns) {
   const Index stride = width + draw(0, 3), columns = probe_columns ? probe_columns : width;
   Memory rows(dtype, (count - 1) * stride + width), probe(Dtype::f32, width * probe_columns);
   std::vector<float> factors(count), energies(count), coefficients(count * probe_columns);
   for (float& factor : factors) factor = draw(0, 3) ? 0.125f : 0.0f;
   std::vector<double> sums(width * columns), expected = sums;
   const bool normalize = draw(0, 1);
-  add_moments(kernels, {rows.at(0), dtype, count, width, stride, factors.data(), normalize,
+  add_gram(kernels, {rows.at(0), dtype, count, width, stride, factors.data(), normalize,
                         probe_columns ? static_cast<float*>(probe.at(0)) : nullptr, columns, energies.data(),
                         probe_columns ? coefficients.data() : nullptr, sums.data(), 3.0}, 2);
   for (Index r = 0; r < count; ++r) {
@@ -137,6 +222,12 @@ bool moments_pass(const Kernels& kernels, Dtype dtype, Index count, Index width,
 int main(int, char** arguments) {
   const int cases = std::atoi(arguments[1]);
   for (const Kernels* kernels : supported_kernels()) {
+    for (int n = 0; n < 6; ++n) {
+      if (!adamw_scratch_is_small(*kernels, static_cast<Dtype>(n % 3), n % 2)) {
+        std::printf("%s needs too much scratch memory in case %d\n", kernels->name, n);
+        return 1;
+      }
+    }
     for (int n = 0; n < cases; ++n) {
       // Mostly small and ragged; now and then long enough for several blocks, chains and panels.
       const Index width = n % 50 == 7 ? 33001 : draw(1, n % 5 ? 80 : 700);
@@ -144,9 +235,9 @@ int main(int, char** arguments) {
       const Index count = draw(1, width > 1000 ? 3 : n % 7 ? 30 : 210);
       const BasisShape shape{width, rank, draw(0, 1) == 1, static_cast<Dtype>(n % 3)};
       const Mode mode = static_cast<Mode>(draw(0, 2));
-      const bool with_moments = n % 4 == 0 && width < 200;
-      if (!passes(*kernels, shape, count, mode) ||
-          (with_moments && !moments_pass(*kernels, shape.dtype, n % 28 ? count : 800, width, draw(0, 1) * draw(1, 90)))) {
+      const bool with_gram = n % 4 == 0 && width < 200;
+      if (!passes(*kernels, shape, count, mode) || (n % 2 && !adamw_passes(*kernels, shape, count)) ||
+          (with_gram && !gram_passes(*kernels, shape.dtype, n % 28 ? count : 800, width, draw(0, 1) * draw(1, 90)))) {
         std::printf("%s failed case %d: %ld x %ld, rank %ld\n", kernels->name, n, count, width, rank);
         return 1;
       }

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
@@ -134,6 +134,11 @@ def train(
         optimizer.zero_grad()
 
 
+def _project_alone(gpm: gpm_fast.GPM) -> None:
+    gpm.reanchor()  # Otherwise the projection would first restore after the last step.
+    gpm.project_gradients()
+
+
 def run(start: Start, settings: Settings) -> Result:
     model, recipe, result = copy.deepcopy(start.model), settings.recipe, Result()
     torch.manual_seed(settings.setup.seed)
@@ -149,7 +154,7 @@ def run(start: Start, settings: Settings) -> Result:
             gpm.attach(optimizer)
             train(model, optimizer, batches)
         else:
-            train(model, optimizer, batches, gpm.project_gradients)
+            train(model, optimizer, batches, partial(_project_alone, gpm))
         report = gpm.report()
         result["used"] = fmean(1 - layer.free for layer in report.layers)
         result["bytes_stored"] = report.bytes_stored

@@ -40,10 +40,12 @@ def main(folder: Path, options: Options, store: Store) -> None:
     new = data.draw(texts, data.NEW[0], tokenizer, options.batch, options.context)
     recorded = gpm_fast.GPM(model.model, options.threshold, normalize=True)
     recorded.consolidate(torch.cat(old).split(8))
+    bases = dict(recorded.bases)
+    del recorded  # It would warn of the steps below, which another GPM protects.
     optimizer, rows = adamw(model, 1e-4), []
     for cap in tqdm((None, *options.max_ranks), unit="cap"):
         gpm = gpm_fast.GPM(model.model)
-        gpm.import_bases({name: basis[:, :cap] for name, basis in recorded.bases.items()})
+        gpm.import_bases({name: basis[:, :cap] for name, basis in bases.items()})
         seconds = _part_times(model, optimizer, gpm, new, options.rounds)
         ours = (seconds["projection"] + seconds["restore"]) / sum(seconds.values())
         used = fmean(1 - layer.free for layer in gpm.report().layers)

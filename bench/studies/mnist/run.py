@@ -33,7 +33,7 @@ class Settings:
 
 
 class Learner:
-    def __init__(self, digits: Digits, settings: Settings) -> None:
+    def __init__(self, digits: Digits, settings: Settings, rebalance: bool = False) -> None:
         torch.manual_seed(settings.seed)
         self._train, self._settings = digits.splits["train"], settings
         pixels = self._train.images.shape[1]
@@ -42,7 +42,8 @@ class Learner:
         # A larger batch takes as much larger a step, so that an epoch goes as far.
         rate = LEARNING_RATE * settings.batch / BATCH
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=rate)
-        self.gpm = gpm_fast.GPM(self.model, dict(zip(LAYERS, settings.thresholds, strict=True)))
+        thresholds = dict(zip(LAYERS, settings.thresholds, strict=True))
+        self.gpm = gpm_fast.GPM(self.model, thresholds, rebalance=rebalance)
         self.gpm.attach(self.optimizer)
 
     def learn(self, pixels: Tensor) -> None:
@@ -84,8 +85,9 @@ def step(model: nn.Module, optimizer: torch.optim.SGD, images: Tensor, labels: T
     optimizer.step()
 
 
-def run(digits: Digits, settings: Settings) -> Result:
-    learner, held_out = Learner(digits, settings), digits.splits[settings.split]
+def run(digits: Digits, settings: Settings, rebalance: bool = False) -> Result:
+    """Returns the accuracies and ranks of one pass."""
+    learner, held_out = Learner(digits, settings, rebalance), digits.splits[settings.split]
     learnt, ranks = [], []
     for pixels in tqdm(learner.permutations, unit="task", leave=False):
         learner.learn(pixels)

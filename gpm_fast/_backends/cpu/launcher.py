@@ -2,25 +2,27 @@
 
 import os
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWLaunch, AdamWStep
 from gpm_fast._backends.interface import (
     KERNEL_DTYPES,
-    Backend,
     BackendUnavailableError,
+    GramJob,
     Job,
     Launch,
-    Moments,
     Problem,
     headroom,
 )
 from gpm_fast._backends.native import load_native
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
+_COST_OF_SEPARATE_PASSES = 24  # their extra memory traffic, in multiply-adds for each element
 
 
 @cache
@@ -28,7 +30,7 @@ def _native() -> ModuleType:
     return load_native("gpm_fast._backends.cpu", "a C++17 compiler with OpenMP")
 
 
-class CpuBackend(Backend):
+class CpuBackend(AdamWBackend):
     name = "cpu"
 
     def __init__(self, device: torch.device) -> None:
@@ -56,17 +58,7 @@ class CpuBackend(Backend):
         return packed
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
-        table = [
-            (
-                _basis_shape(problem),
-                packed.data_ptr(),
-                problem.layout.count,
-                problem.layout.stride,
-                int(problem.mode),
-                0 if anchors is None else anchors.data_ptr(),
-            )
-            for problem, packed, anchors in jobs
-        ]
+        table = list(map(_job_row, jobs))
 
         def launch(tensors: Sequence[Tensor]) -> None:
             addresses = [tensor.data_ptr() for tensor in tensors]
@@ -74,11 +66,90 @@ class CpuBackend(Backend):
 
         return launch
 
-    def add_moments(self, job: Moments) -> None:
-        _native().add_moments(self.isa, *job.as_numbers(), torch.get_num_threads())
+    def adamw_advice(self, problem: Problem, precision: str) -> str | None:
+        # Both sides are counted in fp32 multiply-adds for each element. One in bf16 costs half.
+        rank, projected = problem.rank, min(problem.rank, problem.layout.width - problem.rank)
+        cost = 0.5 if self._uses_bf16_products(problem, precision) else 1.0
+        fused = rank + 3 * rank * cost
+        separate = 2 * (projected + rank) * (cost if problem.dtype == torch.bfloat16 else 1.0)
+        if fused <= separate + _COST_OF_SEPARATE_PASSES:
+            return None
+        if projected < rank:
+            return f"a separate projection needs only the complement, of rank {projected}"
+        return f"at rank {rank} a separate restore is faster, since it sums W M in bf16"
+
+    def prepare_adamw(self, jobs: Sequence[AdamWJob], precision: str) -> AdamWLaunch:
+        repacked: dict[tuple[int, torch.dtype], Tensor] = {}
+
+        def packed_for(dtype: torch.dtype, job: Job) -> Tensor:
+            """Return the job's basis in the form that matrices of `dtype` get."""
+            if self._build(dtype) == self._build(job.problem.dtype):
+                return job.packed
+            key = (job.packed.data_ptr(), dtype)
+            if key not in repacked:
+                repacked[key] = self.pack(self._unpack(job), job.problem._replace(dtype=dtype))
+            return repacked[key]
+
+        table = []
+        for job, group, seed in jobs:
+            exact = job._replace(packed=packed_for(torch.float32, job))
+            uses_bf16 = self._uses_bf16_products(job.problem, precision)
+            rounded = packed_for(torch.bfloat16, job).data_ptr() if uses_bf16 else 0
+            table.append((_job_row(exact), rounded, group, seed))
+        return _AdamWLaunch(self.isa, table, list(repacked.values()))
+
+    def add_gram(self, job: GramJob) -> None:
+        _native().add_gram(self.isa, *job.as_numbers(), torch.get_num_threads())
 
     def describe(self, problem: Problem) -> str:
-        return f"cpu (fused C++, {_native().serving(self.isa, _DTYPE_CODES[problem.dtype])})"
+        return f"cpu (fused C++, {self._build(problem.dtype)})"
+
+    def describe_adamw(self, problem: Problem, precision: str) -> str:
+        uses_bf16 = self._uses_bf16_products(problem, precision)
+        return f"cpu (fused C++, {self._build(torch.bfloat16 if uses_bf16 else torch.float32)})"
+
+    def _build(self, dtype: torch.dtype) -> str:
+        """Return the instruction set whose kernels take matrices of `dtype`."""
+        return str(_native().serving(self.isa, _DTYPE_CODES[dtype]))
+
+    def _uses_bf16_products(self, problem: Problem, precision: str) -> bool:
+        is_allowed = problem.dtype == torch.bfloat16 or (
+            problem.dtype == torch.float32 and precision != "highest"
+        )
+        return is_allowed and self._build(torch.bfloat16) != self._build(torch.float32)
+
+    def _unpack(self, job: Job) -> Tensor:
+        basis = job.packed.new_empty(job.problem.layout.width, job.problem.rank)
+        shape = _basis_shape(job.problem)
+        _native().unpack(self.isa, shape, job.packed.data_ptr(), basis.data_ptr())
+        return basis
+
+
+@dataclass(frozen=True)
+class _AdamWLaunch:
+    isa: str
+    table: Sequence[tuple[object, ...]]
+    bases: Sequence[Tensor]  # the table points at these, and no job keeps them alive
+
+    def __call__(self, step: AdamWStep) -> None:
+        if step.found_inf is not None and step.found_inf.item():
+            return
+        addresses = [list(map(Tensor.data_ptr, matrices)) for matrices in step[:4]]
+        numbers = list(map(Tensor.item, step.steps))
+        scale = 1.0 if step.grad_scale is None else step.grad_scale.item()
+        threads = torch.get_num_threads()
+        _native().run_adamw(self.isa, self.table, addresses, numbers, step.groups, scale, threads)
+
+
+def _job_row(job: Job) -> tuple[object, ...]:
+    (layout, *_, mode), packed, anchors = job
+    place = (packed.data_ptr(), layout.count, layout.stride)
+    return (
+        _basis_shape(job.problem),
+        *place,
+        int(mode),
+        0 if anchors is None else anchors.data_ptr(),
+    )
 
 
 def _basis_shape(problem: Problem) -> tuple[int, int, bool, int]:

@@ -14,9 +14,9 @@ from gpm_fast._backends.interface import (
     Backend,
     BackendBrokenError,
     BackendUnavailableError,
+    GramJob,
     Job,
     Launch,
-    Moments,
     Problem,
     basis_divisor,
     grouped,
@@ -64,7 +64,8 @@ class CudaBackend(Backend):
         for config, positions in grouped(jobs, self.config).items():
             widest = max(jobs[position].problem.layout.width for position in positions)
             shape = (KERNEL_DTYPES.index(config.dtype), config.transposed, config.padded_rank)
-            settings = (*shape, config.tiling.panel, config.slots(widest, self.shared_limit))
+            slots = config.slots(widest, self.shared_limit)
+            settings = (*shape, config.tiling.panel, config.warps, slots)
             groups.append((settings, [_row(position, jobs[position]) for position in positions]))
 
         def launch(tensors: Sequence[Tensor]) -> None:
@@ -76,13 +77,14 @@ class CudaBackend(Backend):
 
         return launch
 
-    def add_moments(self, job: Moments) -> None:
+    def add_gram(self, job: GramJob) -> None:
         with torch.cuda.device_of(job.rows):
-            self._native().add_moments(*job.as_numbers(), self._index(), self._stream())
+            self._native().add_gram(*job.as_numbers(), self._index(), self._stream())
 
     def describe(self, problem: Problem) -> str:
         config = self.config(problem)
-        return f"cuda (fused CUDA C++, {config.tiling.panel} × {config.padded_rank} tiles)"
+        tiles = f"{config.tiling.panel} × {config.padded_rank} tiles"
+        return f"cuda (fused CUDA C++, {tiles}, {config.warps} warps)"
 
     def config(self, problem: Problem) -> Config:
         return choose_config(problem, self.shared_limit, self._arch)

@@ -1,1 +1,1 @@
-"""The `triton` backend. Only `kernel` imports Triton, and only when it is first needed."""
+"""The `triton` backend. Its kernels, and Triton with them, are imported when first needed."""

@@ -1,6 +1,9 @@
-"""The kernel's configurations, and the rules that pick one."""
+"""The kernels' configurations, and the rules that pick one.
 
-from collections.abc import Sequence
+A configuration names one compiled kernel. It depends on the layer and the chip, and never on the
+other layers of a call.
+"""
+
 from typing import NamedTuple
 
 import torch
@@ -8,81 +11,86 @@ import torch
 from gpm_fast._backends.tuned import tuned_setting
 
 WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
-_SHORTEST_SLICE = 4 * WIDTH_UNIT  # less work than this would not repay a second launch
-_SMALL_SCRATCH = 8 << 20  # bytes; more only up to a quarter of the tensors' own
+WIDEST_BLOCK = 128  # directions; more coefficients than these would spill from registers
+_WITHOUT_WGMMA = range(80, 90)  # these chips need registers for both operands of a product too
 
 
 class Tiling(NamedTuple):
     """What may be tuned: it changes the speed, and the result only by rounding."""
 
-    block_m: int
-    block_d: int
+    block_m: int  # vectors that one program takes; wgmma needs 64 for every four warps
+    block_d: int  # elements that one turn of a loop takes
     num_warps: int
     num_stages: int
 
 
 class Config(NamedTuple):
-    """Layers with equal configurations share a launch."""
+    """Layers with equal configurations share their launches."""
 
     dtype: torch.dtype
     transposed: bool
     aligned: bool  # every row of the matrix starts and ends on a 16-byte boundary
     block_k: int
-    tiled: bool  # the rank passes block_k, so coefficients go through scratch memory
+    tiled: bool  # the coefficients do not fit in registers, so the two products are two kernels
     tiling: Tiling
+    adamw: bool = False  # it is the whole step's kernel
+    tf32: bool = False  # the whole step takes one TF32 product, except for W M
 
     @property
     def tuning_key(self) -> str:
-        """All but the tiling."""
-        return " ".join(f"{name}={getattr(self, name)}" for name in self._fields[:-1])
+        """The key in tuned.json, which holds every field but the tiling."""
+        return " ".join(
+            f"{name}={value}" for name, value in self._asdict().items() if name != "tiling"
+        )
 
 
 def rank_block(rank: int, dtype: torch.dtype) -> int:
-    """The directions in one tile. Past the widest, the coefficients would spill from registers."""
-    widest = 64 if dtype == torch.float32 else 128
-    return widest // 2 if rank > widest else max(16, 1 << (rank - 1).bit_length())
+    """Return the number of directions to whose multiple the packed basis is padded."""
+    # In 16 bits memory limits the speed up to the widest block, so padding costs little.
+    sizes = (16, 32, 64) if dtype == torch.float32 else (16, 64)
+    return next((size for size in sizes if size >= rank), WIDEST_BLOCK)
 
 
 def choose_config(
     rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, arch: int = 0
 ) -> Config:
-    block_k = rank_block(rank, dtype)
-    tiling = Tiling(32, 32, 4, 3) if dtype == torch.float32 else Tiling(32, 64, 4, 3)
-    config = Config(dtype, transposed, aligned, block_k, rank > block_k, tiling)
+    """Return the tiling that a sweep measured on this chip, or else the rule's."""
+    # Narrow loads limit an unaligned layer anyway, so one size serves all its ranks.
+    block_k = rank_block(rank, dtype) if aligned else 64
+    tiled = rank > (64 if dtype == torch.float32 else block_k)
+    block_d = 64 if aligned and dtype != torch.float32 else 32
+    tiling = Tiling(128, block_d, 8, 3) if tiled else Tiling(64, block_d, 4, 3)
+    if tiled and dtype == torch.float32 and arch in _WITHOUT_WGMMA:
+        tiling = tiling._replace(block_m=64)
+    return _tuned(Config(dtype, transposed, aligned, block_k, tiled, tiling), arch)
+
+
+def largest_adamw_rank(dtype: torch.dtype, aligned: bool, arch: int) -> int:
+    """Return the rank up to which the whole step keeps its coefficients on chip."""
+    lacks_room = dtype == torch.float32 and arch not in (0, 90)
+    return WIDEST_BLOCK if aligned and not lacks_room else 64
+
+
+def choose_adamw_config(
+    rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, exact: bool, arch: int = 0
+) -> Config:
+    """Return the whole step's configuration. Unless it must be `exact`, it may use TF32."""
+    if rank > largest_adamw_rank(dtype, aligned, arch):
+        # A patch of all four matrices must fit in registers.
+        tiling = Tiling(128, 64, 8, 3) if aligned else Tiling(64, 32, 8, 3)
+        return _tuned(Config(dtype, transposed, aligned, 64, True, tiling, adamw=True), arch)
+    block_k = rank_block(rank, dtype) if aligned else 64
+    # Elsewhere the products are a small part of the time, and keep their accuracy.
+    tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64
+    if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
+        tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
+    elif dtype == torch.float32:  # a third stage would spill beside both TF32 parts of 128 columns
+        tiling = Tiling(64, 16, 4, 2 if block_k == WIDEST_BLOCK and not tf32 else 3)
+    else:
+        tiling = Tiling(64, 32, 4, 3)
+    return _tuned(Config(dtype, transposed, aligned, block_k, False, tiling, True, tf32), arch)
+
+
+def _tuned(config: Config, arch: int) -> Config:
     measured = tuned_setting("triton", arch, config.tuning_key)
     return config._replace(tiling=Tiling(*measured)) if measured else config
-
-
-def slice_length(tiles: Sequence[int], widths: Sequence[int], processors: int) -> int | None:
-    """Layers with too few tiles to occupy the chip are also cut along d, into slices this long."""
-    if sum(tiles) >= processors:
-        return None
-    work = sum(count * width for count, width in zip(tiles, widths, strict=True))
-    length = max(_SHORTEST_SLICE, -(-work // (2 * processors * WIDTH_UNIT)) * WIDTH_UNIT)
-    return length if length < max(widths) else None
-
-
-class Grid(NamedTuple):
-    tiles: list[int]  # of each layer
-    programs: int
-    slice_length: int | None
-    scratch_floats: int  # of each buffer that is in use
-
-
-def plan_grid(
-    config: Config, shapes: Sequence[tuple[int, int]], padded_rank: int, processors: int
-) -> Grid:
-    """As many programs as fill the chip, unless their scratch would rival the tensors' size."""
-    block_m, widths = config.tiling.block_m, [width for _, width in shapes]
-    panels = [-(-count // block_m) for count, _ in shapes]
-    nbytes = sum(count * width for count, width in shapes) * config.dtype.itemsize
-    floats = block_m * padded_rank
-    affordable = max(1, max(_SMALL_SCRATCH, nbytes // 4) // (4 * floats))
-    if length := slice_length(panels, widths, processors):
-        tiles = [n * -(-width // length) for n, width in zip(panels, widths, strict=True)]
-        if sum(tiles) * (1 + config.tiled) <= affordable:
-            return Grid(tiles, sum(tiles), length, sum(tiles) * floats)
-    if not config.tiled:
-        return Grid(panels, sum(panels), None, 0)
-    programs = min(sum(panels), 2 * processors, affordable)  # they take turns
-    return Grid(panels, programs, None, programs * floats)

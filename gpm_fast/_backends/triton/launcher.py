@@ -1,7 +1,7 @@
-"""Sorts jobs by configuration and launches the Triton kernel once for each."""
+"""The Triton backend sorts jobs by configuration, and launches each configuration's kernels."""
 
 import os
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,13 +10,15 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWLaunch, AdamWStep, Hyperparameters
+from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import (
-    Backend,
     BackendBrokenError,
     BackendUnavailableError,
+    GramJob,
     Job,
     Launch,
-    Moments,
+    Mode,
     Problem,
     basis_divisor,
     grouped,
@@ -24,28 +26,41 @@ from gpm_fast._backends.interface import (
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
+    choose_adamw_config,
     choose_config,
-    plan_grid,
+    largest_adamw_rank,
     rank_block,
 )
-from gpm_fast._backends.triton.table import WORD_COUNTS, Phase, as_word, build_table
+from gpm_fast._backends.triton.grid import panel_counts, plan_fused, plan_tiled
+from gpm_fast._backends.triton.table import (
+    WORD_COUNTS,
+    Phase,
+    StateWords,
+    StepWords,
+    as_word,
+    build_table,
+    group_words,
+)
 from gpm_fast._backends.tuned import gpu_arch
 
 _INTERPRETED_PROCESSORS = 2  # few, so that small tests reach every path
 _NEEDS_GPU = "it needs a GPU; with TRITON_INTERPRET=1 set at start, it runs slowly on CPU tensors"
 
+_Group = Callable[..., None]
+"""Launches the kernels of one configuration, given what this call sent to the device."""
+
 
 @cache
-def _kernel() -> ModuleType:
+def _kernel(module: str = "kernel") -> ModuleType:
     if find_spec("triton") is None:
         raise BackendUnavailableError("it needs Triton 3.6 or newer")
     try:
-        return import_module("gpm_fast._backends.triton.kernel")
+        return import_module(f"gpm_fast._backends.triton.{module}")
     except (ImportError, AttributeError) as error:
         raise BackendBrokenError(f"it needs Triton 3.6 or newer ({error})") from error
 
 
-class TritonBackend(Backend):
+class TritonBackend(AdamWBackend):
     name = "triton"
 
     def __init__(self, device: torch.device) -> None:
@@ -74,66 +89,208 @@ class TritonBackend(Backend):
         return packed.div_(basis_divisor(width, dtype))
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
-        positions = grouped(jobs, self.config)
         with torch.cuda.device_of(jobs[0].packed):
-            groups = [_Group(config, jobs, own) for config, own in positions.items()]
+            groups = [
+                (_prepare_tiled if config.tiled else _prepare_fused)(config, jobs, positions)
+                for config, positions in grouped(jobs, self.config).items()
+            ]
+        upload = _Upload()
 
         def launch(tensors: Sequence[Tensor]) -> None:
             with torch.cuda.device_of(tensors[0]):
-                addresses = _to_device([t.data_ptr() for t in tensors], tensors[0].device)
+                addresses = upload([tensor.data_ptr() for tensor in tensors], tensors[0].device)
                 for group in groups:
-                    group.launch(addresses)
+                    group(addresses)
 
         return launch
 
-    def add_moments(self, job: Moments) -> None:
-        kernels = import_module("gpm_fast._backends.triton.moments")
+    def adamw_refusal(self, problem: Problem) -> str | None:
+        # Only a weight that must be rounded once has a use for the tiled step.
+        return self._past_one_block(problem) if problem.dtype == torch.float32 else None
+
+    def adamw_advice(self, problem: Problem, precision: str) -> str | None:
+        limit = self._past_one_block(problem)
+        return limit and f"backend 'triton' {limit}"
+
+    def _past_one_block(self, problem: Problem) -> str | None:
+        limit = largest_adamw_rank(problem.dtype, problem.aligned, self._arch)
+        if problem.rank <= limit:
+            return None
+        layer = "this dtype on this GPU" if problem.aligned else "rows not aligned to 16 bytes"
+        return f"fuses the whole step up to rank {limit} for {layer}, and this is {problem.rank:,}"
+
+    def prepare_adamw(self, jobs: Sequence[AdamWJob], precision: str) -> AdamWLaunch:
+        restores, device = [job.restore for job in jobs], jobs[0].restore.packed.device
+        for restore in restores:
+            if refusal := self.adamw_refusal(restore.problem):
+                raise ValueError(f"backend 'triton' {refusal}")
+        configs = grouped(restores, lambda problem: self.adamw_config(problem, precision))
+        with torch.cuda.device_of(restores[0].packed):
+            groups = [
+                (_prepare_tiled_adamw if config.tiled else _prepare_adamw)(config, restores, own)
+                for config, own in configs.items()
+            ]
+        uploads = _Upload(), _Upload(), _Upload()
+
+        def launch(step: AdamWStep) -> None:
+            with torch.cuda.device_of(step.weights[0]):
+                # A converted rate must live until the launch, so `step` holds it.
+                step = step._replace(groups=[_with_fp32_rate(g, device) for g in step.groups])
+                words = zip(uploads, _adamw_words(jobs, step, device), strict=True)
+                tables = [upload(values, device) for upload, values in words]
+                for group in groups:
+                    group(*tables)
+
+        return launch
+
+    def add_gram(self, job: GramJob) -> None:
+        kernels = _kernel("gram")
         rows, factors, normalize, probe, energies, coefficients, sums, gain = job
         (count, width), is_gram = rows.shape, probe is None
         down, along, across = (-(-size // kernels.SIDE) for size in (count, width, job.columns))
         given, sizes = (rows, factors, energies), (rows.stride(0), count, width, job.columns)
         settings = {"GRAM": is_gram, **kernels.OPTIONS}
         with torch.cuda.device_of(rows):
-            first = kernels.moment_coefficients_kernel[down, 1 if is_gram else across]
+            first = kernels.gram_coefficients_kernel[down, 1 if is_gram else across]
             first(*given, probe, coefficients, *sizes, **settings)
             if sums is not None:
-                second = kernels.moment_sums_kernel[along, across]
+                second = kernels.gram_sums_kernel[along, across]
                 second(*given, coefficients, sums, gain, *sizes, int(normalize), **settings)
 
     def describe(self, problem: Problem) -> str:
         config = self.config(problem)
-        kind = "tiled over k" if config.tiled else "fused"
+        kind = "two products" if config.tiled else "fused"
         where = ", interpreted" if _kernel().INTERPRETED else ""
         return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{where})"
+
+    def describe_adamw(self, problem: Problem, precision: str) -> str:
+        config = self.adamw_config(problem, precision)
+        notes = ", TF32" * config.tf32 + ", interpreted" * bool(_kernel().INTERPRETED)
+        kind = "whole step in four products" if config.tiled else "whole step"
+        return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{notes})"
+
+    def adamw_config(self, problem: Problem, precision: str) -> Config:
+        (*_, transposed), dtype, aligned, rank, _ = problem
+        exact = precision == "highest"
+        return choose_adamw_config(rank, dtype, transposed, aligned, exact, self._arch)
 
     def config(self, problem: Problem) -> Config:
         layout, dtype, aligned, rank, _ = problem
         return choose_config(rank, dtype, layout.transposed, aligned, self._arch)
 
 
-class _Group:
-    """The jobs of one configuration, and their table."""
+def _prepare_fused(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
+    jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
+    tiles, length, floats = plan_fused(config, [job.problem for job in jobs], _processors(device))
+    table = _to_device(build_table(jobs, positions, tiles, tiles), device)
+    kernel, settings = _kernel().project_kernel[(sum(tiles),)], _kernel().settings(config)
+    phases = (Phase.SUM, Phase.UPDATE) if floats else (Phase.WHOLE,)
 
-    def __init__(self, config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> None:
-        jobs = [jobs[position] for position in positions]
-        device, shapes = jobs[0].packed.device, [job.problem.layout[:2] for job in jobs]
-        padded_rank = max(job.packed.shape[1] for job in jobs)
-        tiles, self._programs, length, floats = plan_grid(
-            config, shapes, padded_rank, _processors(device)
-        )
-        self._table = _to_device(build_table(jobs, positions, tiles), device)
-        self._sizes = (len(jobs), sum(tiles), (length or 0) // WIDTH_UNIT)
-        self._buffer_floats = (floats if config.tiled else 1, floats if length else 1)
-        phases = (Phase.SUM, Phase.UPDATE) if length else (Phase.WHOLE,)
-        self._settings = [
-            _kernel().constants(config, p) | _kernel().options(config) for p in phases
-        ]
+    def launch(addresses: Tensor) -> None:
+        parts = addresses.new_empty(floats or 1, dtype=torch.float32)
+        for phase in phases:
+            kernel(table, addresses, parts, len(positions), length, phase.value, **settings)
 
-    def launch(self, addresses: Tensor) -> None:
-        buffers = [addresses.new_empty(n, dtype=torch.float32) for n in self._buffer_floats]
-        kernel = _kernel().project_kernel[(self._programs,)]
-        for settings in self._settings:
-            kernel(self._table, addresses, *buffers, *self._sizes, **settings)
+    return launch
+
+
+def _prepare_tiled(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
+    jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
+    grid = plan_tiled(config, [job.problem for job in jobs])
+    table = _to_device(build_table(jobs, positions, grid.tiles, grid.patches), device)
+    kernels, settings = _kernel("products"), _kernel().settings(config)
+    rows = max(len(tiles) for tiles, _ in grid.rounds) * config.tiling.block_m
+    updates = any(job.problem.mode is not Mode.ANCHOR for job in jobs)
+
+    def launch(addresses: Tensor) -> None:
+        scratch = addresses.new_empty(rows * config.block_k, dtype=config.dtype)
+        scales = addresses.new_empty(rows, dtype=torch.float32)
+        given = (table, addresses, scratch, scales, len(positions))
+        for tiles, patches in grid.rounds:
+            kernels.coefficients_kernel[(len(tiles),)](*given, tiles.start, **settings)
+            if updates:
+                starts = (tiles.start, patches.start, grid.band)
+                kernels.update_kernel[(len(patches),)](*given, *starts, **settings)
+
+    return launch
+
+
+def _prepare_adamw(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
+    jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
+    tiles = panel_counts(config, [job.problem for job in jobs])
+    table = _to_device(build_table(jobs, positions, tiles, tiles), device)
+    kernel, settings = _kernel("adamw").adamw_kernel[(sum(tiles),)], _kernel().settings(config)
+    return lambda *tables: kernel(table, *tables, len(positions), **settings)
+
+
+def _prepare_tiled_adamw(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
+    jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
+    # The first product reads the mode, and must not subtract the anchors from G M.
+    jobs = [job._replace(problem=job.problem._replace(mode=Mode.REMOVE)) for job in jobs]
+    grid = plan_tiled(config, [job.problem for job in jobs])
+    table = _to_device(build_table(jobs, positions, grid.tiles, grid.patches), device)
+    first, kernels = _kernel("products").coefficients_kernel, _kernel("adamw_products")
+    settings, (block_m, *_) = _kernel().settings(config), config.tiling
+    rows = max(len(tiles) for tiles, _ in grid.rounds) * block_m
+    floats = max(len(patches) for _, patches in grid.rounds) * block_m * config.block_k
+
+    def launch(gradients: Tensor, *tables: Tensor) -> None:
+        exact = table.new_empty(floats, dtype=torch.float32)
+        scratch = table.new_empty(rows * config.block_k, dtype=config.dtype)
+        scales = table.new_empty(rows, dtype=torch.float32)
+        for tiles, patches in grid.rounds:
+            shared = (scratch, scales, len(positions), tiles.start)
+            on_patches = kernels.patch_kernel[(len(patches),)]
+            given = (table, gradients, *tables, exact, *shared, patches.start, grid.band)
+            first[(len(tiles),)](table, gradients, *shared, **settings)
+            on_patches(*given, RESTORES=False, **settings)
+            kernels.excess_kernel[(len(tiles),)](table, exact, *shared, patches.start, **settings)
+            on_patches(*given, RESTORES=True, **settings)
+
+    return launch
+
+
+def _with_fp32_rate(group: Hyperparameters, device: torch.device) -> Hyperparameters:
+    on_device = isinstance(group.lr, Tensor) and group.lr.device == device
+    return group._replace(lr=torch.as_tensor(group.lr).float() if on_device else float(group.lr))
+
+
+def _adamw_words(
+    jobs: Sequence[AdamWJob], step: AdamWStep, device: torch.device
+) -> tuple[list[int], list[int], list[int]]:
+    """Return the kernel's `gradients`, `states` and `numbers`. Nothing is read from the device."""
+    counts = [
+        None if t.device == device and t.dtype == torch.float32 else int(t) for t in step.steps
+    ]
+    latest = max(count or 0 for count in counts)
+    states: list[int] = []
+    per_job = zip(jobs, step.weights, step.exp_avgs, step.exp_avg_sqs, step.steps, strict=True)
+    for (job, w, m, v, tensor), count in zip(per_job, counts, strict=True):
+        where = (tensor.data_ptr(), 0) if count is None else (0, latest - count)
+        seed = 0 if job.seed is None else job.seed + 1
+        states += StateWords(w.data_ptr(), m.data_ptr(), v.data_ptr(), *where, job.group, seed)
+    scaler = (0 if t is None else t.data_ptr() for t in (step.grad_scale, step.found_inf))
+    numbers = list(StepWords(latest, *scaler))
+    for group in step.groups:
+        lr = (0.0, group.lr.data_ptr()) if isinstance(group.lr, Tensor) else (group.lr, 0)
+        numbers += group_words(group, *lr)
+    return [g.data_ptr() for g in step.gradients], states, numbers
+
+
+class _Upload:
+    """Sends values to the device, unless the last call sent the same ones on the same stream."""
+
+    def __init__(self) -> None:
+        self._last: tuple[object, Tensor] | None = None
+
+    def __call__(self, values: list[int], device: torch.device) -> Tensor:
+        if is_capturing():  # a graph must own what it reads, and writes nothing until its replay
+            return _to_device(values, device)
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        last = self._last
+        if last is None or last[0] != (values, stream):
+            last = self._last = (values, stream), _to_device(values, device)
+        return last[1]
 
 
 @cache
@@ -149,5 +306,7 @@ def _to_device(values: Sequence[int], device: torch.device) -> Tensor:
     words = [as_word(value) for value in values] + [as_word(0)] * (-len(values) % size)
     out = torch.empty(len(words), dtype=torch.int64, device=device)
     for first in range(0, len(words), size):
-        _kernel().write_kernel[(1,)](out, first, tuple(words[first : first + size]), num_warps=1)
+        own = tuple(words[first : first + size])
+        # Triton 3.9 warns unless the last option is given.
+        _kernel().write_kernel[(1,)](out, first, own, num_warps=1, enable_fp_fusion=True)
     return out

@@ -1,4 +1,4 @@
-// As much of CUDA's runtime as csrc/cuda/launch.cu calls.
+// As much of CUDA's runtime as the launchers in csrc/cuda call.
 #pragma once
 
 #include <cstddef>

@@ -64,7 +64,8 @@ State run_warp(int first) {
     for (running_thread = first; running_thread < first + 32; ++running_thread) {
       Fiber& fiber = fibers[running_thread];
       switch_to(scheduler, fiber.resume);
-      const bool same_place = fiber.state != State::at_warp || !std::strcmp(fiber.instruction, lead.instruction);
+      const bool same_place = fiber.state != State::at_warp || fiber.instruction == lead.instruction ||
+                              !std::strcmp(fiber.instruction, lead.instruction);
       if (fiber.state != lead.state || !same_place) fail("the lanes of a warp have diverged");
     }
     if (lead.state != State::at_warp) return lead.state;

@@ -14,12 +14,14 @@
 #include "fragments.h"
 
 // What tests may set and read.
+#pragma GCC visibility push(default)
 extern "C" {
 int twin_shared_limit = 101376;
 int twin_launch_error = 0;
-long twin_launches = 0, twin_bytes_copied = 0;
+long twin_launches = 0, twin_bytes_copied = 0, twin_bytes_loaded = 0, twin_last_threads = 0;
 void* twin_last_stream = nullptr;
 }
+#pragma GCC visibility pop
 
 namespace twin {
 
@@ -138,6 +140,12 @@ void wait_copies(std::size_t pending) {
   }
 }
 
+void load_constant(const void* from, Word* out) {
+  check_aligned(from);
+  checked_copy(out, from, 16);
+  twin_bytes_loaded += 16;
+}
+
 // A lane reads its row as it arrives, so it cannot rely on what later lanes have yet to write.
 void load_matrices(bool transpose, const void* row, Word* out) {
   check_aligned(row);
@@ -194,6 +202,7 @@ cudaError_t launch(const void* kernel, int blocks, int threads, std::size_t shar
   if (blocks < 1 || shared_bytes > std::size_t(allowed)) return cudaErrorInvalidValue;
   ++twin_launches;
   twin_last_stream = stream;
+  twin_last_threads = threads;
   copies.resize(threads);
   shared = std::aligned_alloc(16, shared_bytes);
   for (running_block = 0; running_block < blocks; ++running_block) {

@@ -19,6 +19,7 @@ void copy_async(void* to, const void* from, bool inside);
 void commit_copies();
 void wait_copies(std::size_t pending);
 
+void load_constant(const void* from, Word* out);
 void load_matrices(bool transpose, const void* row, Word* out);
 Word transpose_matrix(Word pair);
 float shuffle_xor(float x, int lanes);

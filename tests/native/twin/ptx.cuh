@@ -17,6 +17,7 @@ constexpr twin::Operand operand(Bf16) { return twin::Operand::bf16; }
 constexpr twin::Operand operand(F16) { return twin::Operand::f16; }
 
 inline int thread_index() { return twin::running_thread; }
+inline int warp_index() { return twin::running_thread / 32; }
 inline int block_index() { return twin::running_block; }
 inline void sync_block() { twin::meet_block(); }
 inline void sync_warp() { twin::meet_warp("bar.warp"); }
@@ -24,10 +25,15 @@ inline float divide(float a, float b) { return a / b; }
 inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
 inline Word as_word(float x) { return __builtin_bit_cast(Word, x); }
 inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared); }
-inline Unit load_constant(const Unit* global) { return *global; }
 inline void store_streaming(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
 
 using twin::commit_copies, twin::copy_async, twin::shuffle_xor, twin::transpose_matrix;
+
+inline Unit load_constant(const Unit* global) {
+  Unit u;
+  twin::load_constant(global, u.w);
+  return u;
+}
 
 template <int Pending>
 void wait_copies() {

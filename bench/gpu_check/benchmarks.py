@@ -1,0 +1,98 @@
+"""The parts whose rows are those of `gpm-fast bench`."""
+
+import gc
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+
+import torch
+
+from gpm_fast._cli.bench import bases, workloads
+from gpm_fast._cli.bench.activations import synthetic_samples
+from gpm_fast._cli.bench.contenders import PEERS, Arena
+from gpm_fast._cli.bench.measure import measure
+from gpm_fast._cli.bench.whole_step import measure_step
+from gpm_fast._cli.bench.workloads import StepWorkload, Workload
+from gpu_check.rows import GPU, Setting, attempt
+from gpu_check.summary import Row
+
+LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
+HEADLINE_RANKS = (16, 50, 128, 512)
+
+# The rows of the first five minutes. Any workload of `gpm-fast bench` can be added here.
+HEADLINE = [Workload("llama8b-block", LLAMA_BLOCK, k, torch.bfloat16) for k in HEADLINE_RANKS]
+
+# torch.compile takes minutes, and the dense projector does tens of times the arithmetic.
+_QUICK_PEERS = [name for name in PEERS if name not in ("compile", "dense")]
+
+
+def headline(setting: Setting) -> Iterator[Row]:
+    return _timed(HEADLINE, setting, _QUICK_PEERS)
+
+
+def whole_steps(setting: Setting) -> Iterator[Row]:
+    """`gpm_fast.AdamW` under `attach` meets PyTorch's three steps, and AdamW with no protection."""
+
+    def measured(workload: StepWorkload) -> Row:
+        row = measure_step(workload, GPU, backend=setting.backend, rounds=1 if setting.tiny else 7)
+        is_fused = all("whole step" in kernel for kernel in row.kernels)
+        return asdict(row) | {
+            "result": f"{row.seconds * 1e3:.3f} ms {'fused' if is_fused else 'in three steps'}, "
+            f"{row.speed_up:.2f}× the speed of PyTorch's three steps, "
+            f"{row.cost:.2f}× the time of unprotected AdamW"
+        }
+
+    chosen = workloads.STEPS_ON_GPU
+    for workload in [chosen[0].shrunk()] if setting.tiny else chosen:
+        yield attempt(workload.name, partial(measured, workload))
+        gc.collect()  # an optimiser and its hooks form a cycle, which holds gigabytes
+
+
+def whole_models(setting: Setting) -> Iterator[Row]:
+    """Only the default choice also meets the slow peers."""
+    meets_all = setting.backend is None and not setting.tiny
+    return _timed(workloads.ON_GPU, setting, PEERS if meets_all else _QUICK_PEERS)
+
+
+def basis_updates(setting: Setting) -> Iterator[Row]:
+    """The samples are synthetic, as there is no network for a model. No peer runs on the CPU."""
+    samples = synthetic_samples(setting.tiny)[0 if setting.tiny else -1].to(GPU)
+    samples = samples[:, :128] if setting.tiny else samples
+    bench = bases.Bench(samples, setting.backend, 1 if setting.tiny else 3, cpu_peers=False)
+
+    def measured(case: Callable[[bases.Bench], bases.BasisRow]) -> Row:
+        row = case(bench)
+        _, seconds, peer, ratio, quality = row.cells()
+        against = f", {ratio} {peer}" if row.peer_seconds else ""
+        return asdict(row) | {"name": row.workload, "result": f"{seconds} s{against}; {quality}"}
+
+    for case in bases.CASES:
+        yield attempt(case.__name__, partial(measured, case))
+
+
+def fastest_peer(row: Row) -> tuple[str, float]:
+    """Return its name, and its time divided by ours. `project_` is our own, and so no peer."""
+    peers = {name: seconds for name, seconds in row["peer_seconds"].items() if name != "project_"}
+    name = min(peers, key=peers.__getitem__)
+    return name, peers[name] / row["seconds"]
+
+
+def _timed(chosen: Iterable[Workload], setting: Setting, peers: Collection[str]) -> Iterator[Row]:
+    chosen = [workload for workload in chosen if setting.takes(workload.rank)]
+    if setting.tiny:  # one of each kind shows that the code runs
+        kinds = {replace(w, model="", shapes=(), rank=0, dtype=torch.half): w for w in chosen[::-1]}
+        chosen = [workload.shrunk() for workload in kinds.values()]
+    for workload in chosen:
+        yield attempt(workload.name, partial(_measured, workload, setting, peers))
+
+
+def _measured(workload: Workload, setting: Setting, peers: Collection[str]) -> Row:
+    arena, rounds = Arena(workload, GPU), 1 if setting.tiny else 7
+    row = asdict(measure(arena, backend=setting.backend, peers=peers, rounds=rounds))
+    peer, ratio = fastest_peer(row)
+    backends = " and ".join(dict.fromkeys(kernel.split()[0] for kernel in row["kernels"]))
+    row["result"] = (
+        f"{row['seconds'] * 1e3:.3f} ms on {backends}, {row['floor_seconds'] / row['seconds']:.0%} "
+        f"of the floor, {ratio:.2f}× the speed of the fastest peer ({peer})"
+    )
+    return row

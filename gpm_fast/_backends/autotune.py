@@ -1,0 +1,146 @@
+"""The autotuner: it checks each candidate against the reference, and keeps the fastest sound one.
+
+It knows nothing of the work itself, so the projection, the bases and the whole step all use it.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+
+from gpm_fast._backends.autotune_cache import TimingCache
+from gpm_fast._backends.interface import Backend, BackendBrokenError, BackendUnavailableError
+from gpm_fast._backends.registry import make_backend
+from gpm_fast._distributed.group import first_come, is_distributed
+from gpm_fast._timing import Step, laps
+from gpm_fast._warnings import GPMWarning
+
+_MARGIN = 1.03  # a smaller lead may be noise, and leaves the choice with the preferred candidate
+_NO_MEMORY = (torch.OutOfMemoryError, MemoryError)
+
+
+class Candidate(NamedTuple):
+    """One way to do some work."""
+
+    kernel: str  # describes its configuration, so that times on disk are not taken for another's
+    check: Callable[[], Step]  # raises if it disagrees with the reference; returns the step to time
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
+
+
+class Autotuner:
+    """The choices for one kind of work on one device. `work` names the kind in warnings."""
+
+    def __init__(self, device: torch.device, work: str) -> None:
+        self._device, self._work = device, work
+        self._failed: list[str] = []
+        self._answers: dict[str, tuple[str, str]] = {}
+
+    def load(self, names: Iterable[str]) -> list[Backend]:
+        """Return those backends that the device can run. A broken one warns; an absent one not."""
+        found = []
+        for name in names:
+            try:
+                found.append(make_backend(name, self._device))
+            except BackendBrokenError as error:
+                self._reject(name, error)
+            except BackendUnavailableError:
+                pass
+        return found
+
+    def fastest(
+        self, key: str, candidates: Mapping[str, Candidate], fallback: str = "torch"
+    ) -> tuple[str, str]:
+        """Return the name of the candidate to use, and the reason.
+
+        Work with equal keys gets one answer, in all of a job's processes. Candidates come in order
+        of preference: with deterministic algorithms on, the first sound one wins and none is timed.
+        `fallback` serves where there is no memory for the checks.
+        """
+        by_rule = torch.are_deterministic_algorithms_enabled()
+        question = f"autotune/{self._device.type} {self._work} {by_rule} {key}"
+        if question not in self._answers:
+            tune = partial(self._tune, key, candidates, by_rule)
+            try:
+                answer = _once_for_all(question, tune) if is_distributed() else tune()
+            except _NO_MEMORY:
+                return fallback, "there was no memory to check the kernels"
+            self._answers[question] = answer or (fallback, "another process could not check them")
+        name, reason = self._answers[question]
+        return name, "; ".join([reason, *(f"{failed} failed" for failed in self._failed)])
+
+    def _tune(
+        self, key: str, candidates: Mapping[str, Candidate], by_rule: bool
+    ) -> tuple[str, str]:
+        def usable() -> list[str]:
+            if names := [name for name in candidates if name not in self._failed]:
+                return names
+            raise RuntimeError(f"no kernel for {self._work} passes its check on {self._device}")
+
+        def disk_key() -> str:
+            return f"{self._work}, {key}: " + ", ".join(candidates[n].kernel for n in usable())
+
+        with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            while by_rule:
+                if self._check(name := usable()[0], candidates[name]):
+                    return name, "checked, and chosen by rule as deterministic algorithms are on"
+            disk = TimingCache(self._device)
+            if list(seconds := disk.get(disk_key())) == usable():
+                name, listed = _ranked(seconds)
+                if self._check(name, candidates[name]):
+                    return name, f"checked, and fastest in an earlier run {listed}"
+            steps = {n: step for n in usable() if (step := self._check(n, candidates[n]))}
+            times = laps(steps, self._device, rounds=7, budget=0.1, cutoff=2)
+        # A busy machine only ever adds time, so the best lap is the truest.
+        seconds = {name: min(times[name]) for name in usable()}
+        # Runs that started together take the first one's times, so that later runs repeat them all.
+        if list(earlier := disk.get(disk_key())) == usable():
+            seconds = earlier
+        disk.put(disk_key(), seconds)
+        name, listed = _ranked(seconds)
+        return name, f"checked, and fastest {listed}"
+
+    def _check(self, name: str, candidate: Candidate) -> Step | None:
+        try:
+            return candidate.check()
+        except _NO_MEMORY:
+            raise
+        except Exception as error:  # compilers and drivers raise errors of every kind
+            self._reject(name, error)
+            return None
+
+    def _reject(self, name: str, error: Exception) -> None:
+        if name not in self._failed:
+            self._failed.append(name)
+            self._answers = {q: answer for q, answer in self._answers.items() if answer[0] != name}
+            message = f"backend {name!r} is not used for {self._work} on {self._device}"
+            warnings.warn(f"{message}: {type(error).__name__}: {error}", GPMWarning, stacklevel=2)
+
+
+@cache
+def autotuner(device: torch.device, work: str) -> Autotuner:
+    """Return the process's one autotuner for this work."""
+    return Autotuner(device, work)
+
+
+def _once_for_all(question: str, tune: Callable[[], tuple[str, str]]) -> tuple[str, str] | None:
+    """Let one process tune for all, since replicas that took different kernels would drift."""
+
+    def answer() -> str:
+        name, reason = tune()
+        return f"{name}\n{reason}, in process {torch.distributed.get_rank()}"
+
+    name, _, reason = first_come(question, answer).partition("\n")
+    return (name, reason) if name else None
+
+
+def _ranked(seconds: Mapping[str, float]) -> tuple[str, str]:
+    """Return the winner, and all the times in words."""
+    winner = next(name for name in seconds if seconds[name] <= _MARGIN * min(seconds.values()))
+    order = sorted(seconds, key=seconds.__getitem__)
+    return winner, "[" + ", ".join(f"{name} {seconds[name] * 1e3:.3g} ms" for name in order) + "]"

@@ -1,0 +1,27 @@
+"""torch's own switch for the precision of fp32 products."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+
+def matmul_precision() -> str:
+    """Return "highest", "high" or "medium". torch's getter raises once its newer flags are set."""
+    if torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        return "medium"
+    return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Keep fp32 products in fp32, whatever the switch and autocast say."""
+    library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if (precision := library.matmul.fp32_precision) in ("bf16", "tf32"):
+            library.matmul.fp32_precision = "ieee"
+            stack.callback(setattr, library.matmul, "fp32_precision", precision)
+        yield

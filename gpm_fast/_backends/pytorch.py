@@ -1,0 +1,209 @@
+"""The `torch` backend: `mm` + `addmm_` in place, on any device.
+
+Half-precision tensors go through fp32 in slices, except where the device has matrix units.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from gpm_fast._backends.interface import (
+    KERNEL_DTYPES,
+    Backend,
+    GramJob,
+    Job,
+    Launch,
+    Mode,
+    Problem,
+    basis_divisor,
+)
+from gpm_fast._backends.torch_gram import add_gram_in_torch
+from gpm_fast._backends.torch_sums import CHAIN, Product, accumulated, batched, exact_product, plain
+from gpm_fast._backends.tuned import gpu_arch
+from gpm_fast._torch_compat import cpu_multiplies_bf16
+
+_NARROW_SUMS = (
+    "allow_bf16_reduced_precision_reduction",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_fp16_accumulation",
+)
+_LONG_CHAIN = 1 << 15  # what the bounds for half precision and TF32 allow
+_CPU_VECTORS = 1024  # in a slice: enough for BLAS to reach its speed
+_LARGEST_PROBE = 1 << 22  # elements, unless so many vectors have more
+# Temporaries may have this many elements, or an eighth of the tensor's if that is more.
+_SMALL_TEMPORARY = 1 << 18
+_SMALL_GPU_TEMPORARY = 1 << 25  # smaller products leave a GPU idle
+
+
+@cache
+def matrix_unit_dtypes(device: torch.device) -> tuple[torch.dtype, ...]:
+    """Return the half-precision dtypes that the device multiplies faster than fp32."""
+    if device.type == "cpu":
+        return (torch.bfloat16,) if cpu_multiplies_bf16() else ()
+    return (torch.bfloat16, torch.float16) if gpu_arch(device) >= 80 else ()
+
+
+def allows_tf32(device: torch.device) -> bool:
+    """Return whether PyTorch's fp32 products may round their operands to TF32."""
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    dtypes = (*KERNEL_DTYPES, torch.float64)
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def anchor_unit(self, problem: Problem) -> float:
+        return basis_divisor(problem.layout.width, self.pack_key(problem))
+
+    def pack_key(self, problem: Problem) -> torch.dtype:
+        if problem.dtype in matrix_unit_dtypes(self._device):
+            return problem.dtype
+        return self.sum_dtype(problem.dtype)
+
+    def pack(self, basis: Tensor, problem: Problem) -> Tensor:
+        """Return the basis times its headroom, and behind it the basis divided by its headroom.
+
+        `alpha` cannot take the place of either, since BLAS may apply it where it overflows.
+        """
+        (width, rank), dtype = basis.shape, self.pack_key(problem)
+        scale, is_half = basis_divisor(width, dtype), dtype.itemsize == 2
+        wide, on_cpu = basis.to(self.sum_dtype(dtype)), self._device.type == "cpu"
+        # A GPU's memory is scarce, and its steps divide a large basis in under 3% of their time.
+        has_both = is_half or on_cpu or basis.numel() <= _SMALL_TEMPORARY
+        # cuBLAS has its fast kernels only for rows of a multiple of 16 bytes. A CPU takes pairs.
+        padding = -rank % (2 if on_cpu else 8) if is_half else 0
+        packed = basis.new_zeros((1 + has_both, width, rank + padding), dtype=dtype)
+        for copy, factor in zip(packed, (scale, 1 / scale), strict=False):
+            copy[:, :rank] = wide * factor
+        return packed
+
+    def prepare(self, jobs: Sequence[Job]) -> Launch:
+        @cache  # how BLAS sums depends on these two, which the user may change between steps
+        def layers(threads: int, in_tf32: bool) -> list[_Layer]:
+            return [_Layer(job, threads, in_tf32) for job in jobs]
+
+        def launch(tensors: Sequence[Tensor]) -> None:
+            with torch.no_grad(), _sums_in_fp32(self._device):
+                planned = layers(torch.get_num_threads(), allows_tf32(self._device))
+                for layer, tensor in zip(planned, tensors, strict=True):
+                    layer.run(tensor)
+
+        return launch
+
+    def add_gram(self, job: GramJob) -> None:
+        add_gram_in_torch(job)
+
+    def describe(self, problem: Problem) -> str:
+        return "torch (mm + addmm_)"
+
+
+class _Layer:
+    """One job's slices, and all else that its steps would otherwise work out again."""
+
+    def __init__(self, job: Job, threads: int, in_tf32: bool) -> None:
+        (layout, dtype, _, rank, self._mode), packed, anchors = job
+        count, width, stride, transposed = layout
+        self._view = (count, width), (1, stride) if transposed else (stride, 1)
+        self._grown, self._shrunk = packed[0].T, packed[1] if len(packed) == 2 else None
+        self._widens = dtype != packed.dtype
+        self._narrows = packed.itemsize == 2 and (anchors is not None or dtype == torch.float16)
+        if packed.dtype == torch.float16:
+            self._powers = torch.arange(16, dtype=torch.float32, device=packed.device).exp2_()
+            self._limits = self._powers[:-1] * 2**15
+        is_exact = dtype == torch.float32 and not in_tf32
+
+        def product(vectors: int) -> Product:
+            if packed.itemsize == 2:
+                return _mm_in_fp32 if self._narrows else plain
+            if dtype == torch.float64 or width <= (CHAIN if is_exact else _LONG_CHAIN):
+                return plain
+            if is_exact:
+                return exact_product(layout._replace(count=vectors), rank, packed.device, threads)
+            return batched
+
+        on_cpu = packed.device.type == "cpu"
+        small = _SMALL_TEMPORARY if on_cpu else _SMALL_GPU_TEMPORARY
+        room = max(small, count * width // 8)
+        most = max(1, room // rank)
+        if on_cpu and is_exact and width > CHAIN:  # a slice is probed on a matrix of its size
+            most = min(most, max(_CPU_VECTORS, _LARGEST_PROBE // width))
+        if self._widens or (self._narrows and not packed.is_cuda):
+            most = min(most, max(room // width, rank))
+        if product(_slice_length(count, most)) is batched:
+            most = min(most, max(1, room // (width // CHAIN * rank)))
+        step = _slice_length(count, most)
+        self._slices = [
+            (rows, product(rows.stop - rows.start), None if anchors is None else anchors[rows])
+            for rows in (slice(first, min(count, first + step)) for first in range(0, count, step))
+        ]
+
+    def run(self, tensor: Tensor) -> None:
+        """Project, restore or anchor the tensor, slice by slice."""
+        is_matrix = (tensor.shape, tensor.stride()) == self._view
+        matrix, shrunk = tensor if is_matrix else tensor.as_strided(*self._view), self._shrunk
+        if shrunk is None:
+            shrunk = self._grown.T * basis_divisor(matrix.shape[1], matrix.dtype) ** -2
+        for rows, product, anchors in self._slices:
+            part = matrix[rows] if len(self._slices) > 1 else matrix
+            wide = part.float() if self._widens else part
+            sums, grown = product(wide, shrunk), self._grown
+            if anchors is not None:
+                unpadded = sums[:, : anchors.shape[1]] if self._narrows else sums
+                if self._mode is Mode.ANCHOR:
+                    anchors.copy_(unpadded)
+                    continue
+                unpadded.sub_(anchors)
+            if self._narrows:
+                sums, grown = self._narrowed(sums)
+            if self._mode is Mode.KEEP:
+                wide.addmm_(sums, grown, beta=0)
+            else:
+                wide.addmm_(sums, grown, alpha=-1)
+            if self._widens:
+                part.copy_(wide)
+
+    def _narrowed(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the second product's operands in half precision."""
+        if self._grown.dtype == torch.bfloat16:
+            return sums.bfloat16(), self._grown
+        # Loss-scaled coefficients overflow fp16, so the basis takes over a power of two from them.
+        peak = torch.linalg.vector_norm(sums.nan_to_num(0, 0, 0), torch.inf)
+        excess = self._powers.take(torch.bucketize(peak, self._limits))
+        narrow = torch.div(sums, excess, out=torch.empty_like(sums, dtype=torch.float16))
+        return narrow, self._grown * excess
+
+
+def _slice_length(count: int, most: int) -> int:
+    """Return the length of equal slices of about `most` vectors, aligned where they are long."""
+    length = -(-count // -(-count // most))
+    return min(count, length + -length % 8 if length > 64 else length)
+
+
+def _mm_in_fp32(matrix: Tensor, basis: Tensor) -> Tensor:
+    if matrix.is_cuda:  # no other device's mm leaves its sums unrounded
+        return torch.mm(matrix, basis, out_dtype=torch.float32)
+    return accumulated(matrix, basis)
+
+
+@contextmanager
+def _sums_in_fp32(device: torch.device) -> Iterator[None]:
+    """Turn off, for a while, each switch that would take a product past the error bounds."""
+    with ExitStack() as stack:
+        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        matmul = torch.backends.cuda.matmul
+        for flag in _NARROW_SUMS if device.type == "cuda" else ():
+            if getattr(matmul, flag):
+                setattr(matmul, flag, False)
+                stack.callback(setattr, matmul, flag, True)
+        onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        if device.type == "cpu" and (precision := onednn.fp32_precision) in ("bf16", "tf32"):
+            onednn.fp32_precision = "ieee"
+            stack.callback(setattr, onednn, "fp32_precision", precision)
+        yield

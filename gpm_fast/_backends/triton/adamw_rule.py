@@ -1,0 +1,155 @@
+"""Device functions for AdamW itself: its numbers, its update, and the noise that rounds it.
+
+`states` holds each job's `StateWords`. `numbers` holds `StepWords`, then each group's `GroupWords`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gpm_fast._backends.triton.arithmetic import mix_bits
+from gpm_fast._backends.triton.panels import Panel, load_addend, load_pointer
+from gpm_fast._backends.triton.table import GroupWords, StateWords, StepWords
+
+_STATE_WORDS = tl.constexpr(len(StateWords._fields))
+_STEP_WORDS = tl.constexpr(len(StepWords._fields))
+_GROUP_WORDS = tl.constexpr(len(GroupWords._fields))
+_EPS = tl.constexpr(GroupWords._fields.index("eps"))
+_LOG_BETA1 = tl.constexpr(GroupWords._fields.index("log_beta1"))
+_LOG_BETA2 = tl.constexpr(GroupWords._fields.index("log_beta2"))
+_LR = tl.constexpr(GroupWords._fields.index("lr"))
+_LR_ADDRESS = tl.constexpr(GroupWords._fields.index("lr_address"))
+_RATE1 = tl.constexpr(GroupWords._fields.index("rate1"))
+_RATE2 = tl.constexpr(GroupWords._fields.index("rate2"))
+_SIGN = tl.constexpr(GroupWords._fields.index("sign"))
+_WEIGHT_DECAY = tl.constexpr(GroupWords._fields.index("weight_decay"))
+_EXP_AVG = tl.constexpr(StateWords._fields.index("exp_avg"))
+_EXP_AVG_SQ = tl.constexpr(StateWords._fields.index("exp_avg_sq"))
+_GROUP = tl.constexpr(StateWords._fields.index("group"))
+_LAG = tl.constexpr(StateWords._fields.index("lag"))
+_SEED = tl.constexpr(StateWords._fields.index("seed"))
+_STEP_ADDRESS = tl.constexpr(StateWords._fields.index("step_address"))
+_WEIGHT = tl.constexpr(StateWords._fields.index("weight"))
+_FOUND_INF_ADDRESS = tl.constexpr(StepWords._fields.index("found_inf_address"))
+_GRAD_SCALE_ADDRESS = tl.constexpr(StepWords._fields.index("grad_scale_address"))
+_LATEST = tl.constexpr(StepWords._fields.index("latest"))
+
+
+class Rule(NamedTuple):
+    """AdamW's numbers for one layer at this step."""
+
+    unscale: tl.tensor  # multiplies the gradient
+    rate1: tl.tensor  # 1 − β₁
+    rate2: tl.tensor
+    step_size: tl.tensor  # with the first bias correction
+    correction2: tl.tensor  # multiplies the root of exp_avg_sq
+    eps: tl.tensor
+    decay: tl.tensor  # multiplies the weight
+
+
+class Matrices(NamedTuple):
+    weight: tl.tensor
+    gradient: tl.tensor
+    exp_avg: tl.tensor
+    exp_avg_sq: tl.tensor
+
+
+@triton.jit
+def _load_float(word: tl.tensor) -> tl.tensor:
+    return tl.load(word).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _follow(word: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """Load the fp32 number whose address is in `word`, or return `default` if there is none."""
+    address = tl.load(word)
+    return tl.load(address.to(tl.pointer_type(tl.float32)), address != 0, other=default)
+
+
+@triton.jit
+def _bias(step: tl.tensor, log_beta: tl.tensor) -> tl.tensor:
+    """Return 1 − βⁿ, which would cancel in fp32."""
+    return (1 - tl.exp(step.to(tl.float64) * log_beta)).to(tl.float32)
+
+
+@triton.jit
+def is_skipped(numbers: tl.tensor) -> tl.tensor:
+    return _follow(numbers + _FOUND_INF_ADDRESS, 0.0) != 0
+
+
+@triton.jit
+def state_of(states: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return states + position * _STATE_WORDS
+
+
+@triton.jit
+def open_matrices(state: tl.tensor, gradient: tl.tensor, ALIGNED: tl.constexpr) -> Matrices:
+    DTYPE: tl.constexpr = gradient.dtype.element_ty
+    return Matrices(
+        load_pointer(state + _WEIGHT, DTYPE, ALIGNED),
+        gradient,
+        load_pointer(state + _EXP_AVG, DTYPE, ALIGNED),
+        load_pointer(state + _EXP_AVG_SQ, DTYPE, ALIGNED),
+    )
+
+
+@triton.jit
+def load_step(state: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    on_host = tl.load(numbers + _LATEST) - tl.load(state + _LAG)
+    return _follow(state + _STEP_ADDRESS, on_host.to(tl.float32))
+
+
+@triton.jit
+def load_rule(state: tl.tensor, numbers: tl.tensor, step: tl.tensor) -> Rule:
+    group = numbers + _STEP_WORDS + tl.load(state + _GROUP) * _GROUP_WORDS
+    grad_scale = _follow(numbers + _GRAD_SCALE_ADDRESS, 1.0)
+    lr = _follow(group + _LR_ADDRESS, _load_float(group + _LR))
+    bias1 = _bias(step, _load_float(group + _LOG_BETA1))
+    bias2 = _bias(step, _load_float(group + _LOG_BETA2))
+    return Rule(
+        _load_float(group + _SIGN) / grad_scale,
+        _load_float(group + _RATE1),
+        _load_float(group + _RATE2),
+        lr / bias1,
+        1 / tl.sqrt(bias2),
+        _load_float(group + _EPS),
+        1 - lr * _load_float(group + _WEIGHT_DECAY),
+    )
+
+
+@triton.jit
+def update(
+    matrices: Matrices,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    protected: tl.tensor,
+    rule: Rule,
+    TRANSPOSED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return one block's new weight and averages in fp32, given the gradient's `protected` part."""
+    always = rule.rate1 >= 0  # true, but not known to the compiler, as `load_addend` requires
+    g = load_addend(matrices.gradient + offsets, inside, always, TRANSPOSED)
+    m = load_addend(matrices.exp_avg + offsets, inside, always, TRANSPOSED)
+    v = load_addend(matrices.exp_avg_sq + offsets, inside, always, TRANSPOSED)
+    w = load_addend(matrices.weight + offsets, inside, always, TRANSPOSED)
+    g = (g - protected) * rule.unscale
+    m = (1 - rule.rate1) * m + rule.rate1 * g
+    v = (1 - rule.rate2) * v + rule.rate2 * g * g
+    w = rule.decay * w - rule.step_size * m / (tl.sqrt(v) * rule.correction2 + rule.eps)
+    return w, m, v
+
+
+@triton.jit
+def open_noise(state: tl.tensor, step: tl.tensor, panel: Panel) -> tuple[tl.tensor, tl.tensor]:
+    """Return whether rounding is stochastic, and `reference.round_step`'s counter for each row."""
+    seed = tl.load(state + _SEED)
+    key = mix_bits(mix_bits((seed - 1).to(tl.uint32)) + step.to(tl.uint32))
+    vectors = (panel.first + tl.arange(0, panel.offsets.shape[0])).to(tl.uint32)
+    return seed != 0, key + vectors[:, None] * panel.width.to(tl.uint32)
+
+
+@triton.jit
+def noise_at(counters: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Return 32 random bits for each element of the block that begins at `start` along d."""
+    return mix_bits(counters + (start + tl.arange(0, COLUMNS)).to(tl.uint32)[None, :])

@@ -1,0 +1,102 @@
+"""The sums that bases are made from, in two launches: X P with the rows' energies, then Xᵀ (X P).
+
+Without a probe P the first only measures, and the second makes the lower half of XᵀX. Rows are
+masked, widened and scaled as they are loaded, so no fp32 copy of X exists.
+"""
+
+import triton
+import triton.language as tl
+
+from gpm_fast._backends.triton.arithmetic import accumulate
+
+SIDE = 64
+OPTIONS = {"num_warps": 4, "num_stages": 2, "maxnreg": 255, "enable_fp_fusion": True}
+
+_SIDE = tl.constexpr(SIDE)
+_DEPTH = tl.constexpr(16)
+
+
+@triton.jit
+def _tile(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    cols: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    """A row whose scale is 0 is not read."""
+    inside = (scale != 0)[:, None] & (cols < width)[None, :]
+    values = tl.load(matrix + rows.to(tl.int64)[:, None] * stride + cols, inside, other=0.0)
+    return values.to(tl.float32) * scale[:, None]
+
+
+@triton.jit(do_not_specialize=["count"])
+def gram_coefficients_kernel(
+    x: tl.tensor,
+    factors: tl.tensor,
+    energies: tl.tensor,
+    probe: tl.tensor,
+    coefficients: tl.tensor,
+    stride: tl.int64,
+    count: tl.int32,
+    width: tl.int32,
+    columns: tl.int32,
+    GRAM: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0) * _SIDE + tl.arange(0, _SIDE)
+    cols = tl.program_id(1) * _SIDE + tl.arange(0, _SIDE)
+    scale = tl.load(factors + rows, rows < count, other=0.0)
+    energy = tl.zeros((_SIDE,), tl.float64)
+    total = tl.zeros((_SIDE, _SIDE), tl.float32)
+    carry = total
+    for start in range(0, width, _DEPTH):
+        along = start + tl.arange(0, _DEPTH)
+        left = _tile(x, stride, rows, scale, along, width)
+        energy += tl.sum(left * left, axis=1).to(tl.float64)
+        if not GRAM:
+            right = _tile(probe, columns, along, tl.where(along < width, 1.0, 0.0), cols, columns)
+            total, carry = accumulate(total, carry, left, right, False)
+    if tl.program_id(1) == 0:
+        tl.store(energies + rows, energy.to(tl.float32), rows < count)
+    if not GRAM:
+        inside = (rows < count)[:, None] & (cols < columns)[None, :]
+        tl.store(coefficients + rows.to(tl.int64)[:, None] * columns + cols, total, inside)
+
+
+@triton.jit(do_not_specialize=["count", "normalize"])
+def gram_sums_kernel(
+    x: tl.tensor,
+    factors: tl.tensor,
+    energies: tl.tensor,
+    coefficients: tl.tensor,
+    sums: tl.tensor,
+    gain: tl.tensor,
+    stride: tl.int64,
+    count: tl.int32,
+    width: tl.int32,
+    columns: tl.int32,
+    normalize: tl.int32,
+    GRAM: tl.constexpr,
+) -> None:
+    if tl.program_id(1) <= (tl.program_id(0) if GRAM else tl.num_programs(1)):
+        lines = tl.program_id(0) * _SIDE + tl.arange(0, _SIDE)
+        cols = tl.program_id(1) * _SIDE + tl.arange(0, _SIDE)
+        total = tl.zeros((_SIDE, _SIDE), tl.float32)
+        carry = total
+        for start in range(0, count, _DEPTH):
+            rows = start + tl.arange(0, _DEPTH)
+            scale = tl.load(factors + rows, rows < count, other=0.0)
+            energy = tl.load(energies + rows, rows < count, other=0.0)
+            left = _tile(x, stride, rows, scale, lines, width)
+            if GRAM:
+                right = _tile(x, stride, rows, scale, cols, width)
+            else:
+                right = _tile(
+                    coefficients, columns, rows, tl.where(scale != 0, 1.0, 0.0), cols, columns
+                )
+            weight = 1.0 / tl.where((normalize != 0) & (energy > 0), energy, 1.0)
+            total, carry = accumulate(total, carry, tl.trans(left), right * weight[:, None], False)
+        where = sums + lines.to(tl.int64)[:, None] * columns + cols
+        inside = (lines < width)[:, None] & (cols < columns)[None, :]
+        tl.store(where, tl.load(where, inside) + total.to(tl.float64) * tl.load(gain), inside)

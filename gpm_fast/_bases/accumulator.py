@@ -1,0 +1,337 @@
+"""Grows one basis from a stream of samples. It reports what happened, and its callers warn.
+
+Small batches wait until they fill a kernel's panel. If the end comes first, they are all there is,
+and the samples' side gives the exact answer at less cost.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.kernel_choice import gram_backend
+from gpm_fast._bases.methods.exact import spectrum_of_rows
+from gpm_fast._bases.methods.randomized import Sketch
+from gpm_fast._bases.methods.statistics import Statistics
+from gpm_fast._bases.rank_rule import Spectrum, captured_share, directions_needed, is_within_reach
+from gpm_fast._bases.samples import Piece, check_form, check_peak, is_free_to_read, rows_and_peaks
+from gpm_fast._bases.settings import WIDEST_WEIGHT, Settings, check_count
+from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
+from gpm_fast._projection.checks import FLOAT_DTYPES, check_dense, check_orthonormal
+
+_ORTHONORMAL_ENOUGH = 9e-6  # results promise 1e-5, after they are rounded to fp32
+_ROUNDED_ONLY = 1e-7
+_PANEL_ROWS = 256
+_FP32_NOISE = 1e-6  # of the samples' energy; fp32 sums may invent directions below it
+_STREAMING = "the streaming method's width"
+
+
+class Outcome(NamedTuple):
+    """What a recording made of one basis. All tensors but the basis are fp64 on the CPU."""
+
+    basis: Tensor
+    method: str
+    energies: Tensor  # a lower bound for each column, as shares of all weight so far
+    task_energies: Tensor  # the same for these samples alone, as shares of their energy
+    added: int = 0  # directions new to the span; at least 1 if the basis was rebalanced
+    captured: float = 0.0
+    samples: int = 0
+    effective_samples: float = 0.0  # as many of equal energy would spread the energy as evenly
+    stopped_by: str | None = None  # what kept the basis short of the threshold, in words
+    share: float = 0.0  # these samples' part of all weight so far; 0 if they had no energy
+    cut: Tensor | None = None  # if it was rebalanced: the energies given up, strongest first
+    displaced: float = 0.0  # the part of the old columns' energies that left the span
+
+
+class Accumulator:
+    """Takes a layer's batches, and solves for its basis.
+
+    `energies` are those of the old columns, as shares of all earlier weight, and count as zeros if
+    they are not given. An empty basis stands for no earlier weight. `plan` may be replaced until
+    the first batch.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        width: int,
+        basis: Tensor | None,
+        settings: Settings,
+        energies: Tensor | None = None,
+    ) -> None:
+        check_count(width, f"{label}: d", least=1)
+        self.label = label
+        self._settings = settings = settings.checked()
+        self._width = width = int(width)
+        self._max_rank = width if settings.max_rank is None else min(settings.max_rank, width)
+        self._is_tight = True  # whether the old basis is orthonormal to the rounding of fp32
+        self._old = torch.empty(width, 0, device="cpu") if basis is None else self._admit(basis)
+        self._old_energies = checked_energies(label, energies, self._old.shape[1])
+        plan = Plan.of(width, self._old.shape[1], settings)
+        self.plan = Budget([plan], settings.memory_budget).resolve(plan)
+        self.free = self._max_rank - (0 if plan.rebalances else plan.rank)
+        self._device = None if basis is None else basis.device
+        self.dtype = torch.float32  # of the result
+        self._statistics: Statistics | None = None
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and peaks
+        self._waiting_rows = 0
+        # These are replaced and never written, so that forks may share them. As CPU scalars they
+        # combine with tensors on any device. `_squares` sums the squares of the rows' energies.
+        zero = torch.zeros((), dtype=torch.float64, device="cpu")
+        self._count = self._peak = self._energy = self._squares = zero
+
+    def fork(self) -> "Accumulator":
+        """Return a copy that takes other samples from here on."""
+        other = copy.copy(self)
+        with _own_modes(self._device):
+            other._statistics = self._statistics and self._statistics.fork()
+        other._waiting = list(self._waiting)
+        return other
+
+    def add(self, samples: Tensor, mask: Tensor | None = None) -> None:
+        check_form(self.label, samples, self._width, mask)
+        if self._device not in (None, samples.device):
+            raise ValueError(
+                f"{self.label}: samples are on device {samples.device}, "
+                f"but the basis or earlier samples are on {self._device}"
+            )
+        dtype = torch.promote_types(self.dtype, samples.dtype)
+        if samples.numel():
+            with _own_modes(samples.device):
+                rows, peaks = rows_and_peaks(self.label, samples, mask)
+                self._take(rows, peaks, dtype)
+                kept = torch.tensor(len(rows), device="cpu") if mask is None else mask.bool().sum()
+                self._count = self._count + (kept if kept.is_cpu else kept.to(rows.device))
+                self._peak = torch.maximum(self._peak, peaks.max())
+        self._device, self.dtype = samples.device, dtype
+
+    def add_all(self, samples: Tensor) -> None:
+        """Add the only batch there is, which a sketch may therefore read twice."""
+        self.add(samples)
+        if type(self._statistics) is Sketch:
+            with _own_modes(self._device):
+                self._statistics = self._statistics.for_second_pass()
+            self._count = self._energy = self._squares = self._count * 0
+            self.add(samples)
+
+    def count(self) -> int:
+        """Return the number of samples so far. On a GPU, this is where their faults come out."""
+        check_peak(self.label, self._peak, is_final=True)
+        return int(self._count)
+
+    def export(self, dtype: torch.dtype) -> list[Tensor]:
+        """Return what another process's `absorb` takes. `dtype` is the widest of all processes."""
+        self.dtype, device = dtype, precise_device(self._old.device)
+        with _own_modes(device):
+            statistics = self._flushed(device, dtype)
+            head = [part.to(device) for part in (self._count, self._energy, self._squares)]
+            return [torch.stack(head), *statistics.export()]
+
+    def absorb(self, exported: list[Tensor]) -> None:
+        """Take in another process's statistics, after this one's own `export`."""
+        assert self._statistics
+        with _own_modes(self._device):
+            (count, energy, squares), *rest = exported
+            self._count, self._energy = self._count + count, self._energy + energy
+            self._squares = self._squares + squares
+            self._statistics.absorb(rest)
+
+    def finish(self) -> Outcome:
+        """Return the outcome for the samples so far. More may be added afterwards."""
+        old, plan = self._old.to(self.dtype, copy=True).to(self._device), self.plan
+        samples, energies = self.count(), self._old_energies.clone()
+        weight = min(max(self._settings.weight, 1 / WIDEST_WEIGHT), WIDEST_WEIGHT)
+        with _own_modes(self._device):
+            precise = orthonormalize(old)
+            prior = energies.to(precise.device) / weight if plan.rebalances else None
+            found = self._spectrum(precise, prior) if samples else None
+            if found is None:
+                if plan.rank > self._max_rank:
+                    return self._shrunk(old, samples)
+                captured, zeros = float(samples > 0), torch.zeros_like(energies)
+                return Outcome(old, plan.method, energies, zeros, 0, captured, samples, samples)
+            (spectrum, effective), share = found, weight / (1 + weight) if plan.rank else 1.0
+            solve = self._rebalanced if plan.rebalances else self._appended
+            outcome = solve(spectrum, precise, share)
+            new = outcome.basis.to(old.dtype).to(old.device)
+            basis = new.contiguous() if plan.rebalances else torch.cat([old, new], dim=1)
+        return outcome._replace(basis=basis, samples=samples, effective_samples=effective)
+
+    def _shrunk(self, old: Tensor, samples: int) -> Outcome:
+        """Return the strongest columns, for a rebalancing to a lower cap that saw no energy."""
+        energies, order = self._old_energies.sort(descending=True, stable=True)
+        kept, cut = energies[: self._max_rank], energies[self._max_rank :]
+        basis, captured = old[:, order[: self._max_rank].to(old.device)], float(samples > 0)
+        outcome = Outcome(basis, self.plan.method, kept, kept * 0, 1, captured, samples, samples)
+        return outcome._replace(cut=cut, displaced=float(cut.sum()))
+
+    def _appended(self, spectrum: Spectrum, old: Tensor, share: float) -> Outcome:
+        """Return an outcome whose basis holds only the new columns."""
+        plan, threshold = self.plan, self._settings.threshold
+        needed = min(directions_needed(spectrum, threshold), self._width - plan.rank)
+        count = min(needed, self.free if plan.method == "exact" else plan.directions)
+        # Weak directions come out slightly askew to the old ones and to each other.
+        new = spectrum.directions(count).contiguous()
+        new = torch.linalg.qr(new.addmm_(old, old.T @ new, alpha=-1)).Q
+        stopped_by = None
+        if count < needed or not is_within_reach(spectrum, threshold):
+            stopped_by = "max_rank" if count == self.free else _STREAMING
+        if self._settings.rebalance and plan.is_capped:  # a first task; the cap is the purpose
+            stopped_by = None
+        assert spectrum.inside is not None
+        own = torch.cat([spectrum.inside, spectrum.energies[:count]]).cpu().clamp_(min=0)
+        own /= max(spectrum.total, float(own.sum()))
+        energies = share * own
+        energies[: plan.rank] += (1 - share) * self._old_energies
+        captured = captured_share(spectrum, count)
+        return Outcome(
+            new, plan.method, energies, own, count, captured, stopped_by=stopped_by, share=share
+        )
+
+    def _rebalanced(self, spectrum: Spectrum, old: Tensor, share: float) -> Outcome:
+        """Return the leading directions of all tasks. Reaching `max_rank` is no fault here."""
+        plan, threshold, total = self.plan, self._settings.threshold, spectrum.total / share
+        earlier, shares = (1 - share) * self._old_energies, spectrum.energies.cpu() / total
+        forgotten = max(0.0, 1 - share - float(earlier.sum())) * total
+        whole = spectrum._replace(total=total, unresolved=spectrum.unresolved + forgotten)
+        needed = directions_needed(whole, threshold)
+        # Earlier cuts may have put the threshold out of reach. Rounding must not fill the rest.
+        if self._statistics and not plan.in_fp64 and not is_within_reach(whole, threshold):
+            needed = min(needed, int((shares > _FP32_NOISE * share).sum()))
+        count = min(needed, self.free if plan.method == "exact" else plan.directions)
+        falls_short = count < needed or not is_within_reach(spectrum, threshold)
+        basis = torch.linalg.qr(spectrum.directions(count)).Q
+        overlaps = (basis.T @ old).square_().cpu()
+        carried = overlaps @ earlier
+        # The old columns' rounding must not pass for the energy of a task that weighs little.
+        own = ((shares[:count] - carried * (1 + 2 * _ROUNDED_ONLY)) / share).clamp_(min=0)
+        own /= max(1.0, float(own.sum()))
+        return Outcome(
+            basis,
+            plan.method,
+            shares[:count] / max(1.0, float(shares[:count].sum())),
+            own,
+            added=max(1, round(count - float(overlaps.sum()))),
+            captured=float(own.sum()),
+            stopped_by=_STREAMING if falls_short and not plan.is_capped else None,
+            share=share,
+            cut=shares[count:],
+            displaced=max(0.0, float(earlier.sum() - carried.sum())),
+        )
+
+    def _admit(self, basis: Tensor) -> Tensor:
+        error = check_orthonormal(self.label, basis)
+        width, rank = basis.shape
+        if width != self._width:
+            raise ValueError(
+                f"{self.label}: basis has {width} rows, but samples have d = {self._width}"
+            )
+        if rank > self._max_rank and not self._settings.rebalance:
+            raise ValueError(
+                f"{self.label}: max_rank is {self._max_rank}, but the basis already has {rank} "
+                "columns, and old columns are never dropped"
+            )
+        self._is_tight = error <= _ROUNDED_ONLY
+        if error <= _ORTHONORMAL_ENOUGH:
+            return basis.detach().clone(memory_format=torch.contiguous_format)
+        return orthonormalize(basis)
+
+    def _take(self, rows: Tensor, peaks: Tensor, dtype: torch.dtype) -> None:
+        keep = peaks > 0 if is_free_to_read(rows.device) else None
+        count = self._waiting_rows + (len(rows) if keep is None else int(keep.sum()))
+        may_stay_few = self.plan.method == "exact" and not self._statistics
+        if count >= (self._width if may_stay_few else min(_PANEL_ROWS, self._width)):
+            self._flushed(rows.device, dtype, (rows, peaks))
+        elif count > self._waiting_rows:
+            self.plan.ensure_room(
+                self.label, 8 * count * (3 * self._width + 5 * count), rows.device
+            )
+            self._waiting.append(
+                (rows.clone(), peaks) if keep is None else (rows[keep], peaks[keep])
+            )
+            self._waiting_rows = count
+
+    def _flushed(
+        self, device: torch.device, dtype: torch.dtype, batch: tuple[Tensor, Tensor] | None = None
+    ) -> Statistics:
+        """Return the statistics, with the waiting samples and `batch` in them."""
+        if not self._statistics:
+            plan = self.plan._replace(in_fp64=self.plan.in_fp64 or dtype == torch.float64)
+            plan.ensure_room(self.label, plan.kept_bytes + plan.finishing_bytes, device)
+            shape = (self._width, self._width if plan.uses_gram else plan.columns)
+            backend = gram_backend(self._settings.backend, device, *shape, plan.in_fp64)
+            old = self._old.to(device)
+            if not plan.uses_gram and (plan.in_fp64 or not self._is_tight):
+                old = orthonormalize(old)  # a sketch would count its errors as energy
+            self.plan, self._statistics = plan, plan.begin(backend, old)
+        groups = [[batch], self._waiting] if batch else [self._waiting]
+        if batch and len(batch[0]) < _PANEL_ROWS:  # a larger one is not worth copying
+            groups = [[*self._waiting, batch]]
+        for batches in groups:
+            if batches:
+                piece = self._piece(batches, self._statistics.backend.dtypes)
+                energies = self._statistics.add(piece)
+                self._energy = self._energy + energies.sum()
+                self._squares = self._squares + energies.square().sum()
+        self._waiting, self._waiting_rows = [], 0
+        return self._statistics
+
+    def _piece(
+        self, batches: list[tuple[Tensor, Tensor]], dtypes: tuple[torch.dtype, ...]
+    ) -> Piece:
+        rows, peaks = map(torch.cat, zip(*batches, strict=True)) if batches[1:] else batches[0]
+        return Piece.scaled(rows, peaks, self._settings.normalize, dtypes)
+
+    def _spectrum(self, old: Tensor, prior: Tensor | None) -> tuple[Spectrum, float] | None:
+        """Return the spectrum and the effective number of samples, unless they have no energy.
+
+        `prior` is in units of the samples' energy.
+        """
+        if self._statistics:
+            self.plan.ensure_room(self.label, self.plan.finishing_bytes, old.device)
+            solve = self._flushed(old.device, self.dtype).spectrum
+            energy, squares = float(self._energy), float(self._squares)
+        elif self._waiting:
+            piece = self._piece(self._waiting, FLOAT_DTYPES)
+            rows = torch.cat([x for x, _ in piece.staged(torch.float64)]).mul_(piece.gain.sqrt())
+            solve, energies = partial(spectrum_of_rows, rows), rows.square().sum(dim=1)
+            energy, squares = float(energies.sum()), float(energies.square().sum())
+        else:
+            return None
+        if not energy:
+            return None
+        return solve(old, None if prior is None else prior * energy), energy**2 / squares
+
+
+def checked_energies(label: str, energies: Tensor | None, rank: int) -> Tensor:
+    """Return a copy in fp64 on the CPU, or zeros if none are given."""
+    if energies is None:
+        return torch.zeros(rank, dtype=torch.float64, device="cpu")
+    check_dense(label, energies, "energies")
+    if energies.shape != (rank,):
+        raise ValueError(
+            f"{label}: energies have shape {tuple(energies.shape)}; "
+            f"expected ({rank},), one for each column of the basis"
+        )
+    shares = to_fp64(energies).to("cpu", copy=True)
+    if not (shares >= 0).all():
+        raise ValueError(f"{label}: energies have a NaN or a negative entry")
+    if (total := float(shares.sum())) > 1 + max(1e-4, torch.finfo(energies.dtype).eps):
+        raise ValueError(
+            f"{label}: energies sum to {total:.4g}; expected shares of all earlier energy, "
+            "which sum to at most 1"
+        )
+    return shares / max(1.0, total)
+
+
+@contextmanager
+def _own_modes(device: torch.device | None) -> Iterator[None]:
+    """Leave inference mode, which a later batch may lack, and autocast, which lowers precision."""
+    kind = precise_device(device or torch.device("cpu")).type
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):
+        yield

@@ -1,0 +1,1 @@
+"""The statistics that each method keeps of the samples."""

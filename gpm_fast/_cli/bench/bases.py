@@ -1,0 +1,154 @@
+"""The basis updates beside the usual ways to the same end, each with the quality of its result."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from importlib.util import find_spec
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gpm_fast import reference
+from gpm_fast._bases.builder import BasisBuilder, update_basis
+from gpm_fast._bases.kernel_choice import gram_backend
+from gpm_fast._bases.samples import Piece, rows_and_peaks
+from gpm_fast._timing import race
+from gpm_fast._warnings import CoverageWarning
+
+_THRESHOLD = 0.97
+_BATCH = 1024
+
+
+@dataclass
+class BasisRow:
+    HEADER: ClassVar = ("workload", "s", "peer", "vs peer", "quality")
+
+    workload: str
+    seconds: float
+    peer: str
+    peer_seconds: float | None
+    quality: str
+
+    def cells(self) -> list[str]:
+        ratio = f"{self.peer_seconds / self.seconds:.2f}×" if self.peer_seconds else "-"
+        return [self.workload, f"{self.seconds:.3f}", self.peer, ratio, self.quality]
+
+
+@dataclass
+class Bench:
+    tasks: Tensor  # 2 × samples × d
+    backend: str | None
+    rounds: int
+    cpu_peers: bool = True
+
+    @property
+    def rank(self) -> int:
+        return min(256, self.tasks.shape[1] // 32)
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        return self.tasks[0].double().T @ self.tasks[0].double()
+
+    @cached_property
+    def _energies(self) -> Tensor:
+        return torch.linalg.eigvalsh(self._gram).flip(0)  # type: ignore[no-any-return]
+
+    def share_of_best(self, basis: Tensor) -> str:
+        best = self._energies[: basis.shape[1]].sum()
+        return f"{(basis.double() * (self._gram @ basis.double())).sum() / best:.3%} of the best"
+
+    def streamed(self, method: str, rank: int) -> Tensor:
+        options: dict[str, Any] = {"max_rank": rank, "method": method, "backend": self.backend}
+        builder = BasisBuilder(self.tasks.shape[-1], threshold=0.999, **options)
+        for batch in self.tasks[0].split(_BATCH):
+            builder.add(batch)
+        with warnings.catch_warnings(action="ignore", category=CoverageWarning):
+            return builder.finish().basis
+
+    def row(
+        self,
+        name: str,
+        ours: Callable[[], object],
+        peer: str,
+        theirs: Callable[[], object] | None,
+        quality: str,
+    ) -> BasisRow:
+        steps = {"ours": ours} | ({"peer": theirs} if theirs else {})
+        times = race(steps, self.tasks.device, self.rounds, budget=3)
+        workload = f"{name}-d{self.tasks.shape[-1]}"
+        return BasisRow(
+            workload, times["ours"], peer if theirs else "-", times.get("peer"), quality
+        )
+
+
+def exact_later_task(bench: Bench) -> BasisRow:
+    update = partial(update_basis, threshold=_THRESHOLD, method="exact", backend=bench.backend)
+    old, samples = update(bench.tasks[0]), bench.tasks[1]
+    rank = update(samples, old).shape[1]
+    expected = reference.update_basis(samples, old, threshold=_THRESHOLD).shape[1]
+    x, m = samples.cpu().numpy().T, old.cpu().numpy()
+
+    def two_svds() -> None:
+        np.linalg.svd(x, full_matrices=False)
+        np.linalg.svd(x - m @ (m.T @ x), full_matrices=False)
+
+    quality = f"k from {old.shape[1]} to {rank}; by fp64 SVD {expected}"
+    peer = two_svds if bench.cpu_peers else None
+    return bench.row("exact-later", partial(update, samples, old), "two numpy SVDs", peer, quality)
+
+
+def randomized(bench: Bench, rank: int | None = None) -> BasisRow:
+    rank = rank or bench.rank
+    ours = partial(bench.streamed, "randomized", rank)
+    peer = partial(torch.svd_lowrank, bench.tasks[0], q=rank + 10)
+    return bench.row(f"randomized-k{rank}", ours, "svd_lowrank", peer, bench.share_of_best(ours()))
+
+
+def randomized_low_rank(bench: Bench) -> BasisRow:
+    """At the other row's rank, these layers are narrow enough for the Gram matrix."""
+    return randomized(bench, bench.rank // 4)
+
+
+def incremental(bench: Bench) -> BasisRow:
+    ours, peer = partial(bench.streamed, "incremental", bench.rank), None
+    if bench.cpu_peers and find_spec("sklearn"):
+        from sklearn.decomposition import IncrementalPCA
+
+        peer = partial(IncrementalPCA(bench.rank).fit, bench.tasks[0].cpu().numpy())
+    quality = bench.share_of_best(ours())
+    return bench.row(f"incremental-k{bench.rank}", ours, "IncrementalPCA", peer, quality)
+
+
+def sketch(bench: Bench) -> BasisRow:
+    """One pass over bf16 samples, of which an eighth are padding."""
+    samples, device = bench.tasks[0].bfloat16(), bench.tasks.device
+    count, width = samples.shape
+    keep = torch.arange(count, device=device) % 128 < 112
+    backend = gram_backend(bench.backend, device, width, 4 * bench.rank, in_fp64=False)
+    probe = torch.randn(width, 4 * bench.rank, device=device)
+    own_probe, batches = probe.to(backend.gram_dtype), (samples.split(_BATCH), keep.split(_BATCH))
+
+    def ours() -> tuple[Tensor, Tensor]:
+        sums, energy = torch.zeros_like(probe, dtype=torch.float64), probe.new_zeros(())
+        for rows, mask in zip(*batches, strict=True):
+            piece = Piece.scaled(*rows_and_peaks("sketch", rows, mask), False, backend.dtypes)
+            energy += piece.add_to(backend, sums, own_probe).sum()
+        return sums, energy
+
+    def theirs() -> tuple[Tensor, Tensor]:
+        sums, energy = torch.zeros_like(probe), probe.new_zeros(())
+        for rows, mask in zip(*batches, strict=True):
+            x = rows[mask].float()
+            energy += x.square().sum()
+            sums.addmm_(x.T, x @ probe)
+        return sums, energy
+
+    found, wanted = ours()[0], theirs()[0]
+    quality = f"differs by {(found - wanted).norm() / wanted.norm():.0e}"
+    return bench.row("sketch-bf16-masked", ours, "the same in PyTorch", theirs, quality)
+
+
+CASES = (exact_later_task, randomized, randomized_low_rank, incremental, sketch)

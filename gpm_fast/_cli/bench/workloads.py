@@ -1,0 +1,140 @@
+"""The sets of matrices that the benchmark times."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+import torch
+
+Shapes = tuple[tuple[int, int], ...]  # each matrix's number of vectors, and d
+W = TypeVar("W", "Workload", "StepWorkload")
+
+_GPT2_BLOCK = ((2304, 768), (768, 768), (3072, 768), (768, 3072))
+_LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
+_DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    shapes: Shapes
+    rank: float  # k itself, or below 1 its share of d
+    dtype: torch.dtype = torch.float32
+    transposed: bool = False  # as GPT-2's Conv1D stores its weights
+    restore: bool = False
+
+    @property
+    def name(self) -> str:
+        rank = f"k{self.rank}" + "d" * (self.rank < 1)
+        extras = ["conv1d"] * self.transposed + ["restore"] * self.restore
+        return "-".join([self.model, _DTYPE_NAMES[self.dtype], rank, *extras])
+
+    def rank_at(self, width: int) -> int:
+        return max(1, round(self.rank * width)) if self.rank < 1 else min(int(self.rank), width - 1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(count * width for count, width in self.shapes) * self.dtype.itemsize
+
+    @property
+    def operations(self) -> int:
+        """The fewest floating-point operations that the job needs, whatever a peer spends."""
+        ranks = ((count, d, self.rank_at(d)) for count, d in self.shapes)
+        return sum(4 * count * d * (k if self.restore else min(k, d - k)) for count, d, k in ranks)
+
+    def shrunk(self) -> "Workload":
+        """Return the same job at a size that only shows whether the benchmark works."""
+        shapes = tuple(
+            dict.fromkeys((8 + m // 512 * 8, 64 + d // 4096 * 8) for m, d in self.shapes)
+        )
+        return replace(self, model=f"tiny-{self.model}", shapes=shapes[:2])
+
+
+@dataclass(frozen=True)
+class StepWorkload:
+    """Matrices that take a whole step of AdamW."""
+
+    matrices: Workload
+    precision: str = "highest"  # for torch.set_float32_matmul_precision
+    has_our_adamw: bool = True  # otherwise torch's own fused AdamW is attached
+
+    @property
+    def name(self) -> str:
+        precision = [self.precision] * (self.precision != "highest")
+        optimizer = ["torch-adamw"] * (not self.has_our_adamw)
+        return "-".join(["step", self.matrices.name, *precision, *optimizer])
+
+    def shrunk(self) -> "StepWorkload":
+        return replace(self, matrices=self.matrices.shrunk())
+
+
+def _both_ways(*workloads: Workload) -> list[Workload]:
+    return [replace(w, transposed=way) for w in workloads for way in (False, True)]
+
+
+def _gpt2(rank: float, dtype: torch.dtype = torch.float32, restore: bool = False) -> Workload:
+    return Workload("gpt2", _GPT2_BLOCK * 12, rank, dtype, restore=restore)
+
+
+def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = False) -> Workload:
+    if rank < 1:  # all 32 blocks' bases would not fit beside the peers' copies of them
+        return Workload("llama8b/8", _LLAMA_BLOCK * 4, rank, dtype)
+    return Workload("llama8b", _LLAMA_BLOCK * 32, rank, dtype, restore=restore)
+
+
+_SMALL_LAYERS = Workload("small", ((128, 128),) * 200, 16)
+ON_CPU = [
+    *_both_ways(_gpt2(16), _gpt2(50), _gpt2(0.4), _gpt2(0.8), _gpt2(50, torch.bfloat16)),
+    _SMALL_LAYERS,
+    *_both_ways(*(_gpt2(rank, restore=True) for rank in (16, 50, 0.4))),
+]
+ON_GPU = [
+    *(_llama(rank) for rank in (16, 50, 128, 0.4, 0.8)),
+    _llama(50, torch.float32),
+    _llama(50, restore=True),
+    *_both_ways(_gpt2(50, torch.bfloat16)),
+    _SMALL_LAYERS,
+]
+_SCALING = [
+    Workload(f"scale{times}x", tuple((times * m, d) for m, d in _GPT2_BLOCK * 4), 50)
+    for times in (1, 10)
+]
+# Where arithmetic limits the speed, one block gives the ratios of twelve, in a twelfth of the time.
+_ONE_BLOCK = _both_ways(
+    *(Workload("block", _GPT2_BLOCK, rank) for rank in (128, 0.4, 0.8)),
+    Workload("block", _GPT2_BLOCK, 0.4, restore=True),
+    *(Workload("block", _GPT2_BLOCK, 50, torch.bfloat16, restore=way) for way in (False, True)),
+)
+ALL = list(dict.fromkeys([*ON_CPU, *ON_GPU, *_SCALING, *_ONE_BLOCK]))
+
+STEPS_ON_CPU = [
+    *(StepWorkload(_gpt2(rank)) for rank in (16, 32, 128)),
+    StepWorkload(_gpt2(128), "medium"),
+    StepWorkload(Workload("224x32x32", ((32, 32),) * 224, 4), has_our_adamw=False),
+]
+STEPS_ON_GPU = [
+    StepWorkload(Workload("llama8b/32", _LLAMA_BLOCK, rank, dtype))
+    for dtype in (torch.bfloat16, torch.float32)
+    for rank in (16, 128)
+]
+ALL_STEPS = [*STEPS_ON_CPU, *STEPS_ON_GPU]
+NAMES = [workload.name for workload in ALL] + [workload.name for workload in ALL_STEPS]
+
+
+def select(patterns: Sequence[str], device: torch.device) -> list[Workload]:
+    """Return the projections that globs name; without any, those that suit the device."""
+    return _matching(patterns, ALL) if patterns else ON_CPU if device.type == "cpu" else ON_GPU
+
+
+def select_steps(patterns: Sequence[str], device: torch.device) -> list[StepWorkload]:
+    """Return the whole steps that globs name; without any, those that suit the device."""
+    usual = STEPS_ON_CPU if device.type == "cpu" else STEPS_ON_GPU
+    return _matching(patterns, ALL_STEPS) if patterns else usual
+
+
+def _matching(patterns: Sequence[str], workloads: Sequence[W]) -> list[W]:
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in NAMES):
+            raise ValueError(f"no workload matches {pattern!r}; `gpm-fast bench --list` names them")
+    return [w for w in workloads if any(fnmatchcase(w.name, pattern) for pattern in patterns)]

@@ -1,0 +1,1 @@
+"""`gpm-fast plan`: what protection would cost a sharded model."""

@@ -1,0 +1,1 @@
+"""Process groups and DTensors. Nothing here knows a model."""

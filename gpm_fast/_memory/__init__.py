@@ -1,0 +1,1 @@
+"""What recordings leave behind, and its file and report."""

@@ -1,0 +1,99 @@
+"""Checks a memory from elsewhere against the model. Only a memory that fits is returned."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpm_fast._memory.balance import Task
+from gpm_fast._memory.format import State, sound_basis
+from gpm_fast._memory.memory import Entry, Memory
+from gpm_fast._memory.seal import lost, reading_names
+from gpm_fast._model.patterns import near_names
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sites import Site
+from gpm_fast._warnings import CoverageWarning, some, warn
+
+
+def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: bool) -> Memory:
+    sites, found = {name: site for site in scan.sites for name in site.names}, state.memory
+
+    def fits(name: str) -> bool:
+        entry, site = found.entries[name], sites.get(name)
+        is_alike = not site or (entry.kind, len(entry.basis)) == (site.kind, site.width)
+        return not entry.basis.shape[1] or (name in scan.layer_names and is_alike)
+
+    unfit = [name for name in state.in_use if not fits(name)]
+    if unfit and strict:
+        name, entry = unfit[0], found.entries[unfit[0]]
+        cause = f"is not in the model as a {entry.kind}"
+        if site := sites.get(name):
+            cause = f"is a {entry.kind} with d = {len(entry.basis)} there, but a {site.kind} with "
+        raise ValueError(
+            f"{source} does not fit this model: layer {name!r} {cause}"
+            f"{f'd = {site.width} in the model' if site else near_names(name, list(sites))}; "
+            f"strict=False leaves out the {len(unfit)} that do not fit"
+        )
+    left_out = sites.keys() & unfit
+    entries = {name: entry for name, entry in found.entries.items() if name not in left_out}
+    unsealed = reading_names(left_out).union(
+        () if strict else lost(found.seal or {}, scan.model, entries)
+    )
+    seal = found.seal and {name: r for name, r in found.seal.items() if name not in unsealed}
+    listed = {n for n, e in entries.items() if n in sites and len(e.basis) == sites[n].width}
+    bare = [
+        site.label
+        for site in scan.sites
+        if listed.isdisjoint(site.names)
+        and not (site.name in found.bypassed or site.needs_recording)
+    ]
+    if bare and found.recordings:
+        cure = "record the old tasks to protect it"
+        warn(CoverageWarning, f"{some(bare)}: {source} has no basis for it; {cure}")
+    if present.recordings > found.recordings:
+        warn(
+            CoverageWarning,
+            f"{source} has {found.recordings} recordings and replaces a memory of "
+            f"{present.recordings}, so the later ones are no longer protected; save after "
+            "recording",
+        )
+    return replace(found, entries=entries, seal=seal)
+
+
+def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
+    sites = {name: site for site in scan.sites for name in site.names}
+    if not isinstance(bases, Mapping):
+        if not isinstance(bases, list | tuple):
+            raise TypeError(f"bases is a {type(bases).__name__}; expected a list or a mapping")
+        # A list may leave out the layers that stay held still without a basis.
+        ordinary = [site for site in scan.sites if not site.needs_recording]
+        listed = ordinary if len(bases) == len(ordinary) else scan.sites
+        if len(bases) != len(listed):
+            raise ValueError(
+                f"got {len(bases)} bases for {len(scan.sites)} layers "
+                f"({some([site.label for site in scan.sites])}); exclude the others, or map "
+                "names to bases"
+            )
+        bases = {site.name: basis for site, basis in zip(listed, bases, strict=True)}
+    entries: dict[Site, Entry] = {}
+    for name, given in bases.items():
+        if name not in sites:
+            raise ValueError(f"{name!r} is no projected layer{near_names(str(name), list(sites))}")
+        site = sites[name]
+        basis = sound_basis(
+            site.label, torch.tensor(given.copy()) if isinstance(given, np.ndarray) else given
+        )
+        if len(basis) != site.width:
+            raise ValueError(f"{site.label}: basis has {len(basis)} rows; expected {site.width}")
+        old = memory.entry(site)
+        if old.basis.shape[1]:
+            raise ValueError(f"{site.label} has a basis already, which an import would lose")
+        task = Task(memory.recordings + 1, basis.shape[1], 0, 0.0, "imported")
+        entries[site] = Entry(basis, site.kind, (*old.history, task))
+    missing = (site for site in scan.sites if site not in entries and not site.needs_recording)
+    if bare := [site for site in missing if not memory.entry(site).basis.shape[1]]:
+        cause = "no basis was given, so nothing is protected there; import or record one"
+        warn(CoverageWarning, f"{some([s.label for s in bare])}: {cause}")
+    return replace(memory.with_entries(entries), recordings=memory.recordings + 1)

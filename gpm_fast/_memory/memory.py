@@ -1,0 +1,127 @@
+"""`Memory`: what the recordings have left behind. It is the only state that is saved."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.accumulator import Outcome
+from gpm_fast._memory.balance import Balance, Task
+from gpm_fast._memory.seal import Seal
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sites import Site
+from gpm_fast._warnings import CoverageWarning, some, warn
+
+
+class Entry(NamedTuple):
+    basis: Tensor
+    kind: str
+    history: tuple[Task, ...] = ()
+    balance: Balance | None = None  # An import has none, nor has a file of version 1.
+
+    def known_balance(self) -> Balance:
+        return self.balance or Balance.guessed(self.basis.shape[1], self.history)
+
+
+@dataclass(frozen=True)
+class Memory:
+    """It never changes: a new one takes its place, so an interrupt leaves the old one whole."""
+
+    recordings: int = 0
+    # Names that have left the model stay here: a head may be swapped out and in again.
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    bypassed: frozenset[str] = frozenset()  # These layers' weights are used outside their calls.
+    seal: Seal | None = None
+    # Rows past these, by the name of an embedding's weight, were added since the last recording.
+    embedding_sizes: Mapping[str, int] = field(default_factory=dict)
+
+    def recorded(self) -> set[str] | None:
+        """Return the names of the layers that have been recorded, or None before any recording."""
+        return {n for n, e in self.entries.items() if e.history} if self.recordings else None
+
+    def entry(self, site: Site) -> Entry:
+        """Return a layer's entry. A layer that is new starts at k = 0."""
+        for name in site.names:
+            entry = self.entries.get(name)
+            if entry and len(entry.basis) == site.width:
+                return entry._replace(kind=site.kind)
+        empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.basis_device)
+        return Entry(empty, site.kind)
+
+    def bases(self, scan: ModelScan) -> dict[Site, Tensor]:
+        return {site: self.entry(site).basis for site in scan.sites}
+
+    def with_entries(self, entries: Mapping[Site, Entry]) -> "Memory":
+        named = {name: entry for site, entry in entries.items() for name in site.names}
+        return replace(self, entries={**self.entries, **named})
+
+    def after_recording(
+        self, outcomes: Mapping[Site, Outcome], bypassed: Iterable[Site], weight: float
+    ) -> "Memory":
+        number, entries = self.recordings + 1, {}
+        balances: dict[Hashable, Balance] = {}
+        for site, outcome in outcomes.items():
+            old = self.entry(site)
+            if (key := (id(outcome), old.balance or old.history)) not in balances:
+                balances[key] = old.known_balance().after_recording(
+                    number, old.basis, outcome, weight
+                )
+            basis = outcome.basis if outcome.added else old.basis
+            task = Task(number, basis.shape[1], outcome.samples, outcome.captured, outcome.method)
+            entries[site] = Entry(basis, site.kind, (*old.history, task), balances[key])
+        names = self.bypassed.union(*(site.names for site in bypassed))
+        return replace(self.with_entries(entries), recordings=number, bypassed=names)
+
+    def shrunk(self, caps: Mapping[Site, int | None]) -> "Memory":
+        """Return the memory with each layer's strongest directions, or itself if all fit."""
+        entries, shared = {}, dict[Hashable, tuple[Tensor, Balance]]()
+        for site, cap in caps.items():
+            old = self.entry(site)
+            if cap is not None and cap < old.basis.shape[1]:
+                if (key := (id(old.basis), old.balance or old.history, cap)) not in shared:
+                    kept, balance = old.known_balance().shrunk(cap)
+                    shared[key] = old.basis.index_select(1, kept.to(old.basis.device)), balance
+                entries[site] = old._replace(basis=shared[key][0], balance=shared[key][1])
+        return self.with_entries(entries) if entries else self
+
+    def following(self, before: Sequence[Site], after: Sequence[Site]) -> "Memory":
+        """Return the memory for a changed model: a basis follows its weight's name and device."""
+        earlier = {(id(site.weight), site.region): site for site in before}
+        copies: dict[tuple[int, torch.device], Tensor] = {}  # A shared basis stays shared.
+        entries = {}
+        for site in after:
+            old = earlier.get((id(site.weight), site.region), site)
+            entry = self.entry(old if old.width == site.width else site)
+            key = (id(entry.basis), site.basis_device)
+            is_elsewhere = old.names != site.names or entry.basis.device != site.basis_device
+            if is_elsewhere and (entry.history or entry.basis.shape[1]):
+                if key not in copies:
+                    copies[key] = entry.basis.to(key[1])
+                entries[site] = entry._replace(basis=copies[key])
+        memory = self.with_entries(entries)
+        if self.seal:
+            renamed = {s.name: earlier.get((id(s.weight), s.region), s).name for s in after}
+            moved = {new: self.seal[old] for new, old in renamed.items() if old in self.seal}
+            memory = replace(memory, seal={**self.seal, **moved})
+        memory._warn_of_lost_bases(before, after)
+        return memory
+
+    def _warn_of_lost_bases(self, before: Sequence[Site], after: Sequence[Site]) -> None:
+        known = {(site.name, site.width) for site in before}
+        names = {name for site in after for name in site.names}
+        gone = (s for s in before if names.isdisjoint(s.names) and self.entry(s).basis.shape[1])
+        prefixes = tuple(f"{site.name}." for site in gone)
+
+        def is_lost(site: Site) -> bool:
+            if (kept := self.entries.get(site.name)) is None:
+                return site.name.startswith(prefixes)
+            return len(kept.basis) != site.width and kept.basis.shape[1] > 0
+
+        if lost := [s.label for s in after if (s.name, s.width) not in known and is_lost(s)]:
+            warn(
+                CoverageWarning,
+                f"a new layer or input width leaves nothing protected in {some(lost)}; "
+                "record the old tasks again, if you still can",
+            )

@@ -1,0 +1,60 @@
+"""Finds FSDP2's shards, which it swaps for whole weights during and after a forward call."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._torch_compat import fsdp_modules, fsdp_shards
+
+Slot = tuple[nn.Module, str]
+
+
+def sharded_parameters(model: nn.Module) -> dict[Slot, nn.Parameter]:
+    """Return the shards that an optimiser holds, whatever is in their slots now.
+
+    Resharding would be simpler, but a report printed on one process would then hang the next call.
+    """
+    return {slot: shard for module in fsdp_modules(model) for slot, shard in fsdp_shards(module)}
+
+
+def own_parameters(model: nn.Module) -> list[nn.Parameter]:
+    shards = sharded_parameters(model)
+    return [
+        shards.get((module, name), parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+
+
+def reshard(model: nn.Module) -> None:
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def compute_device(weight: Any) -> torch.device:
+    """Return the device of a weight's inputs, since shards may be offloaded to the CPU."""
+    kind = weight.device_mesh.device_type if is_dtensor(weight) else weight.device.type
+    if kind == weight.device.type:
+        return torch.device(weight.device)
+    return torch.device(kind, torch.accelerator.current_device_index())
+
+
+class StandIns:
+    """Maps the whole weights that FSDP2 swaps in for a call back to the optimiser's shards."""
+
+    def __init__(self, slots: Mapping[Slot, nn.Parameter]) -> None:
+        self._slots = slots
+        self._known: dict[int, tuple[Tensor, Tensor]] = {}  # kept alive, so that no id is reused
+
+    def original(self, operand: object) -> object:
+        if not self._slots or not isinstance(operand, nn.Parameter):
+            return operand
+        if id(operand) not in self._known:
+            self._known[id(operand)] = (operand, operand)
+            for slot, shard in self._slots.items():
+                now = getattr(*slot)
+                self._known[id(now)] = (now, shard)
+        return self._known[id(operand)][1]

@@ -1,0 +1,89 @@
+"""The fused experts of transformers' common interface, and their routers."""
+
+from collections.abc import Container, Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from gpm_fast._model.layers.parts import Part, Region, first_input, is_opaque
+
+_INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+
+
+def parts(module: nn.Module) -> list[Part]:
+    if not _are_experts(module):
+        return []
+    dim, count = 1 if module.is_transposed else 2, len(module.get_parameter("down_proj"))
+    return [
+        Part(
+            "Experts",
+            weight,
+            Region(dim, (expert, expert + 1)),
+            first_input,
+            f"{weight}:{expert}",
+            member=expert,
+            deal=deal,
+            is_held_until_recorded=True,
+        )
+        for weight, deal in ((_up_name(module), _routed), ("down_proj", _activated))
+        for expert in range(count)
+    ]
+
+
+def router_shape(module: nn.Module) -> tuple[int, int] | None:
+    """Return the shape of the weight that would route to this module, if it holds experts."""
+    if not _are_experts(module):
+        return None
+    weight = module.get_parameter(_up_name(module))
+    return len(weight), weight.shape[1 if module.is_transposed else 2]
+
+
+def router_parts(module: nn.Module, shapes: Container[object]) -> list[Part]:
+    """Return a part for a weight of a router's shape. Only a recording shows that it is one."""
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
+    if weight is None or isinstance(module, nn.Embedding) or tuple(weight.shape) not in shapes:
+        return []
+    return [Part("Router", "weight", Region(1), None, is_held_until_recorded=True)]
+
+
+def _are_experts(module: nn.Module) -> bool:
+    """Test for the interface. With expert parallelism, equal names would mean other experts."""
+    if "has_gate" not in vars(module) or not all(map(partial(hasattr, module), _INTERFACE)):
+        return False
+    own = dict(module.named_parameters(recurse=False))
+    weights = [own.get(name) for name in (_up_name(module), "down_proj")]
+    is_plain = all(w is not None and w.ndim == 3 and not is_opaque(module, w) for w in weights)
+    return is_plain and not getattr(module, "_is_expert_parallel", False)
+
+
+def _up_name(module: nn.Module) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _routed(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
+) -> Iterator[Tensor]:
+    """Yield the tokens that each expert gets."""
+    tokens, chosen = [*args, *kwargs.values()][:2]
+    tokens, chosen = kwargs.get("hidden_states", tokens), kwargs.get("top_k_index", chosen)
+    tokens, count = tokens.flatten(0, -2), len(module.down_proj)
+    chosen = chosen.reshape(len(tokens), -1)
+    if keep is not None:
+        chosen = chosen.masked_fill(keep.reshape(-1, 1).to(chosen.device) == 0, count)
+    experts, order = chosen.flatten().sort(stable=True)
+    sizes = experts.bincount(minlength=count).tolist()  # Numbers past the last expert mean none.
+    for rows in (order // chosen.shape[1]).split(sizes)[:count]:
+        yield tokens[rows]
+
+
+def _activated(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
+) -> Iterator[Tensor]:
+    """Yield the inputs of each expert's second projection, which no implementation shows."""
+    weights = getattr(module, _up_name(module))
+    biases = getattr(module, f"{_up_name(module)}_bias") if module.has_bias else None
+    for expert, tokens in enumerate(_routed(module, args, kwargs, keep)):
+        weight = weights[expert] if module.is_transposed else weights[expert].T
+        inner = tokens.to(weight.dtype) @ weight + (0 if biases is None else biases[expert])
+        yield module._apply_gate(inner) if module.has_gate else module.act_fn(inner)

@@ -1,0 +1,93 @@
+"""What a kind of module tells the rest: which weights it has, and what each one reads."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpm_fast._distributed.dtensor import local_part
+from gpm_fast._projection.checks import FLOAT_DTYPES
+
+Inputs = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tensor]
+"""From the module and the arguments of a call to its samples, which lie along the last axes."""
+
+Deal = Callable[[Any, tuple[Any, ...], dict[str, Any], Tensor | None], Iterator[Tensor]]
+"""From the same, and a mask for the call's inputs, to the samples of each member of a stack."""
+
+
+class Region(NamedTuple):
+    """The part of a weight, or of its gradient, that one input meets."""
+
+    dim: int
+    rows: tuple[int, int] | None = None  # along the first axis
+    flattens: bool = False  # all the axes from `dim` on form the one of length d
+
+    @property
+    def is_whole(self) -> bool:
+        return self.rows is None and not self.flattens
+
+    def axes(self, weight: Tensor) -> range:
+        """Return the axes that together form the one of length d."""
+        return range(self.dim, weight.ndim if self.flattens else self.dim + 1)
+
+    def shape(self, weight: Tensor) -> tuple[int, ...]:
+        return (self.rows[1] - self.rows[0], *weight.shape[1:]) if self.rows else weight.shape
+
+    def width(self, weight: Tensor) -> int:
+        return math.prod(weight.shape[self.dim :]) if self.flattens else weight.shape[self.dim]
+
+    def select(self, tensor: Tensor) -> Tensor:
+        return tensor if self.rows is None else tensor.detach()[slice(*self.rows)]
+
+    def matrix(self, tensor: Tensor) -> Tensor:
+        """Return the region with one axis of length d: a view, or for channels-last a copy."""
+        tensor = self.select(tensor)
+        return tensor.detach().flatten(self.dim) if self.flattens else tensor
+
+    def write_back(self, matrix: Tensor, tensor: Tensor) -> None:
+        if self.flattens and matrix.data_ptr() != (part := self.select(tensor)).data_ptr():
+            part.detach().copy_(matrix.view(part.shape))
+
+
+class Part(NamedTuple):
+    """A matrix of a module. A stack has one for each member, which differ only in their rows."""
+
+    kind: str
+    weight: str  # This is the parameter's name within the module.
+    region: Region
+    inputs: Inputs | None  # With None, they are found at the product with the weight.
+    name: str = ""  # It is given where one weight, or one module, has several.
+    sample_axes: int = 1
+    member: int | None = None
+    deal: Deal | None = None  # With None, each member has its own slice of every sample.
+    is_held_until_recorded: bool = False  # Memories of format 1 know nothing of this kind.
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Return whether a tensor, or its shard, is an ordinary dense floating-point one."""
+    is_ordinary = type(local_part(tensor)) in (nn.Parameter, Tensor)
+    return is_ordinary and tensor.dtype in FLOAT_DTYPES and tensor.layout is torch.strided
+
+
+def is_opaque(module: nn.Module, weight: Tensor) -> bool:
+    """Return whether a weight is quantised, or offloaded by Accelerate's hooks."""
+    return not is_plain(weight) or (weight.is_meta and hasattr(module, "_hf_hook"))
+
+
+def first_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+    rows: Tensor = args[0] if args else next(iter(kwargs.values()))
+    return rows
+
+
+def behaves_as(module: nn.Module, kind: type[nn.Module] | None) -> bool:
+    """Return whether a module has that kind's forward; another may do anything to the weight."""
+    return (
+        kind is not None
+        and isinstance(module, kind)
+        and all(
+            getattr(type(module), name, None) is getattr(kind, name, None)
+            for name in ("forward", "_conv_forward")
+        )
+    )

@@ -1,0 +1,145 @@
+"""The kinds of protection that a scan gives to a model's parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._model.fsdp import compute_device
+from gpm_fast._model.layers.parts import Part, Region, is_opaque
+
+UNRECORDED = "not recorded yet"
+
+
+class Use(NamedTuple):
+    """A module whose calls multiply by a weight."""
+
+    owner: str  # This is the path of the module that holds the weight.
+    module: nn.Module
+    part: Part
+
+    @property
+    def name(self) -> str:
+        return f"{self.owner}:{self.part.name}" if self.part.name else self.owner
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A weight, or a region of one, that has a basis; and its every use.
+
+    One that is not projected is held still. Its basis serves adapters, new rows and later copies.
+    """
+
+    names: tuple[str, ...]
+    uses: tuple[Use, ...]
+    weight: nn.Parameter
+    region: Region
+    is_projected: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def label(self) -> str:
+        return self.name or "(the model)"
+
+    @property
+    def part(self) -> Part:
+        return self.uses[0].part
+
+    @property
+    def kind(self) -> str:
+        return self.part.kind
+
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [use.module for use in self.uses]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the weight's values cannot be read, as it is quantised or offloaded."""
+        return not self.is_projected and is_opaque(self.uses[0].module, self.weight)
+
+    @property
+    def needs_recording(self) -> bool:
+        """Whether a memory without this layer leaves it held still, and not free."""
+        return not self.is_projected or self.part.is_held_until_recorded
+
+    @property
+    def stack_name(self) -> str:
+        """The name of the stack that this is a member of, or else the site's own."""
+        return self.name if self.part.member is None else self.name.rpartition(":")[0]
+
+    @property
+    def width(self) -> int:
+        stated = getattr(self.uses[0].module, "in_features", None) if self.is_opaque else None
+        return stated or self.region.width(self.weight)
+
+    @property
+    def input_device(self) -> torch.device:
+        if self.is_opaque and self.weight.is_meta:
+            hook = getattr(self.uses[0].module, "_hf_hook", None)
+            return torch.empty(0, device=getattr(hook, "execution_device", "cpu")).device
+        return compute_device(self.weight)
+
+    @property
+    def basis_device(self) -> torch.device:
+        """Where the whole basis is kept: for a sharded model, which has no room, on the host."""
+        is_on_host = is_dtensor(self.weight) or (self.is_opaque and self.weight.is_meta)
+        return torch.device("cpu") if is_on_host else self.weight.device
+
+
+class Adapter(NamedTuple):
+    """LoRA's A and B. They have no memory of their own: it belongs to the base layer.
+
+    Each member of a stack has its own rows of A, and all share B.
+    """
+
+    base: Site
+    down: Site
+    up: Site
+
+
+class Held(NamedTuple):
+    name: str
+    parameter: nn.Parameter
+    reason: str
+
+
+class NewRows(NamedTuple):
+    """An embedding in which some rows learn, and the others are held still."""
+
+    name: str
+    weight: nn.Parameter
+    modules: tuple[nn.Module, ...]
+    free: tuple[int, ...]
+    head: Site | None  # The rows also make logits from this layer's inputs.
+
+
+def sites_of(weight: Tensor, uses: Iterable[Use], *, is_projected: bool = True) -> list[Site]:
+    by_region: defaultdict[Region, list[Use]] = defaultdict(list)
+    for use in uses:
+        by_region[use.part.region].append(use)
+    return [
+        Site(
+            tuple(dict.fromkeys(use.name for use in own)),
+            tuple({use.module: use for use in own}.values()),
+            weight,  # type: ignore[arg-type]
+            region,
+            is_projected,
+        )
+        for region, own in by_region.items()
+    ]
+
+
+def stacked(sites: Iterable[Site]) -> list[list[Site]]:
+    """Return the members of each stack as one list, and every other site in a list of its own."""
+    found: defaultdict[object, list[Site]] = defaultdict(list)
+    for site in sites:
+        found[site if site.part.member is None else id(site.weight)].append(site)
+    return list(found.values())

@@ -1,0 +1,165 @@
+"""`Engine`: the packed bases, chosen backends and launch plans of many layers."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpm_fast._backends.autotune import Choice
+from gpm_fast._backends.select import Chooser
+from gpm_fast._distributed.dtensor import Split, Term, are_alike, sum_terms_
+from gpm_fast._distributed.group import Processes
+from gpm_fast._distributed.replicas import check_alike, describe_basis
+from gpm_fast._projection.adamw_plan import AdamWPlan
+from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.packed_basis import PackedBasis
+from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
+from gpm_fast._projection.sharded import ShardedCall, has_shards
+from gpm_fast._projection.torch_compile import HasHandle
+
+
+class LayerSpec(NamedTuple):
+    label: str
+    basis: Tensor
+    dim: int
+    device: torch.device  # The layer's tensors are here; its basis may be anywhere.
+    split: Split | None = None
+
+
+class Anchors(HasHandle):
+    """Opaque: give it back to the `Projector` that made it."""
+
+    def __init__(self, engine: "Engine", entries: Mapping[int, Anchor]) -> None:
+        self.engine = engine
+        self.entries = entries
+        self.plans = PlanCache[Plan]()
+        self.adamw_plans = PlanCache[AdamWPlan]()
+
+
+class Engine:
+    """Each call takes a list with a tensor, a DTensor, a `Shard` or None for every layer."""
+
+    def __init__(
+        self, specs: Sequence[LayerSpec], backend: str | None, *, has_parameters: bool = False
+    ) -> None:
+        self._find = PlanCache.find_for_parameters if has_parameters else PlanCache.find
+        self.layers: list[Layer] = []
+        self._choosers: dict[torch.device, Chooser] = {}
+        self._bases: dict[str, PackedBasis] = {}  # A shared one stands under its first layer.
+        self._plans = PlanCache[Plan]()
+        known: dict[Hashable, PackedBasis] = {}
+        for label, basis, dim, device, split in specs:
+            if device not in self._choosers:
+                self._choosers[device] = Chooser(backend, device)
+            key = (device, not split, basis.data_ptr(), basis.dtype, basis.shape, basis.stride())
+            if key not in known:
+                known[key] = PackedBasis(label, basis, device, may_complement=not split)
+                self._bases[label] = known[key]
+            self.layers.append(Layer(label, known[key], dim, self._choosers[device]))
+
+    def project(self, tensors: Sequence[Any], extra: Sequence[Term] = ()) -> None:
+        """Project in place. The `extra` terms are summed in the split layers' all-reduce."""
+        if extra or has_shards(tensors):
+            call = ShardedCall(self.layers, tensors, are_weights=False)
+            call.run(self._projection(call.unsplit), None, extra)
+        else:
+            self._projection(tensors).run(tensors)
+
+    def anchor(
+        self, weights: Sequence[Any], choices: Mapping[int, Choice] | None = None
+    ) -> dict[int, Anchor]:
+        call, plan = ShardedCall(self.layers, weights, are_weights=True), Plan()
+        layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
+        anchors = plan.anchor(layers, call.tensors, choices)
+        plan.run(call.tensors)
+        return {at: anchor._replace(split=call.splits.get(at)) for at, anchor in anchors.items()}
+
+    def restore(self, weights: Sequence[Any], anchors: Anchors) -> None:
+        if has_shards(weights):
+            call = ShardedCall(self.layers, weights, are_weights=True)
+            for at, split in call.splits.items():
+                self._check_anchored(anchors, at, split)
+            call.run(self._restoration(call.unsplit, anchors), anchors.entries)
+        else:
+            self._restoration(weights, anchors).run(weights)
+
+    def drifts(
+        self, weights: Sequence[Any], old: Mapping[int, Anchor], new: Mapping[int, Anchor]
+    ) -> dict[int, float]:
+        """Return how far each weight's new anchor lies from its old one, relative to its size.
+
+        W M may be nearly 0, so its size is at least that of k random directions of W.
+        """
+        shards, sums = ShardedCall(self.layers, weights, are_weights=True).tensors, {}
+        for at, anchor in new.items():
+            layer, weight = self.layers[at], shards[at].detach()
+            count = weight.movedim(layer.dim, -1).shape[:-1].numel()
+            empty = weight.new_zeros(count * layer.basis.rank * layer.basis.needs_kernel)
+            now, then = (
+                empty if a.values is None else a.values * a.unit for a in (anchor, old[at])
+            )
+            pair = torch.stack([now - then, then]).flatten(1).float()
+            if not layer.basis.needs_kernel:  # Each process has its own entries of the weight.
+                pair = pair.norm(dim=1, keepdim=True)
+            energy = torch.linalg.vector_norm(weight).float() ** 2
+            sums[at] = (pair, energy * layer.basis.rank / layer.basis.width)
+        sum_terms_([(split, t) for at in new if (split := new[at].split) for t in sums[at]])
+        return {
+            at: float(pair[0].norm() / torch.maximum(pair[1].norm(), energy.sqrt()))
+            for at, (pair, energy) in sums.items()
+        }
+
+    def synchronize(self, processes: Processes) -> None:
+        """Make replicas equal bit for bit: the same kernels, on the same packed numbers.
+
+        All processes call it before the first call. Threads and processors change the last bits
+        of a factorisation, so one process does each.
+        """
+        if not processes.are_several:
+            return
+        bases = self._bases.items()
+        check_alike(
+            processes, processes.each(lambda: {n: describe_basis(b.basis) for n, b in bases})
+        )
+        if choosers := list(self._choosers.values()):
+            offers = processes.each(choosers[0].offer)
+            processes.each(lambda: [chooser.accept(offers) for chooser in choosers])  # type: ignore[func-returns-value]
+        work = sorted((b for b in self._bases.values() if b.needs_kernel), key=lambda b: -b.width)
+        for first in range(0, len(work), processes.size):
+            dealt, columns = work[first : first + processes.size], list[Tensor]()
+            processes.each(partial(_factorise, dealt, processes.index, columns))
+            for owner, basis in enumerate(dealt):
+                processes.broadcast_(owner, columns[owner])
+                basis.adopt(columns[owner])
+
+    def describe(self) -> str:
+        return "\n".join(layer.describe() for layer in self.layers)
+
+    def _present(self, tensors: Sequence[Any]) -> Layers:
+        return {at: self.layers[at] for at, tensor in enumerate(tensors) if tensor is not None}
+
+    def _projection(self, tensors: Sequence[Any]) -> Plan:
+        return self._find(
+            self._plans, tensors, lambda: Plan().project(self._present(tensors), tensors)
+        )
+
+    def _restoration(self, weights: Sequence[Any], anchors: Anchors) -> Plan:
+        def make() -> Plan:
+            for at in (layers := self._present(weights)):
+                self._check_anchored(anchors, at, None)
+            return Plan().restore(layers, weights, anchors.entries)
+
+        return self._find(anchors.plans, weights, make)
+
+    def _check_anchored(self, anchors: Anchors, at: int, split: Split | None) -> None:
+        label = self.layers[at].label
+        if at not in anchors.entries:
+            raise ValueError(f"{label}: no anchor was taken, as its weight was None")
+        if not are_alike(split, anchors.entries[at].split):
+            raise ValueError(f"{label}: weight is sharded anew; take the anchors again")
+
+
+def _factorise(dealt: Sequence[PackedBasis], own: int, columns: list[Tensor]) -> None:
+    columns += [basis.factorise(only_room=owner != own) for owner, basis in enumerate(dealt)]

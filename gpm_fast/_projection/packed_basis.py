@@ -1,0 +1,93 @@
+"""A basis, checked once, and the forms of it that the kernels read."""
+
+import copy
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+
+from gpm_fast._backends.capture import refuse_during_capture
+from gpm_fast._backends.interface import Backend, Mode, Problem
+from gpm_fast._linalg import complement, orthonormalize, precise_device
+from gpm_fast._projection.checks import check_orthonormal
+
+
+class PackedBasis:
+    """Packs a basis on first use, since the form depends on the tensors' dtype and orientation.
+
+    Only the packed forms take room on `device`. A `one_off` basis serves a single call, which
+    would not repay a check, a copy or a complement.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        basis: Tensor,
+        device: torch.device,
+        *,
+        one_off: bool = False,
+        may_complement: bool = True,
+    ) -> None:
+        self.device = device
+        self.basis = basis.detach()
+        if not one_off:
+            check_orthonormal(label, self.basis.to(device))
+            self.basis = self.basis.to("cpu", copy=True)  # The caller may change theirs.
+        self.width, self.rank = basis.shape
+        self.one_off = one_off
+        self.needs_kernel = 0 < self.rank < self.width
+        self.prefers_complement = may_complement and not one_off and 2 * self.rank > self.width
+        self._factorised: Tensor | None = None
+        self._packed: dict[tuple[str, bool, Hashable], Tensor] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        """Hand out copies: torch moves a storage that is sent to a process, even under a kernel."""
+        return vars(self) | {"_packed": {key: m.clone() for key, m in self._packed.items()}}
+
+    def columns(self, problem: Problem, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Return what a kernel multiplies by: the basis, or its complement."""
+        if self.one_off:
+            return self.basis
+        return self._columns(problem.mode is Mode.KEEP).to(dtype).to(self.device)
+
+    def factorise(self, *, only_room: bool = False) -> Tensor:
+        """Return the orthonormal basis, and beside it the complement if that is used."""
+        dtype = torch.promote_types(self.basis.dtype, torch.float32)
+        if only_room:
+            count = self.width if self.prefers_complement else self.rank
+            return self.basis.new_empty(self.width, count, dtype=dtype)
+        sides = (False, True) if self.prefers_complement else (False,)
+        return torch.cat([self._columns(side).to("cpu", dtype) for side in sides], dim=1)
+
+    def adopt(self, factorised: Tensor) -> None:
+        """Pack from what `factorise` gave on some process."""
+        self._factorised, self.basis = factorised, factorised[:, : self.rank]
+        self._packed = {}
+
+    def rows(self, indices: Tensor) -> "PackedBasis":
+        """Return the part that meets these entries of a vector. It may be wider than it is tall."""
+        part = copy.copy(self)
+        part.width, part.prefers_complement, part._packed = len(indices), False, {}
+        if self.needs_kernel:
+            dtype = torch.promote_types(self.basis.dtype, torch.float32)
+            part.adopt(self._columns(False).to("cpu", dtype)[indices])
+        return part
+
+    def packed(self, label: str, backend: Backend, problem: Problem) -> Tensor:
+        key = (backend.name, problem.mode is Mode.KEEP, backend.pack_key(problem))
+        if key not in self._packed:
+            if not self.one_off:
+                refuse_during_capture(label, self.device)
+            columns = self.columns(problem, backend.sum_dtype(problem.dtype))
+            self._packed[key] = backend.pack(columns, problem)
+        return self._packed[key]
+
+    def keep_only(self, backend: Backend) -> None:
+        """Free the forms that other backends read. They are packed again if they are needed."""
+        self._packed = {key: m for key, m in self._packed.items() if key[0] == backend.name}
+
+    def _columns(self, of_complement: bool) -> Tensor:
+        if self._factorised is not None:
+            return self._factorised[:, self.rank :] if of_complement else self.basis
+        exact = complement if of_complement else orthonormalize
+        return exact(self.basis.to(precise_device(self.device)))

@@ -1,0 +1,1 @@
+"""Runs a model under hooks, and turns its layers' inputs into bases."""

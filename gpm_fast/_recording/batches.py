@@ -1,0 +1,127 @@
+"""Calls a model on each batch of a loader, in the way that its form suggests."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._distributed.group import Processes
+from gpm_fast._model.fsdp import own_parameters
+from gpm_fast._model.modes import input_device
+from gpm_fast._model.names import unwrapped
+from gpm_fast._recording.hooks import Recording
+from gpm_fast._recording.lockstep import in_lockstep
+
+Forward = Callable[[Any], object]
+
+_FOR_TEXT = (
+    "for text, chats or a datasets.Dataset pass text_batches(tokenizer, data), and with no data "
+    "generated_batches(model, tokenizer), both from gpm_fast.integrations.transformers"
+)
+
+
+def run_batches(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Forward | None,
+    bar: str | None,
+    processes: Processes,
+    recording: Recording,
+) -> None:
+    if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches is a {type(batches).__name__}; expected a loader or a list, such as [batch]"
+            + ("" if isinstance(batches, Tensor) else f"; {_FOR_TEXT}")
+        )
+    is_quiet = bar is None or processes.index > 0
+    with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
+        if processes.are_several and any(map(is_dtensor, own_parameters(model))):
+            mask_all = partial(setattr, recording, "_is_masked")
+            counts = [_run(model, in_lockstep(processes, progress, mask_all), forward)]
+        else:
+            counts = processes.each(lambda: _run(model, progress, forward))
+    if not any(counts):
+        raise ValueError("batches is empty; was it an iterator that has been used up?")
+
+
+def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> int:
+    device, count = input_device(model), 0
+    for batch in batches:
+        batch, count = _moved(batch, device), count + 1
+        try:
+            forward(batch) if forward else _call(model, batch)
+        except Exception as error:
+            # The model goes first, since one of the user's own may well take strings.
+            if forward or not (fault := _fault_of(batch, model)):
+                raise
+            raise TypeError(
+                f"a batch {fault}, and the model failed on it ({type(error).__name__}: {error}); "
+                f"expected tensors with a batch axis; {_FOR_TEXT}"
+            ) from error
+    return count
+
+
+def _fault_of(batch: Any, model: nn.Module) -> str:
+    """Return why a batch looks like raw data or a single example, or nothing if it does not."""
+    if not _has_tensor(batch):
+        keys = f" with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
+        return f"is a {type(batch).__name__}{keys} that holds no tensor"
+    if getattr(unwrapped(model), "main_input_name", "") != "input_ids":
+        return ""
+    if isinstance(batch, Mapping):
+        if "input_ids" not in batch:
+            has_text = any(not _has_tensor(v) and v is not None for v in batch.values())
+            return f"has the keys {list(batch)}, but no input_ids" if has_text else ""
+        batch = batch["input_ids"]
+        if not isinstance(batch, Tensor):
+            return f"has a {type(batch).__name__} as input_ids"
+    return "is a single sequence" if isinstance(batch, Tensor) and batch.ndim == 1 else ""
+
+
+def _has_tensor(batch: Any) -> bool:
+    """Return whether there is a tensor, or an object of unknown kind that may hold one."""
+    if isinstance(batch, Mapping | tuple | list):
+        return any(map(_has_tensor, batch.values() if isinstance(batch, Mapping) else batch))
+    return not isinstance(batch, str | bytes | int | float | None | np.ndarray)
+
+
+def _moved(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _moved(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return getattr(batch, "_make", type(batch))(_moved(value, device) for value in batch)
+    return batch.to(device) if isinstance(batch, Tensor) else batch
+
+
+def _call(model: nn.Module, batch: Any) -> object:
+    parameters = inspect.signature(unwrapped(model).forward).parameters
+    if isinstance(batch, Mapping):
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        unknown = set() if takes_any else batch.keys() - parameters.keys()
+        if masks := [key for key in unknown if "mask" in str(key)]:
+            raise ValueError(f"the model takes no argument {masks[0]!r}; pass forward=")
+        return model(**{key: value for key, value in batch.items() if key not in unknown})
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    needed = max(1, sum(p.default is p.empty for p in positional))
+    takes_mask = any("mask" in name for name in list(parameters)[needed:])
+    # One more item is the labels, unless it could as well be the mask.
+    if len(batch) > needed + 1 or (
+        takes_mask and len(batch) > needed and _is_like_a_mask(batch[-1])
+    ):
+        raise ValueError(
+            f"a batch has {len(batch)} items and the model needs {needed}, so the rest have no "
+            "clear place; use dicts, or pass forward=lambda batch: model(...)"
+        )
+    return model(*batch[:needed])
+
+
+def _is_like_a_mask(item: object) -> bool:
+    return isinstance(item, Tensor) and item.ndim == 2 and bool(((item == 0) | (item == 1)).all())

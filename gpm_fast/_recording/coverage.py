@@ -1,0 +1,45 @@
+"""How much of some data's energy lies in each layer's basis."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.samples import Piece, check_form, check_peak, rows_and_peaks
+from gpm_fast._distributed.group import Processes
+from gpm_fast._linalg import to_fp64
+from gpm_fast._model.sites import Site
+from gpm_fast._projection.checks import FLOAT_DTYPES
+
+
+class Coverage:
+    def __init__(self, bases: Mapping[Site, Tensor], normalize: bool) -> None:
+        self._bases = bases
+        self._normalize = normalize
+        self._sums: dict[Site, Tensor] = {}  # the energy inside, and all of it
+        self._faults: dict[Site, Tensor] = {}
+
+    def add(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
+        check_form(site.label, rows, site.width, mask)
+        if not rows.numel():
+            return
+        rows, peaks = rows_and_peaks(site.label, rows, mask)
+        basis = to_fp64(self._bases[site].to(rows.device))
+        self._faults[site] = peaks.max().clamp(min=self._faults.get(site, 0))
+        piece = Piece.scaled(rows, peaks, self._normalize, FLOAT_DTYPES)
+        for x, energies in piece.staged(torch.float64):
+            part = torch.stack([(x @ basis).square().sum() * piece.gain, energies.sum()])
+            self._sums[site] = self._sums.get(site, 0) + part
+
+    def shares(self, processes: Processes) -> dict[str, float]:
+        ranks, found = processes.each(self._checked_sums), dict[str, float]()
+        for site in self._bases:
+            if parts := [sums[site.name] for sums in ranks if site.name in sums]:
+                inside, total = map(sum, zip(*parts, strict=True))
+                found |= dict.fromkeys(site.names, min(1.0, inside / total) if total else 1.0)
+        return found
+
+    def _checked_sums(self) -> dict[str, list[float]]:
+        for site, faults in self._faults.items():
+            check_peak(site.label, faults, is_final=True)
+        return {site.name: sums.tolist() for site, sums in self._sums.items()}

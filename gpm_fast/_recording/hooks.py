@@ -1,0 +1,286 @@
+"""The hooks that turn each layer's inputs into samples while the model runs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from gpm_fast._bases.samples import check_mask
+from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
+from gpm_fast._distributed.group import Processes
+from gpm_fast._model.fsdp import StandIns, sharded_parameters
+from gpm_fast._model.layers.lora import is_a
+from gpm_fast._model.layers.parts import Part
+from gpm_fast._model.modes import evaluating
+from gpm_fast._model.patterns import check_setting, setting_for
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sites import Site, stacked
+from gpm_fast._projection.checks import check_dense
+from gpm_fast._recording.embeddings import EmbeddingWatch
+from gpm_fast._recording.lockstep import running_together
+from gpm_fast._recording.padding import Padding
+
+Mask = Tensor | Mapping[str, Tensor | None] | None
+Sink = Callable[[Site, Tensor, Tensor | None], None]
+StackSinks = Mapping[Site, Callable[[Tensor, Tensor | None], None]]
+"""Functions that take a whole stack's samples at once. The key is the stack's first member."""
+
+_UNFOLDED_ELEMENTS = 1 << 22
+_PRODUCTS = ("linear", "mm", "matmul", "__matmul__")
+
+
+class Recording:
+    """What `GPM.record()` yields. `mask` overrides the masks of the model's own calls."""
+
+    __slots__ = ("_is_masked", "_mask", "_names")  # so that a misspelt `mask` is an error
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+        self._mask: Mask = None
+        self._is_masked = False  # It is set while this process only keeps the others in step.
+
+    @property
+    def mask(self) -> Mask:
+        """True where a sample counts; or a mapping from name pattern to such a mask."""
+        return self._mask
+
+    @mask.setter
+    def mask(self, mask: Mask) -> None:
+        check_setting("recording.mask", mask, self._names, _check_mask)
+        self._mask = mask
+
+
+def _check_mask(mask: object, label: str) -> None:
+    if mask is not None:
+        check_mask(mask, label)
+
+
+def _fitted(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
+    if mask.shape == rows[: mask.ndim]:
+        return mask.reshape(mask.shape + (1,) * (len(rows) - mask.ndim)).expand(rows)
+    if rows == (mask.numel(),):
+        return mask.flatten()
+    if len(rows) < mask.ndim:  # the layer comes after pooling
+        return None
+    raise ValueError(
+        f"{site.label}: recording.mask has shape {tuple(mask.shape)}, "
+        f"but the layer's samples come as {tuple(rows)}"
+    )
+
+
+def _unfolded(
+    patches: Tensor, mask: Tensor | None, lead: int
+) -> Iterator[tuple[Tensor, Tensor | None]]:
+    """Yield bounded copies, with the axes after the first `lead` joined."""
+    if lead == 0 or patches.numel() <= _UNFOLDED_ELEMENTS:
+        yield patches.flatten(lead), mask
+        return
+    step = _UNFOLDED_ELEMENTS // patches[0].numel()
+    for first in range(0, len(patches), step or 1):
+        index = slice(first, first + step) if step else first
+        yield from _unfolded(
+            patches[index], None if mask is None else mask[index], lead - (not step)
+        )
+
+
+class Observer(TorchFunctionMode):
+    """Feeds each layer's inputs to `sink`, and notices weights that are used elsewhere.
+
+    Hooks cannot see such a use, so its inputs are unknown. With several processes, a fault in the
+    inputs waits for `raise_failure`, since the others need this one to finish its calls.
+    """
+
+    def __init__(
+        self,
+        scan: ModelScan,
+        sink: Sink,
+        processes: Processes,
+        stack_sinks: StackSinks | None = None,
+    ) -> None:
+        super().__init__()
+        self.recording = Recording(scan.site_names())
+        self.padding = Padding()
+        self.embeddings = EmbeddingWatch(scan, self._mask_for_ids)
+        self.bypassed: set[Site] = set()
+        self.tensor_parallel_group: set[int] = set()
+        self._scan = scan
+        self._sink = sink
+        self._stack_sinks = stack_sinks or {}
+        self._processes = processes
+        self._stand_ins = StandIns(sharded_parameters(scan.model))
+        self._failure: Exception | None = None
+        self._by_weight: defaultdict[int, list[Site]] = defaultdict(list)
+        self._by_module: defaultdict[nn.Module, list[tuple[list[Site], Part]]] = defaultdict(list)
+        for members in stacked(scan.sites):
+            site = members[0]
+            # PEFT reads an adapted parameter just before its module's call.
+            is_wrapped = any(is_a(m, "ParamWrapper") for m in scan.adapted.get(site.weight, ()))
+            if (site.is_projected or site.part.is_held_until_recorded) and not is_wrapped:
+                self._by_weight[id(site.weight)] += members
+            for use in site.uses:
+                self._by_module[use.module].append((members, use.part))
+        self._routers: dict[nn.Module, tuple[Site, Part]] = {}  # These are running.
+        self._routed: set[nn.Module] = set()
+        self._running: Counter[nn.Module] = Counter()
+        self._is_in_hook = False
+
+    @contextmanager
+    def watching(self) -> Iterator[Recording]:
+        model = self._scan.model
+        with ExitStack() as stack:
+            stack.enter_context(running_together(self._processes, self._scan))
+            stack.enter_context(evaluating(model))
+            self.padding.watch(model, stack, self._by_module)
+            for module in self._by_module:
+                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(
+                    module.register_forward_hook(self._leave, prepend=True, always_call=True)
+                )
+            for module in self._scan.tokens.named:
+                stack.enter_context(
+                    module.register_forward_pre_hook(self._look_up, with_kwargs=True)
+                )
+            stack.enter_context(torch.no_grad())
+            # Compiled code does not notice new hooks.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            # An active mode also keeps torch's transformers off their fast path, which skips hooks.
+            stack.enter_context(self)
+            yield self.recording
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def faults(self) -> list[tuple[str, str]]:
+        """Return the layers whose samples call for a warning, each with the cause."""
+        return [*self.padding.faults(), *self.embeddings.faults()]
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._running[module] += 1
+        self._is_in_hook = True
+        try:
+            for sites, part in self._by_module[module]:
+                weight = attrgetter(part.weight)(module)
+                if part.inputs is None:
+                    self._routers[module] = (sites[0], part)
+                elif part.deal and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
+                    self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
+                else:
+                    rows = self._whole(sites[0], weight, part.inputs(module, args, kwargs))
+                    self._take(sites, part, rows, (module, args, kwargs))
+        finally:
+            self._is_in_hook = False
+
+    def _look_up(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._is_in_hook = True
+        try:
+            if not self.recording._is_masked:
+                self.embeddings.see_call(module, args, kwargs)
+        finally:
+            self._is_in_hook = False
+
+    def _mask_for_ids(self, name: str, ids: Tensor) -> Tensor | None:
+        given = self.recording.mask
+        return given if isinstance(given, Tensor) else self.padding.mask_for(name, ids, ids.shape)
+
+    def _see_product(self, name: str, rows: Any, factor: Any) -> None:
+        """Take a router's samples where it multiplies by its weight, or by a cast of it."""
+        for module, (site, part) in self._routers.items():
+            weight, given = getattr(module, part.weight), factor if name == "linear" else factor.mT
+            if given is weight or (
+                not is_dtensor(weight)
+                and given.shape == weight.shape
+                and given.equal(weight.to(given))
+            ):
+                self._routed.add(module)
+                self._take([site], part, self._whole(site, weight, rows), None)
+
+    def _whole(self, site: Site, weight: Any, rows: Any) -> Tensor:
+        """Return whole samples. FSDP2 has gathered `weight`, so only tensor parallelism cuts it."""
+        for tensor in filter(is_dtensor, (weight, rows)):
+            self.tensor_parallel_group.update(tensor.device_mesh.mesh.flatten().tolist())
+        if is_dtensor(rows):
+            return arrived(rows.full_tensor())
+        # Hugging Face's row-wise layers take a plain tensor with only this process's columns.
+        if is_dtensor(weight) and not site.region.flattens:
+            split = as_shard(site.label, weight, [site.region.dim]).split
+            if split and rows.shape[-1] == len(split.indices) < split.width:
+                return joined_columns(arrived(rows), split)
+        return arrived(rows)
+
+    def _take(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+        try:
+            if not self._failure and not self.recording._is_masked:
+                self._feed(sites, part, rows, call)
+        except Exception as error:
+            if not self._processes.are_several:
+                raise
+            self._failure = error
+
+    def _feed(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+        site, label = sites[0], sites[0].stack_name or sites[0].label
+        check_dense(label, rows, "input")
+        rows = rows.to(site.input_device) if site.is_opaque else rows
+        lead, names = rows.shape[: -part.sample_axes], [n for s in sites for n in s.names]
+        if (given := setting_for(names, self.recording.mask, None)) is None:
+            mask = self.padding.mask_for(label, rows, lead)
+        else:
+            mask = _fitted(site, given, lead)
+        if part.deal:
+            for member, own in zip(sites, part.deal(*call, mask), strict=True):  # type: ignore[call-arg]
+                self._sink(member, own, None)
+            return
+        pieces = [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
+        for piece, own_mask in pieces:
+            if site in self._stack_sinks:
+                self._stack_sinks[site](piece, own_mask)
+                continue
+            slices = piece.chunk(len(sites), dim=-1) if sites[1:] else [piece]
+            for member, own in zip(sites, slices, strict=True):
+                self._sink(member, own, own_mask)
+
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        self._running[module] = max(0, self._running[module] - 1)
+        if (router := self._routers.pop(module, None)) and module not in self._routed:
+            self.bypassed.add(router[0])
+        self._routed.discard(module)
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if self._is_in_hook or self.padding.is_busy:
+            return result
+        if isinstance(result, Tensor) or _holds_tensors(result):  # It is no shape or dtype.
+            name = getattr(func, "__name__", "")
+            if self._routers and name in _PRODUCTS and len(args) > 1 and args[1].ndim == 2:
+                self._see_product(name, *args[:2])
+            for operand in _operands(name, args, kwargs or {}):
+                self.padding.note_read(operand)
+                original = self._stand_ins.original(operand)
+                self.embeddings.see_read(name, original, self._running.__getitem__)
+                sites = self._by_weight.get(id(original))
+                if sites and not any(self._running[module] for module in sites[0].modules):
+                    self.bypassed.update(sites)
+        return result
+
+
+def _holds_tensors(result: object) -> bool:
+    return isinstance(result, tuple | list) and any(isinstance(item, Tensor) for item in result)
+
+
+def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[object]:
+    """Yield the arguments whose values the function reads."""
+    if name.startswith("new_") or name.endswith("_like"):
+        return
+    for argument in args[:1] if name in ("to", "type_as") else (*args, *kwargs.values()):
+        yield from argument if isinstance(argument, tuple | list) else (argument,)

@@ -1,0 +1,149 @@
+"""Layers that read the same tensors (q, k and v; gate and up) share one accumulator and basis.
+
+All layers that could share begin as one group. An input waits until no other layer can still read
+it. Then its readers take it together, and leave any group with a member that did not read it.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Container, Hashable, Mapping
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.samples import check_form, is_free_to_read
+from gpm_fast._bases.settings import Settings
+from gpm_fast._distributed.group import is_distributed
+from gpm_fast._model.sites import Site
+from gpm_fast._torch_compat import version_of
+
+Wanted = tuple[Tensor, Settings, Tensor | None]
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _Input:
+    """A copy of rows and their mask as a layer saw them, since the model may change them later."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.values = [tensor.detach().clone() for tensor in tensors]
+        self.readers: list[Site] = []
+        self._sources = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+        self._states = list(map(_state, tensors))
+
+    def is_gone(self) -> bool:
+        return any(source() is None for source in self._sources)
+
+    def shows(self, tensors: list[Tensor]) -> bool:
+        """Return whether the tensors are unchanged. On a GPU, `_differ` must confirm it later."""
+        return list(map(_state, tensors)) == self._states and not any(
+            (tensor.is_inference() or is_free_to_read(tensor.device)) and _differ(tensor, values)
+            for tensor, values in zip(tensors, self.values, strict=True)
+        )
+
+
+def _state(tensor: Tensor) -> Hashable:
+    version = version_of(tensor)
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, version
+
+
+def _differ(tensor: Tensor, values: Tensor) -> Tensor:
+    """Compare the bits, since versions miss some writes."""
+    bits = _INTEGERS[tensor.element_size()]
+    return (tensor.detach().resolve_neg().view(bits) ^ values.view(bits)).count_nonzero() > 0
+
+
+class SharedInputs:
+    """Routes the layers' inputs to accumulators.
+
+    `wanted` gives each layer's old basis, its settings and, if they are known, the old energies.
+    """
+
+    def __init__(self, wanted: Mapping[Site, Wanted]) -> None:
+        self.sites = list(wanted)
+        self._waiting: list[_Input] = []
+        self._hidden_writes: dict[Site, Tensor] = {}
+        self._accumulators: dict[Site, Accumulator] = {}
+        self._members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
+        plans = {site: Plan.of(site.width, w[0].shape[1], w[1]) for site, w in wanted.items()}
+        nbytes = min((w[1].memory_budget for w in wanted.values()), default=0)
+        self._budget = Budget(plans.values(), nbytes)
+        # Processes may see different sharing, and must still agree on each method.
+        self._unplanned = {} if is_distributed() else dict(plans)
+        alike: dict[Hashable, Accumulator] = {}
+        for site, (basis, settings, energies) in wanted.items():
+            device = site.input_device
+            past = (id(basis), None if energies is None else tuple(energies.tolist()))
+            alone = site.part.member is not None and site  # A stack's members share no input.
+            key = (past if basis.shape[1] else None, site.width, device, settings, alone)
+            if key not in alike:
+                alike[key] = Accumulator(
+                    site.label, site.width, basis.to(device), settings, energies
+                )
+                alike[key].plan = self._budget.resolve(plans[site])
+            self._accumulators[site] = alike[key]
+            self._members[alike[key]].append(site)
+
+    def add(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
+        check_form(site.label, rows, site.width, mask)
+        for waiting in [w for w in self._waiting if site in w.readers or w.is_gone()]:
+            self._deliver(waiting)
+        if len(self._group(site)) == 1:
+            return self._feed(self._accumulators[site], rows, mask)
+        tensors = [rows] if mask is None else [rows, mask]
+        found = next((waiting for waiting in self._waiting if waiting.shows(tensors)), None)
+        if found is None:
+            self._waiting.append(found := _Input(tensors))
+        elif not is_free_to_read(rows.device):
+            was_written = _differ(rows, found.values[0])
+            self._hidden_writes[site] = self._hidden_writes.get(site, False) | was_written
+        found.readers.append(site)
+        if all(member in found.readers for r in found.readers for member in self._group(r)):
+            self._deliver(found)
+
+    def hand_over(self) -> dict[Site, Accumulator]:
+        """Return each layer's accumulator, with all its samples, and keep none here."""
+        for site, was_written in self._hidden_writes.items():
+            if was_written:
+                raise RuntimeError(
+                    f"{site.label}: its input was changed behind torch's back after another layer "
+                    "had read it; record under torch.inference_mode(), which compares the values"
+                )
+        while self._waiting:
+            self._deliver(self._waiting[0])
+        accumulators, self._accumulators = self._accumulators, {}
+        self._members.clear()
+        return accumulators
+
+    def finish(self, without: Container[Site]) -> dict[Site, Outcome]:
+        members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
+        for site, accumulator in self.hand_over().items():
+            members[accumulator] += [] if site in without else [site]
+        outcomes: dict[Site, Outcome] = {}
+        while members:  # each frees its statistics before the next is solved
+            accumulator, sites = members.popitem()
+            if sites:
+                outcomes |= dict.fromkeys(sites, accumulator.finish())
+        return {site: outcomes[site] for site in self.sites if site in outcomes}
+
+    def _group(self, site: Site) -> list[Site]:
+        return self._members[self._accumulators[site]]
+
+    def _deliver(self, waiting: _Input) -> None:
+        self._waiting.remove(waiting)
+        for accumulator in dict.fromkeys(self._accumulators[site] for site in waiting.readers):
+            readers = [site for site in self._members[accumulator] if site in waiting.readers]
+            if others := [site for site in self._members[accumulator] if site not in readers]:
+                self._members[accumulator], accumulator.label = others, others[0].label
+                accumulator = accumulator.fork()
+                self._members[accumulator], accumulator.label = readers, readers[0].label
+                self._accumulators |= dict.fromkeys(readers, accumulator)
+            self._feed(accumulator, *waiting.values)
+
+    def _feed(self, accumulator: Accumulator, rows: Tensor, mask: Tensor | None = None) -> None:
+        """Add a batch. The first one shows how many layers share, which may free some budget."""
+        members = self._members[accumulator]
+        if plans := [self._unplanned.pop(site) for site in members if site in self._unplanned]:
+            accumulator.plan = self._budget.take(plans[0], len(plans))
+        accumulator.add(rows, mask)

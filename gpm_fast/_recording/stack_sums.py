@@ -1,0 +1,89 @@
+"""The Gram matrices of a stack of narrow layers, which one batched product adds to."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gpm_fast._backends.select import requested_backend
+from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.samples import check_peak
+from gpm_fast._bases.settings import Settings
+from gpm_fast._distributed.group import Processes
+from gpm_fast._linalg import precise_device, to_fp64
+from gpm_fast._model.sites import Site
+
+_WIDEST = 64  # Past this, a member's own kernel repays its call.
+
+Wanted = Mapping[Site, tuple[Tensor, Settings, Tensor | None]]
+"""Each layer's old basis, settings and old energies."""
+
+
+def can_sum(sites: Sequence[Site], wanted: Wanted) -> bool:
+    """Return whether `StackSums` serves these members. A backend that is named runs its kernel."""
+    first, is_named = sites[0], requested_backend(wanted[sites[0]][1].backend)
+    return len(sites) > 1 and not first.part.deal and first.width <= _WIDEST and not is_named
+
+
+class StackSums:
+    """At the end each member is solved as any layer is, from d rows with its Gram matrix."""
+
+    def __init__(self, sites: Sequence[Site], wanted: Wanted) -> None:
+        self.sites = sites
+        self._label, self._normalize = sites[0].stack_name, wanted[sites[0]][1].normalize
+        self._accumulators = [
+            Accumulator(site.label, site.width, basis.cpu(), s._replace(normalize=False), energies)
+            for site in sites
+            for basis, s, energies in [wanted[site]]
+        ]
+        self._dtypes = [wanted[site][0].dtype for site in sites]
+        width, device = sites[0].width, precise_device(sites[0].input_device)
+        # These are replaced and never written, since a batch may come in inference mode.
+        self._gram = torch.zeros(len(sites), width, width, dtype=torch.float64, device=device)
+        self._squares = self._gram.new_zeros(len(sites))
+        self._count = self._peak = self._gram.new_zeros(())
+        self._dtype = torch.float32
+
+    def add(self, rows: Tensor, mask: Tensor | None) -> None:
+        """Take samples whose last axis holds all members' entries, one member after the other."""
+        if not rows.numel():
+            return
+        self._dtype = torch.promote_types(self._dtype, rows.dtype)
+        x = to_fp64(rows).reshape(-1, *self._gram.shape[:2])
+        keep = x.new_ones(len(x), dtype=torch.bool) if mask is None else mask.reshape(-1) != 0
+        x = x.masked_fill(~keep.to(x.device)[:, None, None], 0).transpose(0, 1)
+        self._peak = self._peak.maximum(x.abs().max().nan_to_num(torch.inf, torch.inf))
+        if self._normalize:
+            x = x / x.norm(dim=2, keepdim=True).clamp(min=1e-300)
+        self._gram = self._gram.baddbmm(x.mT, x)
+        self._squares = self._squares + x.square().sum(dim=2).square().sum(dim=1)
+        self._count = self._count + keep.sum().to(x.device)
+
+    def finish(self, processes: Processes, *, counts_here: bool) -> dict[Site, Outcome]:
+        """Return the outcomes of all processes' samples, with the same bits on each.
+
+        A tensor-parallel group sees the same samples, so only one of it passes `counts_here`.
+        """
+        processes.each(lambda: check_peak(self._label, self._peak, is_final=True))
+        sums = [tensor * counts_here for tensor in (self._gram, self._squares, self._count)]
+        for tensor in sums if processes.are_several else ():
+            processes.sum_(tensor)
+        solved = processes.each(
+            lambda: [] if processes.index else self._solve(*(t.cpu() for t in sums))
+        )
+        pairs = zip(self.sites, solved[0], strict=True)
+        return {site: o._replace(basis=o.basis.to(site.basis_device)) for site, o in pairs}
+
+    def _solve(self, gram: Tensor, squares: Tensor, count: Tensor) -> list[Outcome]:
+        energies, vectors = torch.linalg.eigh(gram)
+        total = energies.clamp_(min=0).sum(dim=1)
+        factors = (vectors * (energies / total[:, None]).nan_to_num(0).sqrt()[:, None]).mT
+        outcomes, effective = [], (total**2 / squares).nan_to_num(count.item()).tolist()
+        for at, accumulator in enumerate(self._accumulators):
+            if count:
+                accumulator.add(factors[at])
+            outcome = accumulator.finish()
+            basis = outcome.basis.to(torch.promote_types(self._dtype, self._dtypes[at]))
+            own = {"samples": int(count), "effective_samples": effective[at]}
+            outcomes.append(outcome._replace(basis=basis, **own))
+        return outcomes

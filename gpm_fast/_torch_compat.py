@@ -1,0 +1,120 @@
+"""Every use of a private torch name. tests/tooling/test_torch_compat.py checks each."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+def memory_view(address: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a tensor over memory that it does not own. Only living tensors' parts may be read."""
+    nbytes = count * dtype.itemsize
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    view = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (count,), (1,))
+    vars(view)["is_borrowed"] = True  # The report must not count these bytes.
+    return view
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Return how often torch has seen a tensor written, if it keeps count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def fires_step_hooks(optimizer: Optimizer) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
+    """Return all the hooks around an optimiser's step, the global ones too."""
+    module = import_module("torch.optim.optimizer")
+    everyones = (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
+    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
+    return [hook for hooks in (*everyones, *own) for hook in hooks.values()]
+
+
+def without_step_hooks(step: Any) -> Callable[..., Any]:
+    """Return an optimiser class's `step` as it is before the first instance wraps it in hooks."""
+    return without_step_hooks(step.__wrapped__) if getattr(step, "hooked", False) else step
+
+
+def make_adam_state(optimizer: torch.optim.AdamW, group: dict[str, Any], weight: Tensor) -> None:
+    """Give a parameter that has a gradient the state that its first step would give it."""
+    optimizer._init_group(group | {"params": [weight]}, [], [], [], [], [], [])
+
+
+def add_to_each(tensors: list[Tensor], number: Tensor) -> None:
+    """Add a number to many small tensors, with one launch on each GPU."""
+    for device in {tensor.device for tensor in tensors}:
+        own = [tensor for tensor in tensors if tensor.device == device]
+        torch._foreach_add_(own, [number.to(device, non_blocking=True).view(())] * len(own))
+
+
+def steps_during_backward(optimizer: object) -> bool:
+    """Return whether this is a `ZeroRedundancyOptimizer` with `overlap_with_ddp`."""
+    return bool(getattr(optimizer, "_overlap_with_ddp", False))
+
+
+def has_running_statistics(module: nn.Module) -> bool:
+    """Return whether a module is a norm that updates buffers in training mode."""
+    if isinstance(module, nn.modules.batchnorm._NormBase):
+        return module.track_running_stats
+    is_parametrization = isinstance(module, nn.utils.parametrizations._SpectralNorm)
+    return is_parametrization or "weight_u" in module._buffers
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    """Return a module's own buffers that its state dict has."""
+    skipped = module._non_persistent_buffers_set
+    return {n: b for n, b in module._buffers.items() if b is not None and n not in skipped}
+
+
+def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield a module's children. Unlike in `named_children`, one with two names comes twice."""
+    return ((name, child) for name, child in module._modules.items() if child is not None)
+
+
+def conv_padding(module: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[int]:
+    """Return a convolution's padding as `functional.pad` takes it."""
+    return module._reversed_padding_repeated_twice
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """Return the shard itself, where `to_local` would make an autograd node at every step."""
+    local: Tensor = dtensor._local_tensor
+    return local
+
+
+def default_store(prefix: str) -> Any:
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return torch._C._distributed_c10d.PrefixStore(prefix, store)
+
+
+def fsdp_modules(model: nn.Module) -> list[Any]:
+    """Return FSDP2's modules in the model, and those around it, which own what the others leave."""
+    own = set(model.modules())
+    if not any(getattr(module, "_is_fsdp_managed_module", False) for module in own):
+        return []
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    everywhere: list[Any] = [m for m in _module_state_mapping if isinstance(m, FSDPModule)]
+    return [module for module in everywhere if not own.isdisjoint(module.modules())]
+
+
+def fsdp_shards(fsdp_module: Any) -> Iterator[tuple[tuple[nn.Module, str], nn.Parameter]]:
+    """Yield each slot that the module manages, with the shard that an optimiser would hold."""
+    state = fsdp_module._get_fsdp_state()
+    groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]  # torch 2.11
+    for parameter in (p for group in groups if group for p in group.fsdp_params):
+        info, is_swapped = parameter._module_info, parameter.sharded_state.name != "SHARDED"
+        shared = zip(info.shared_modules, info.shared_param_names, strict=True)
+        for slot in [(info.module, info.param_name), *shared]:
+            yield slot, parameter.sharded_param if is_swapped else getattr(*slot)
+
+
+def cpu_multiplies_bf16() -> bool:
+    """Return whether the processor has AMX, or AVX-512's dot products of bf16."""
+    return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()

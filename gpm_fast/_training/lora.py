@@ -1,0 +1,80 @@
+"""What keeps a LoRA adapter's B A from changing on its base layer's protected inputs M.
+
+A is projected against M like any weight, so A M stays. B must then stay on the span of A M. For a
+new adapter that span is made empty, which leaves B free.
+"""
+
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from gpm_fast import reference
+from gpm_fast._distributed.dtensor import axis_indices, local_part, whole
+from gpm_fast._distributed.group import Processes
+from gpm_fast._linalg import to_fp64
+from gpm_fast._model.sites import Adapter, Site
+from gpm_fast._warnings import CoverageWarning, warn
+
+
+def prepare_adapters(
+    adapters: Sequence[Adapter],
+    bases: Mapping[Site, Tensor],
+    processes: Processes,
+    known: Container[Site],
+) -> dict[Site, Tensor]:
+    """Return a basis for each B that needs one, with a warning unless all those are `known`."""
+    members: defaultdict[Site, list[Adapter]] = defaultdict(list)
+    for adapter in adapters:
+        members[adapter.up].append(adapter)
+    found = {
+        own[0]: _up_basis(own, [bases[adapter.base] for adapter in own], processes)
+        for own in members.values()
+        if any(bases[adapter.base].shape[1] for adapter in own)
+    }
+    anchored = {adapter: basis for adapter, basis in found.items() if basis.shape[1]}
+    if any(adapter.up not in known for adapter in anchored):
+        warn(
+            CoverageWarning,
+            f"{len(anchored)} LoRA adapters, first {next(iter(anchored)).base.label}, already act "
+            "on the protected inputs, so they are anchored as they stand and B can barely learn; "
+            "merge them (merge_and_unload) and add a new adapter",
+        )
+    return {adapter.up: basis for adapter, basis in anchored.items()}
+
+
+def is_new(adapter: Adapter) -> bool:
+    """Return whether B is zero, so that A can be changed without changing any output."""
+    return not whole(adapter.up.weight).any()
+
+
+def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Processes) -> Tensor:
+    """Return the span of A M, after making it empty if the adapter is new.
+
+    The members of a stack take turns in B's columns, and each has its own span there.
+    """
+    _, first, up = members[0]
+    weight, is_free = first.weight, is_new(members[0])
+    values, downs, spans = to_fp64(whole(weight)), [], []
+    for at, (adapter, basis) in enumerate(zip(members, bases, strict=True)):
+        down, basis = adapter.down.region.matrix(values), to_fp64(basis.to(values.device))
+        leaks, sizes, _ = torch.linalg.svd(down @ basis, full_matrices=False)
+        rounding = max(1e-5, 2 * torch.finfo(weight.dtype).eps) * torch.linalg.matrix_norm(down, 2)
+        leaks = leaks[:, sizes > rounding]
+        spans.append(leaks.new_zeros(up.width, leaks.shape[1]))
+        spans[-1][at :: len(members)] = leaks
+        downs.append(reference.project(down, basis) if is_free and leaks.shape[1] else down)
+    span, orthogonal = torch.cat(spans, dim=1).cpu(), None
+    if is_free and span.shape[1]:
+        orthogonal, span = torch.cat(downs).cpu(), span[:, :0].clone()
+    orthogonal, span = processes.from_process(0, (orthogonal, span))  # Replicas need equal bits.
+    if orthogonal is not None:
+        _assign(weight, orthogonal.reshape(weight.shape))
+    return span.to(torch.promote_types(weight.dtype, torch.float32)).to(up.basis_device)
+
+
+def _assign(weight: Tensor, values: Tensor) -> None:
+    for axis, indices in enumerate(axis_indices(weight)):
+        values = values.index_select(axis, indices)
+    local_part(weight).detach().copy_(values)

@@ -1,0 +1,48 @@
+"""Warnings for an attached optimiser that trains what nothing protects, or cannot learn."""
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gpm_fast._memory.memory import Memory
+from gpm_fast._model.fsdp import own_parameters
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._training.optimizers import parameters_of
+from gpm_fast._warnings import CoverageWarning, some, warn
+
+
+def warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+    known = set(own_parameters(model))
+    if foreign := [p for p in parameters_of(optimizer) if p.requires_grad and p not in known]:
+        warn(
+            CoverageWarning,
+            f"the optimiser also trains {len(foreign)} parameters that are not in GPM's model, "
+            "and nothing protects against those; make the GPM on the outermost module, and "
+            "exclude what should train freely",
+        )
+
+
+def warn_of_futility(optimizer: Optimizer, scan: ModelScan, memory: Memory) -> list[Tensor]:
+    """Warn of layers that train with no basis, and of an optimiser that can move nothing.
+
+    Return the optimiser's frozen weights that have no basis.
+    """
+    trained = {p for p in parameters_of(optimizer) if p.requires_grad}
+    owners = [(site, site) for site in scan.sites if site.is_projected]
+    owners += [(site, adapter.base) for adapter in scan.adapters for site in adapter[1:]]
+    entries = [(base, site, memory.entry(base)) for site, base in owners if site.weight in trained]
+    if unrecorded := [*dict.fromkeys(base.label for base, _, e in entries if not e.history)]:
+        warn(
+            CoverageWarning,
+            f"{some(unrecorded)}: the layer trains but was never recorded, so nothing is protected "
+            "there or after it; record the old tasks again, freeze it, or exclude it if it is new",
+        )
+    stuck = {site.weight for _, site, _ in entries}
+    stuck -= {site.weight for _, site, e in entries if e.basis.shape[1] < len(e.basis)}
+    if trained <= stuck | {held.parameter for held in scan.held}:
+        warn(
+            CoverageWarning,
+            "nothing in the optimiser can move: each of its parameters is frozen, held still or "
+            "in a full layer; gpm.report() says why, and exclude= frees one",
+        )
+    frozen = set(parameters_of(optimizer)) - trained
+    return [s.weight for s, base in owners if s.weight in frozen and not memory.entry(base).history]

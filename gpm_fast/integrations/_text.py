@@ -1,0 +1,117 @@
+"""`text_batches`: text, chats or tokens as the batches that `GPM.consolidate` takes."""
+
+import random
+from collections.abc import Iterable
+from itertools import zip_longest
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from gpm_fast.integrations._examples import Tokens, bare, examples_in, sequences_of, text_tokens
+
+Batch = dict[str, Tensor]
+
+DEFAULT_TOKENS = 65536
+_BATCH_TOKENS = 1024  # The logits of a batch are most of a recording's transient memory.
+
+
+def text_batches(
+    tokenizer: Any,
+    data: Any,
+    *,
+    tokens: int | None = DEFAULT_TOKENS,
+    max_length: int = 1024,
+    seed: int = 0,
+    progress: bool = True,
+) -> list[Batch]:
+    """Return a seeded sample of at most `tokens` tokens of `data`, as batches to record.
+
+    `data` is a list, a `datasets.Dataset`, a stream or a file's path. It holds strings, chats,
+    prompts with completions, or tokens. Whatever is longer than `max_length` is cut into pieces.
+    """
+    inner, order = bare(tokenizer), random.Random(seed)
+    check_counts(max_length=max_length, **({} if tokens is None else {"tokens": tokens}))
+    length = min(max_length, inner.model_max_length)
+    head, tail = _special_tokens(inner)
+    if length <= len(head) + len(tail):
+        raise ValueError(f"max_length is {length}, which the special tokens alone would fill")
+    documents, count = [], 0
+    # A DataLoader draws from the global generator.
+    with token_bar("tokenising", tokens, progress) as bar, torch.random.fork_rng(devices=[]):
+        for example in examples_in(data, "data", order):
+            order.shuffle(sequences := sequences_of(tokenizer, example))
+            for sequence in filter(None, sequences):
+                documents.append(_pieces(sequence, length, head, tail, order))
+                # Only the first piece counts, so that a few long documents do not take it all.
+                count += len(documents[-1][0])
+            bar.update(min(count, tokens or count) - bar.n)
+            if tokens and count >= tokens:
+                break
+    if not documents:
+        raise ValueError("data has no text; was it an iterator that has been used up?")
+    pieces = (piece for turn in zip_longest(*documents) for piece in turn if piece)
+    return padded_batches(within_budget(pieces, tokens), inner.pad_token_id)
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
+            raise ValueError(f"{name} is {count!r}; expected a whole number above 0")
+
+
+def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":
+    is_first = not torch.distributed.is_available() or not torch.distributed.is_initialized()
+    is_shown = progress and (is_first or torch.distributed.get_rank() == 0)
+    return tqdm(desc=title, total=tokens, unit="token", disable=not is_shown, leave=False)
+
+
+def within_budget(sequences: Iterable[Tokens], tokens: int | None) -> list[Tokens]:
+    """Return the first sequences, with the last one cut where the budget ends."""
+    if tokens is None:
+        return list(sequences)
+    kept = []
+    for sequence in sequences:
+        kept.append(sequence[:tokens])
+        if (tokens := tokens - len(sequence)) <= 0:
+            break
+    return kept
+
+
+def padded_batches(sequences: Iterable[Tokens], pad: int | None) -> list[Batch]:
+    """Return batches of like lengths, the longest first.
+
+    Padding is on the right whatever the tokenizer prefers, so each token keeps its position.
+    """
+    rest, batches, start = sorted(filter(None, sequences), key=len, reverse=True), [], 0
+    while start < len(rest):
+        width = len(rest[start])
+        rows = rest[start : start + max(1, _BATCH_TOKENS // width)]
+        ids = [row + [pad or 0] * (width - len(row)) for row in rows]
+        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
+        batches.append({"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)})
+        start += len(rows)
+    return batches
+
+
+def _special_tokens(tokenizer: Any) -> tuple[Tokens, Tokens]:
+    """Return what the tokenizer puts before and after a text."""
+    whole, inside = (text_tokens(tokenizer, "a", special=special) for special in (True, False))
+    at = next((i for i in range(len(whole)) if whole[i : i + len(inside)] == inside), 0)
+    return (whole[:at], whole[at + len(inside) :]) if inside else ([], [])
+
+
+def _pieces(
+    sequence: Tokens, length: int, head: Tokens, tail: Tokens, order: random.Random
+) -> list[Tokens]:
+    """Return the sequence's start, then its other pieces shuffled, each with the special tokens."""
+    if len(sequence) <= length:
+        return [sequence]
+    head = head if sequence[: len(head)] == head else []
+    tail = tail if sequence[len(sequence) - len(tail) :] == tail else []
+    body, step = sequence[len(head) : len(sequence) - len(tail)], length - len(head) - len(tail)
+    first, *others = (head + body[at : at + step] + tail for at in range(0, len(body), step))
+    order.shuffle(others)
+    return [first, *others]

@@ -1,0 +1,126 @@
+"""Compiles Triton kernels through the real launcher, and prints facts about the code as JSON.
+
+Its argument is a JSON list of `[kind, arch, dtype, transposed, aligned, rank, precision]`. Each
+case is run with calls of several sizes, up to the launch itself, so that Triton types and
+specialises the arguments as on a GPU. It is a program of its own, since a process that interprets
+Triton cannot compile it.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from itertools import product
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gpm_fast._backends.adamw import AdamWJob, AdamWStep, Hyperparameters
+from gpm_fast._backends.interface import GramJob, Job, Layout, Mode, Problem
+from gpm_fast._backends.triton import launcher
+
+# Layers, vectors and width: one layer that is cut along d, one whole panel, and many layers.
+CALLS = [(1, 8, 2048), (1, 64, 512), (16, 72, 520)]
+
+backend = object.__new__(launcher.TritonBackend)
+compiled = {}
+run = triton.JITFunction.run
+
+
+def compile_only(function, *arguments, warmup, **settings):
+    if function.__name__ != "write_kernel" or "write" in compiled:
+        kernel = run(function, *arguments, warmup=True, **settings)
+        compiled[kernel.hash] = kernel
+
+
+def jobs_and_tensors(call, dtype, transposed, aligned, rank, mode):
+    layers, count, width = call
+    layout = Layout(count, width, count if transposed else width, transposed)
+    problem = Problem(layout, dtype, aligned, rank, mode)
+    job = Job(problem, backend.pack(torch.zeros(width, rank), problem), torch.empty(count, rank))
+    return [job] * layers, [torch.empty(count * width, dtype=dtype) for _ in range(layers)]
+
+
+def launch_projections(*layer, precision):
+    for call, mode in product(CALLS, Mode):
+        jobs, tensors = jobs_and_tensors(call, *layer, mode)
+        backend.prepare(jobs)(tensors)
+
+
+def launch_steps(*layer, precision):
+    groups = [Hyperparameters(1e-3, 0.9, 0.999, 1e-8, 0.0, False)]
+    for call, seed in product(CALLS, (None, 1)):
+        jobs, tensors = jobs_and_tensors(call, *layer, Mode.RESTORE)
+        launch = backend.prepare_adamw([AdamWJob(job, 0, seed) for job in jobs], precision)
+        launch(AdamWStep(*[tensors] * 4, [torch.ones(())] * len(jobs), groups))
+
+
+def launch_sums(dtype, *_, precision):
+    for count, probe in product((1, 64, 72), (None, torch.empty(64, 64))):
+        rows, factors = torch.empty(count, 64, dtype=dtype), torch.empty(count)
+        coefficients = None if probe is None else torch.empty(count, 64)
+        sums, gain = torch.empty(64, 64).double(), torch.ones(()).double()
+        normalize = count == 1
+        backend.add_gram(
+            GramJob(rows, factors, normalize, probe, factors, coefficients, sums, gain)
+        )
+
+
+def launch_writes(*_, precision):
+    compiled["write"] = None
+    for count in (1, 8, 9, 32, 33, 300):
+        launcher._to_device([value * count for value in range(count)], torch.device("cpu"))
+    del compiled["write"]
+
+
+def sweeps(ttgir):
+    """Return, for each loop around a product, how many loads are asynchronous and how many wait."""
+    loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1\}", ttgir, re.DOTALL | re.MULTILINE)
+    return [
+        {"async": body.count("async_copy_global_to_local"), "waiting": body.count("tt.load")}
+        for _, body in loops
+        if "tt.dot" in body or "warp_group_dot" in body
+    ]
+
+
+def facts(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    copies = re.findall(r"cp\.async\.c\S+ \[.*?\], \[.*?\], (\w+)", ptx)
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled": sum(int(n) for n in re.findall(r"(?:STACK|LOCAL):(\d+)", usage)),
+        "mma": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)\S+", ptx))),
+        "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S+", ptx))),
+        "async_bytes": sorted({int(size, 0) for size in copies}),
+        "sweeps": sweeps(kernel.asm["ttgir"]),
+    }
+
+
+def compile_case(kind, arch, dtype, *layer):
+    backend._arch = arch
+    compiled.clear()
+    launch = {"project": launch_projections, "adamw": launch_steps, "gram": launch_sums}
+    launch.get(kind, launch_writes)(getattr(torch, dtype), *layer[:-1], precision=layer[-1])
+    return [facts(kernel) for kernel in compiled.values()]
+
+
+if __name__ == "__main__":
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: backend._arch,  # Triton keeps its kernels by device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", backend._arch, 32),
+        )
+    )
+    print(json.dumps([compile_case(*case) for case in json.loads(sys.argv[1])]))

@@ -1,0 +1,423 @@
+"""The shared suite for the whole step: every case runs on every backend that fuses it."""
+
+import pytest
+import torch
+from support import (
+    BOUNDS,
+    Target,
+    each_dtype,
+    each_orientation,
+    random_basis,
+    relative,
+    same_bits,
+    targets,
+)
+from torch.optim.adamw import adamw
+
+from gpm_fast import reference
+from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWStep, Hyperparameters
+from gpm_fast._backends.interface import Job, Layout, Mode, Problem
+from gpm_fast._backends.registry import find_backend, make_backend
+
+USUAL = Hyperparameters(0.05, 0.9, 0.999, 1e-8, 0.3, maximize=False)
+OTHER = Hyperparameters(0.2, 0.4, 0.8, 0.5, 0.0, maximize=True)
+GUARD = 7.0
+
+
+def fuses(target):
+    """A backend that is missing stays in the list, so that its fixture reports it."""
+    found = find_backend(target.backend, torch.device(target.device))
+    return isinstance(found, (str, AdamWBackend))
+
+
+FUSING = list(filter(fuses, targets()))
+each_target = pytest.mark.parametrize("target", FUSING, ids=str, indirect=True)
+each_fast_target = pytest.mark.parametrize(  # the other two are too slow for thousands of steps
+    "target",
+    [t for t in FUSING if t not in (Target("triton"), Target("reference"))],
+    ids=str,
+    indirect=True,
+)
+each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=["bf16", "fp16"])
+
+
+class Layer:
+    """A weight, its gradient and its two averages, as count × width views between guard zones."""
+
+    def __init__(self, target, shape, dtype, dim=-1, *, gap=0, group=0, seed=None):
+        count, width, rank = *shape[:2], target.fitting_step(shape[2], dtype)
+        self.backend = make_backend(target.backend, torch.device(target.device))
+        rows, columns = (width, count) if dim == 0 else (count, width)
+        layout, first = Layout(count, width, columns + gap, transposed=dim == 0), 64 + gap
+        size = (2 * first + rows * layout.stride,)
+        self.buffers = [torch.full(size, GUARD, dtype=dtype, device=target.device) for _ in "wgmv"]
+        self.matrices = [layout.view(buffer[first:]) for buffer in self.buffers]
+        self.weight, self.g, self.exp_avg, self.exp_avg_sq = self.matrices
+        for matrix in self.matrices[:3]:
+            matrix.copy_(torch.randn(count, width))
+        self.exp_avg_sq.copy_(torch.rand(count, width) + 0.5)
+        self.step = torch.tensor(0.0)
+        self.basis = random_basis(width, rank, torch.float64)
+
+        aligned = all(layout.is_aligned(matrix.data_ptr(), dtype) for matrix in self.matrices)
+        problem = Problem(layout, dtype, aligned, rank, Mode.RESTORE)
+        sums = {"dtype": self.backend.sum_dtype(dtype), "device": target.device}
+        packed = self.backend.pack(self.basis.to(**sums), problem)
+        restore = Job(problem, packed, torch.empty(count, rank, **sums))
+        self.job = AdamWJob(restore, group, seed)
+        assert self.backend.adamw_refusal(problem) is None
+        self.take_anchors()
+
+    def take_anchors(self):
+        job = self.job.restore
+        job = job._replace(problem=job.problem._replace(mode=Mode.ANCHOR))
+        self.backend.prepare([job])([self.weight])
+        self.anchor = reference.anchor(self.weight.cpu().double(), self.basis)
+
+    def results(self):
+        return [m.to("cpu", copy=True) for m in (self.weight, self.exp_avg, self.exp_avg_sq)]
+
+    def expected(self, group=USUAL, grad_scale=1.0):
+        """The next step's results in fp64."""
+        w, g, m, v = (matrix.cpu().double() for matrix in self.matrices)
+        numbers = {"step": self.step.item() + 1, **group._asdict()}
+        return reference.adamw_step(w, g / grad_scale, m, v, self.basis, self.anchor, **numbers)
+
+    def drift(self):
+        return relative(self.weight.cpu().double() @ self.basis - self.anchor, self.anchor)
+
+    def assert_near(self, expected):
+        for result, wanted in zip(self.results(), expected, strict=True):
+            assert relative(result - wanted, wanted) <= BOUNDS[result.dtype]
+
+
+def stepper(layers, precision="highest"):
+    launch = layers[0].backend.prepare_adamw([layer.job for layer in layers], precision)
+
+    def step(groups=(USUAL,), **scaler):
+        steps = [layer.step.add_(1) for layer in layers]
+        matrices = zip(*(layer.matrices for layer in layers), strict=True)
+        launch(AdamWStep(*matrices, steps, groups, **scaler))
+
+    return step
+
+
+@each_orientation
+@pytest.mark.parametrize("group", [USUAL, OTHER])
+def test_the_reference_is_torchs_adamw_between_a_projection_and_a_restore(dim, group):
+    basis, weight = random_basis(9, 4, torch.float64), torch.randn(9, 9, dtype=torch.float64)
+    anchor = reference.anchor(weight, basis, dim=dim)
+    ours = (weight.clone(), torch.zeros_like(weight), torch.zeros_like(weight))
+    state = {"exp_avgs": [ours[1].clone()], "exp_avg_sqs": [ours[2].clone()]}
+    for step in range(1, 5):
+        g = torch.randn_like(weight)
+        ours = reference.adamw_step(
+            ours[0], g, *ours[1:], basis, anchor, step=step, dim=dim, **group._asdict()
+        )
+        adamw(  # an Optimizer would spend seconds on importing dynamo
+            [weight],
+            [reference.project(g, basis, dim=dim)],
+            **state,
+            max_exp_avg_sqs=[],
+            state_steps=[torch.tensor(step - 1.0)],
+            amsgrad=False,
+            **group._asdict(),
+        )
+        weight = reference.restore(weight, basis, anchor, dim=dim)
+    torch.testing.assert_close(ours, (weight, *state["exp_avgs"], *state["exp_avg_sqs"]))
+
+
+@each_half
+def test_the_reference_rounds_to_a_neighbour_without_bias(dtype):
+    x = torch.tensor([1.0, 1.003, -0.99999, 300.7, 0.0, 3e-9, -4e-7, 6.1e-5])[:, None]
+    noise = torch.arange(1 << 16)
+    rounded = reference.round_stochastically(x, dtype, noise)
+    low, high = rounded.amin(1), rounded.amax(1)
+    assert torch.equal(torch.nextafter(low, high), high)
+    error = rounded.double().mean(1) - x[:, 0]
+    assert (error.abs() <= (high - low).double() / 2**13).all()
+    special = torch.tensor([0x7FFFFFFF, 0x7F800000], dtype=torch.int32).view(torch.float32)
+    nan, inf = reference.round_stochastically(special[:, None], dtype, noise)
+    assert nan.isnan().all()
+    assert inf.isposinf().all()
+
+
+def test_the_noise_is_unrelated_between_elements_steps_and_seeds():
+    halfway = [torch.full((200, 200), 1 + 2**-8)] * 3
+    draws = [
+        x.float()
+        for seed, step in [(0, 1), (0, 2), (1, 1), (2**32 - 1, 2**24)]
+        for x in reference.round_step(halfway, torch.bfloat16, seed=seed, step=step)
+    ]
+    draws += [draws[0].roll(1, 0), draws[0].roll(1, 1)]
+    signs = (torch.stack(draws).flatten(1) - 1) * 2**8 - 1
+    assert signs.mean(1).abs().max() < 0.02  # four standard deviations
+    assert (signs @ signs.T / 200**2 - torch.eye(len(signs))).abs().max() < 0.02
+
+
+@each_target
+@each_dtype
+@each_orientation
+@pytest.mark.parametrize(
+    ("shape", "gap"),
+    [
+        ((1, 2, 1), 0),
+        ((7, 13, 12), 3),
+        ((72, 128, 16), 0),
+        ((67, 100, 50), 1),
+        ((35, 300, 136), 0),
+    ],
+    ids=str,
+)
+def test_a_step_matches_the_reference_and_writes_nothing_else(target, dtype, dim, shape, gap):
+    layer = Layer(target, shape, dtype, dim, gap=gap)
+    layer.weight.add_(torch.randn_like(layer.weight))  # far from its anchors
+    layer.step += 700
+    expected, g, anchors = layer.expected(), layer.g.clone(), layer.job.restore.anchors.clone()
+    stepper([layer])()
+    layer.assert_near(expected)
+    assert same_bits(layer.g, g)
+    assert same_bits(layer.job.restore.anchors, anchors)
+    for matrix, buffer in zip(layer.matrices, layer.buffers, strict=True):
+        matrix.fill_(GUARD)
+        assert (buffer == GUARD).all()
+
+
+@each_target
+def test_one_launch_serves_layers_of_every_kind_with_their_own_numbers(target):
+    kinds = [(dtype, dim) for dtype in BOUNDS for dim in (-1, 0)]
+    layers = [
+        Layer(target, (20 + 9 * i, 70 - 7 * i, 1 + 5 * i), dtype, dim, group=i % 2)
+        for i, (dtype, dim) in enumerate(kinds)
+    ]
+    for i, layer in enumerate(layers):
+        layer.step += 3 * i
+    step = stepper(layers)
+    for groups in [(USUAL, OTHER), (OTHER, USUAL._replace(lr=0.1))]:
+        expected = [layer.expected(groups[layer.job.group]) for layer in layers]
+        step(groups)
+        for layer, wanted in zip(layers, expected, strict=True):
+            layer.assert_near(wanted)
+            layer.matrices = [matrix.clone() for matrix in layer.matrices]  # new addresses
+            layer.weight, layer.g, layer.exp_avg, layer.exp_avg_sq = layer.matrices
+
+
+@each_target
+@each_orientation
+@pytest.mark.parametrize(
+    ("shape", "precision"), [((7, 13, 12), "high"), ((150, 601, 33), "medium")], ids=str
+)
+def test_a_lower_precision_may_round_the_gradient_but_not_the_weights(
+    target, dim, shape, precision
+):
+    layer, group = Layer(target, shape, torch.float32, dim, gap=1), USUAL._replace(lr=1e-5)
+    layer.step += 700
+    weight, *averages = layer.expected(group)
+    stepper([layer], precision)([group])
+    assert relative(layer.results()[0] - weight, weight) <= BOUNDS[torch.float32]
+    assert layer.drift() <= 1e-6
+    for result, wanted in zip(layer.results()[1:], averages, strict=True):
+        assert relative(result - wanted, wanted) <= 0.1 * BOUNDS[torch.bfloat16]  # 0.1 is 1 − beta1
+
+
+@each_target
+def test_the_first_step_starts_from_zeros_and_a_zero_gradient_gives_no_nan(target):
+    layer = Layer(target, (20, 40, 8), torch.float32)
+    layer.exp_avg.zero_(), layer.exp_avg_sq.zero_(), layer.g[3].zero_()
+    group = USUAL._replace(eps=1e-2)  # the update is g / (|g| + eps), which is steep at 0
+    expected = layer.expected(group)
+    stepper([layer])([group])
+    layer.assert_near(expected)
+
+
+@each_target
+def test_numbers_on_the_device_and_a_loss_scaler(target):
+    def on_device(number):
+        return torch.tensor(number, device=target.device)
+
+    layer = Layer(target, (20, 40, 8), torch.float32)
+    layer.step = on_device(5.0)
+    layer.g *= 1024
+    step, groups = stepper([layer]), [USUAL._replace(lr=on_device(USUAL.lr))]
+    before = layer.results()
+    step(groups, grad_scale=on_device(1024.0), found_inf=on_device(1.0))
+    assert all(map(same_bits, layer.results(), before))
+    expected = layer.expected(grad_scale=1024)
+    step(groups, grad_scale=on_device(1024.0), found_inf=on_device(0.0))
+    layer.assert_near(expected)
+
+
+@each_target
+@each_dtype
+@each_orientation
+def test_a_row_with_nan_or_inf_stays_visible_and_touches_no_other(target, dtype, dim):
+    results = []
+    for is_spoiled in (False, True):
+        torch.manual_seed(0)
+        layer = Layer(target, (19, 37, 5), dtype, dim, seed=1 if dim else None)
+        if is_spoiled:
+            layer.g[4, 36], layer.g[18, 0] = torch.nan, torch.inf
+        stepper([layer])()
+        results.append(layer.results())
+    others = [row for row in range(19) if row not in (4, 18)]
+    for clean, spoiled in zip(*results, strict=True):
+        assert not spoiled[[4, 18]].isfinite().any()
+        assert same_bits(spoiled[others], clean[others])
+
+
+@each_target
+@each_dtype
+@each_orientation
+def test_a_separate_restore_accepts_what_the_fused_step_left(target, dtype, dim):
+    layer = Layer(target, (24, 90, 40), dtype, dim)
+    stepper([layer])([OTHER])
+    fused = layer.weight.clone()
+    layer.backend.prepare([layer.job.restore])([layer.weight])
+    assert relative(layer.weight - fused, fused) <= 2 * torch.finfo(dtype).eps
+
+
+@each_target
+@each_half
+@each_orientation
+@pytest.mark.parametrize("seed", [None, 0, 2**32 - 1])
+def test_halves_are_rounded_once_and_with_the_references_noise(target, dtype, dim, seed):
+    layer = Layer(target, (37, 300, 2), dtype, dim, gap=1, seed=seed)
+    layer.step += 1000
+    # With a small gradient and rate, a basis that is packed in 16 bits changes few roundings.
+    layer.g /= 64
+    layer.weight[:9] *= 2**-16  # subnormal in fp16
+    layer.exp_avg[:9] *= 2**-16
+    layer.g[:9] *= 2**-10
+    layer.take_anchors()
+    group = USUAL._replace(lr=0.01)
+    exact = layer.expected(group)
+    expected = [x.to(dtype) for x in exact]
+    if seed is not None:
+        expected = reference.round_step(exact, dtype, seed=seed, step=1001)
+    stepper([layer])([group])
+    for result, wanted in zip(layer.results(), expected, strict=True):
+        assert (result == wanted).float().mean() > 0.99
+    layer.assert_near(exact)
+
+
+@each_target
+@each_orientation
+def test_stochastic_rounding_gives_the_same_bits_after_a_resume(target, dim):
+    def new_layer():
+        torch.manual_seed(0)
+        return Layer(target, (20, 64, 25), torch.bfloat16, dim, seed=7)
+
+    step = stepper([first := new_layer()])
+    step(), step()
+    resumed = new_layer()  # it has the same basis and the same anchors
+    for ours, theirs in zip(resumed.matrices, first.matrices, strict=True):
+        ours.copy_(theirs)
+    resumed.step.copy_(first.step)
+    step(), stepper([resumed])()
+    assert all(map(same_bits, first.results(), resumed.results()))
+
+
+@each_target
+def test_a_seed_does_not_change_fp32(target):
+    results = []
+    for seed in (None, 5):
+        torch.manual_seed(0)
+        stepper([layer := Layer(target, (9, 30, 4), torch.float32, seed=seed)])()
+        results.append(layer.results())
+    assert all(map(same_bits, *results))
+
+
+@each_fast_target
+@each_dtype
+@each_orientation
+def test_large_layers_give_the_same_bits_on_any_number_of_threads(target, dtype, dim):
+    results = []
+    for threads in (1, 3):
+        torch.manual_seed(0)
+        shapes = [(1100, 60, 5), (50, 1100, 30)]
+        layers = [Layer(target, shape, dtype, dim, seed=3) for shape in shapes]
+        for layer in layers:
+            layer.step += 700
+        expected = [layer.expected() for layer in layers]
+        torch.set_num_threads(threads)
+        stepper(layers)()
+        torch.set_num_threads(2)
+        for layer, wanted in zip(layers, expected, strict=True):
+            layer.assert_near(wanted)
+        results.append([result for layer in layers for result in layer.results()])
+    assert all(map(same_bits, *results))
+
+
+@each_fast_target
+@each_dtype
+def test_a_step_with_a_basis_of_a_million_entries_matches_the_reference(target, dtype):
+    """From this size on, the CPU kernel takes taller panels."""
+    layer = Layer(target, (53, 8200, 128), dtype)
+    layer.step += 700
+    expected = layer.expected()
+    stepper([layer])()
+    layer.assert_near(expected)
+
+
+@each_fast_target
+@pytest.mark.parametrize("precision", ["highest", "medium"])
+def test_drift_does_not_grow_in_5000_steps(target, precision):
+    """The bound is rounding plus, below "highest", 2⁻⁷ of one update: see docs/kernels/cpu.md."""
+    kinds = [(torch.float32, -1, None), (torch.float32, 0, None), (torch.bfloat16, -1, 1)]
+    layers = [Layer(target, (16, 40, 24), dtype, dim, seed=seed) for dtype, dim, seed in kinds]
+    starts = [layer.weight.clone() for layer in layers]
+    step, group = stepper(layers, precision), USUAL._replace(lr=1e-3, weight_decay=0.01)
+    for layer in layers:
+        layer.exp_avg.zero_(), layer.exp_avg_sq.zero_()
+    for _ in range(10):
+        for layer in layers:
+            layer.g.copy_(torch.randn(16, 40))
+        for _ in range(500):
+            step([group])
+        for layer in layers:
+            limit = 1e-6 if precision == "highest" else 1e-6 + group.lr / 2**7
+            assert layer.drift() <= (limit if layer.weight.dtype == torch.float32 else 8e-3)
+    for layer, start in zip(layers, starts, strict=True):
+        assert relative(layer.weight - start, start) > 0.3
+
+
+@each_fast_target
+def test_stochastic_rounding_lets_bf16_learn_at_a_small_rate(target):
+    count, width, rank, steps = 32, 64, 25, 1000
+    start, inputs = (torch.randn(count, width) * 0.05).bfloat16(), torch.randn(256, width)
+    layers = [
+        Layer(target, (count, width, rank), dtype, seed=seed)
+        for dtype, seed in [(torch.float32, None), (torch.bfloat16, None), (torch.bfloat16, 7)]
+    ]
+    gram = (inputs.T @ inputs / len(inputs)).to(target.device)
+    offset, removed = 0.02 * torch.randn(count, width), []
+    for layer in layers:
+        layer.weight.copy_(start), layer.exp_avg.zero_(), layer.exp_avg_sq.zero_()
+        layer.take_anchors()
+        goal = (start + reference.project(offset, layer.basis)).to(target.device)
+
+        def loss(layer=layer, goal=goal):
+            return ((layer.weight - goal) @ gram * (layer.weight - goal)).sum().item()
+
+        step, first = stepper([layer]), loss()
+        for _ in range(steps):
+            layer.g.copy_((layer.weight - goal) @ gram)
+            step([USUAL._replace(lr=1e-5, weight_decay=0.0)])
+        removed.append(1 - loss() / first)
+    fp32, nearest, stochastic = removed
+    assert fp32 > 0.4
+    assert nearest < 0.2 * fp32
+    assert stochastic > 0.8 * fp32
+
+
+@each_fast_target
+def test_stochastic_rounding_lets_a_bf16_exp_avg_sq_decay(target):
+    layers = [Layer(target, (16, 32, 4), torch.bfloat16, seed=seed) for seed in (None, 7)]
+    for layer in layers:
+        layer.g.zero_(), layer.exp_avg_sq.fill_(1)
+    step = stepper(layers)
+    for _ in range(300):
+        step()
+    nearest, stochastic = (layer.exp_avg_sq.float().mean().item() for layer in layers)
+    assert nearest == 1
+    assert stochastic == pytest.approx(USUAL.beta2**300, rel=0.01)

@@ -1,0 +1,144 @@
+"""Tiny real architectures, and the promise that each must keep."""
+
+import torch
+import transformers as hf
+from torch import nn
+
+from gpm_fast import GPM
+from support import relative
+
+WORDS = 40
+_LAYERS = {
+    "hidden_size": 48,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+_TOKENS = {"vocab_size": WORDS, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+
+
+def gpt2():
+    return hf.GPT2LMHeadModel(
+        hf.GPT2Config(n_positions=16, n_embd=48, n_layer=2, n_head=2, **_TOKENS)
+    )
+
+
+def llama(**options):
+    return hf.LlamaForCausalLM(hf.LlamaConfig(**_LAYERS | _TOKENS | options))
+
+
+def opt():
+    return hf.OPTForCausalLM(hf.OPTConfig(ffn_dim=64, word_embed_proj_dim=48, **_LAYERS, **_TOKENS))
+
+
+def bert():
+    return hf.BertForSequenceClassification(hf.BertConfig(num_labels=5, **_LAYERS, **_TOKENS))
+
+
+def t5():
+    sizes = {"d_model": 48, "d_ff": 64, "d_kv": 24, "num_layers": 2, "num_heads": 2}
+    return hf.T5ForConditionalGeneration(hf.T5Config(decoder_start_token_id=0, **sizes, **_TOKENS))
+
+
+def bart():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    return hf.BartForConditionalGeneration(
+        hf.BartConfig(d_model=48, max_position_embeddings=16, **sizes, **_TOKENS)
+    )
+
+
+def whisper():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    sound = {"num_mel_bins": 16, "max_source_positions": 4, "decoder_start_token_id": 1}
+    return hf.WhisperForConditionalGeneration(
+        hf.WhisperConfig(d_model=48, **sound, **sizes, **_TOKENS)
+    )
+
+
+def mixtral(**options):
+    options = {"num_local_experts": 8, "num_key_value_heads": 2} | options
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**options, **_LAYERS, **_TOKENS))
+
+
+def gpt_oss(**options):
+    """Its experts are transposed and interleaved, and have biases."""
+    options = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 24} | options
+    return hf.GptOssForCausalLM(
+        hf.GptOssConfig(num_key_value_heads=2, **options, **_LAYERS, **_TOKENS)
+    )
+
+
+def deepseek(**options):
+    """Its router multiplies by a cast of its weight."""
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    routing = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+    heads = {"num_key_value_heads": 2, "kv_lora_rank": 24, "q_lora_rank": None}
+    sizes = experts | routing | heads | _LAYERS | _TOKENS
+    return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **options))
+
+
+def vit():
+    return hf.ViTForImageClassification(
+        hf.ViTConfig(image_size=8, patch_size=4, num_labels=5, **_LAYERS)
+    )
+
+
+def resnet():
+    sizes = {
+        "embedding_size": 16,
+        "hidden_sizes": [16, 24],
+        "depths": [1, 1],
+        "layer_type": "basic",
+    }
+    return hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=5, **sizes))
+
+
+def tokens(*shape):
+    return torch.randint(3, WORDS, shape)
+
+
+def call(model, x):
+    output = model(**x) if isinstance(x, dict) else model(x)
+    return getattr(output, "logits", output)
+
+
+@torch.no_grad()
+def evaluate(model, x):
+    return call(model.eval(), x)
+
+
+def recorded(model, old, **options):
+    gpm = GPM(model, threshold=1.0, **options)
+    gpm.consolidate([old], progress=False)
+    return gpm
+
+
+def assert_promise(gpm, model, old, new, steps=30, rate=2e-3):
+    """After hard training the old output is unchanged to rounding, and the new loss has fallen."""
+    kept, start = evaluate(model, old), evaluate(model, new)
+    labels = start + start.std() * torch.randn_like(start)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], rate, weight_decay=0.1
+    )
+    gpm.attach(optimizer)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(call(model.train(), new), labels).backward()
+        optimizer.step()
+    assert relative(evaluate(model, old) - kept, kept) < 1e-4
+    assert (evaluate(model, new) - labels).norm() < 0.97 * (start - labels).norm()
+
+
+def as_released(gpm):
+    """Returns the memory as format 1 had it, without the layers that were then held still."""
+    state = gpm.state_dict() | {"version": 1, "embedding_sizes": {}}
+    unknown = {name for site in gpm._scan.sites if site.needs_recording for name in site.names}
+    state["layers"] = {n: layer for n, layer in state["layers"].items() if n not in unknown}
+    return state
+
+
+def moved(model, before):
+    """Returns the names of the parameters that differ from those in a copy of the state dict."""
+    return {n for n, p in model.named_parameters() if not torch.equal(p, before[n])}

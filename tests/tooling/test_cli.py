@@ -1,0 +1,148 @@
+"""The command line, and the benchmark behind it."""
+
+import json
+import re
+from functools import partial
+
+import pytest
+import torch
+from support import ROOT, assert_projected, relative, run_python
+
+from gpm_fast._cli.bench import bases, whole_step, workloads
+from gpm_fast._cli.bench.contenders import Arena, padded, peer_names
+from gpm_fast._cli.bench.measure import Row
+from gpm_fast._cli.bench.results import as_cells
+from gpm_fast._cli.main import main
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.host
+@pytest.mark.slow
+def test_the_demo_keeps_the_waves_that_plain_training_loses(capsys, fused_steps):
+    assert main(["demo"]) == 0
+    assert max(fused_steps) > 2  # Only the transformer has that many layers.
+    out = capsys.readouterr().out
+    plain, protected = map(float, re.search(r"at (\S+)% plainly, and at (\S+)%", out).groups())
+    assert plain < 50 < 85 < protected
+    assert out.count("after wave 4") == 2
+    assert "capacity used" in out
+    rows = re.findall(r"^(?:plain AdamW|GPM|GPM, rebalance=True) +(-|64) .* (\d+)%$", out, re.M)
+    none, full, rebalanced = (int(mean) for _, mean in rows)
+    assert none + 10 < full < rebalanced - 10
+    assert "Backend: cpu (fused C++" in out
+
+
+@pytest.mark.host
+def test_info_explains_each_missing_backend():
+    out = run_python("-m", "gpm_fast", "info").stdout
+    assert re.search(r"cpu +available", out)
+    assert re.search(r"triton +missing: it needs a GPU", out)
+
+
+def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
+    path = tmp_path / "rows.json"
+    words = ["bench", "--device", "cpu", "--tiny", "--rounds", "1", "--skip", "compile"]
+    assert main([*words, "--json", str(path)]) == 0
+    results, out = json.loads(path.read_text()), capsys.readouterr().out
+    rows, steps = results["rows"], results["step_rows"]
+    assert [row["workload"] for row in rows] == [w.shrunk().name for w in workloads.ON_CPU]
+    for row in rows:
+        assert row["workload"] in out
+        assert "mm+addmm_" in row["peer_seconds"]
+        assert not row["failed_peers"]
+    assert [row["workload"] for row in steps] == [w.shrunk().name for w in workloads.STEPS_ON_CPU]
+    assert all(row["workload"] in out and row["kernels"] for row in steps)
+    assert [len(row["peer_seconds"]) for row in steps] == [2, 2, 2, 2, 1]
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_globs_choose_among_both_kinds_of_row():
+    assert len(set(workloads.NAMES)) == len(workloads.NAMES)
+    assert not workloads.select(["step-*"], CPU)
+    assert not workloads.select_steps(["gpt2-*"], CPU)
+    assert workloads.select_steps(["step-llama*"], CPU) == workloads.STEPS_ON_GPU
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_whole_steps_contenders_do_the_same_job(transposed):
+    def change(make_step):
+        arena = Arena(workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed), CPU)
+        [layer] = model = whole_step.new_model(arena)
+        step, start = make_step(arena, model), layer.weight.detach().clone()
+        for _ in range(3):
+            step()
+        return layer.weight.detach() - start, arena.bases[0]
+
+    def attached(arena, model, is_ours):
+        step, gpm = whole_step.attached_step(arena, model, None, is_ours=is_ours)
+        assert ("fused with AdamW" in gpm.describe()) == is_ours
+        return step
+
+    plain, basis = change(lambda *both: whole_step.plain_steps(*both)[0])
+    unprotected, _ = change(lambda *both: whole_step.plain_steps(*both)[1])
+    assert relative(plain @ basis, plain) < 1e-4 < 0.1 < relative(unprotected @ basis, plain)
+    for is_ours in (True, False):
+        assert relative(change(partial(attached, is_ours=is_ours))[0] - plain, plain) < 1e-4
+
+
+def test_a_whole_steps_ratios():
+    row = whole_step.StepRow("w", [], 2.0, 1.6, {"mm+addmm_": 5.0, "attach": 3.0})
+    assert row.cells() == ["w", "2000.00", "2.50×", "1.50×", "1.25×"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_bases_gives_each_row_a_peer_and_a_quality(tmp_path):
+    path = tmp_path / "rows.json"
+    assert main(["bench", "--bases", "--tiny", "--device=cpu", "--rounds=1", f"--json={path}"]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert len(rows) == 2 * len(bases.CASES)
+    assert all(row["peer_seconds"] > 0 and row["quality"] for row in rows)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "peer",
+    ["mm+addmm_", "padded", "swapped", "via fp32", pytest.param("compile", marks=pytest.mark.slow)],
+)
+def test_the_peers_do_the_same_job(peer, transposed):
+    dtype = torch.bfloat16 if peer == "via fp32" else torch.float32
+    arena = Arena(workloads.Workload("tiny", ((24, 40),), 5, dtype, transposed), CPU)
+    [[g]] = arena.tensors
+    before = g.clone()
+    arena.peer(peer, arena.projector(None))()
+    assert_projected(g, before, arena.bases[0], 0 if transposed else 1)
+
+
+def test_the_padded_peer_runs_wherever_a_rank_is_no_multiple_of_8():
+    assert [padded(torch.ones(64, k)).shape[1] for k in (1, 16, 50)] == [8, 16, 56]
+    for rank, is_padded in [(16, False), (50, True), (0.4, True)]:
+        workload = workloads.Workload("llama", ((64, 4096),), rank)
+        assert ("padded" in peer_names(workload, torch.device("cuda"))) == is_padded
+
+
+def test_the_headline_ratio_is_against_the_fastest_peer():
+    row = Row("w", [], 2.0, 1, 1, 1.0, {"mm+addmm_": 8.0, "padded": 3.0, "project_": 2.0})
+    header, [cells] = as_cells([row])
+    assert dict(zip(header, cells, strict=True))["vs fastest"] == "1.50×"
+
+
+@pytest.mark.slow
+@pytest.mark.host
+def test_the_pytest_benchmark_suite_runs():
+    words = ["--tiny", "--benchmark-disable", "-k", "k16 and not compile", "-p", "no:cacheprovider"]
+    assert " passed" in run_python("-m", "pytest", ROOT / "bench", *words).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["bench", "gtp2*"], "no workload matches 'gtp2*'"),
+        (["bench", "--json", "no/such/folder.json"], "No such file"),
+        (["demo", "--backend", "cuda"], "backend 'cuda' cannot run on cpu"),
+    ],
+)
+def test_bad_input_gives_one_line(words, cause, capsys):
+    assert main(words) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line

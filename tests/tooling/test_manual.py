@@ -1,0 +1,78 @@
+"""The manual's code runs, and what it says of the API and of its own pages is true."""
+
+import doctest
+import inspect
+import json
+import re
+from functools import reduce
+from pathlib import Path
+
+import plot_speed
+import pytest
+
+import gpm_fast
+from gpm_fast.integrations import transformers
+
+pytestmark = pytest.mark.host
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def test_the_quick_start_forgets_only_without_attach(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (code,) = re.findall(r"```python\n(import torch\n.*?)```", text_of("README.md"), re.DOTALL)
+    exec(code, {})
+    assert f"# {capsys.readouterr().out.splitlines()[0]};" in code
+    assert (tmp_path / "memory.safetensors").exists()
+    with pytest.warns(gpm_fast.DriftWarning):
+        exec(code.replace("gpm.attach(optimizer)", ""), plain := {})
+    assert min(plain["losses"][:2]) > 0.3
+
+
+def test_the_worked_example():
+    outcome = doctest.testfile(ROOT / "docs/method.md", module_relative=False, encoding="utf-8")
+    assert outcome.attempted
+    assert not outcome.failed
+
+
+def public_calls():
+    names = [name for name in gpm_fast.__all__ if name != "reference" and "Warning" not in name]
+    names += [f"reference.{name}" for name in gpm_fast.reference.__all__]
+    for kind in (gpm_fast.GPM, gpm_fast.Projector, gpm_fast.BasisBuilder):
+        names += [f"{kind.__name__}.{name}" for name in vars(kind) if not name.startswith("_")]
+    found = {name: reduce(getattr, name.split("."), gpm_fast) for name in names}
+    return {name: call for name, call in found.items() if callable(call)} | {
+        name: getattr(transformers, name) for name in transformers.__all__
+    }
+
+
+def test_the_api_page_gives_every_signature():
+    page = text_of("docs/api.md")
+    for name, call in public_calls().items():
+        given = inspect.signature(call).parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty) for p in given if p.name != "self"])
+        assert f"`{name}{bare}`".replace("'", '"') in page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text_of(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if heading:
+            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
+            assert heading in [
+                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
+            ]
+
+
+def test_the_speed_plot_compares_with_the_fastest_peer():
+    row = {"workload": "w", "seconds": 2, "peer_seconds": {"a": 8, "b": 6, "project_": 2}}
+    assert plot_speed.speed_ups({"rows": [row]}) == {"w": 3}
+    results = json.loads(text_of("bench/results/cpu.json"))
+    assert len(plot_speed.draw(results).axes[0].patches) == len(results["rows"])

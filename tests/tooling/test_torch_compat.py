@@ -1,0 +1,63 @@
+"""Each private torch name that the package uses still does what it is used for."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from gpm_fast import _torch_compat as compat
+
+pytestmark = pytest.mark.host
+
+
+def test_a_memory_view_shows_a_tensors_own_memory():
+    tensor = torch.arange(9.0)
+    view = compat.memory_view(tensor[2:].data_ptr(), 4, tensor.dtype, tensor.device)
+    tensor += 1
+    assert view.tolist() == [3, 4, 5, 6]
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="it needs Linux's list of flags")
+def test_bf16_products_follow_the_processors_flags():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    assert compat.cpu_multiplies_bf16() == bool(flags & {"amx_tile", "avx512_bf16"})
+
+
+def test_a_tensors_version():
+    assert compat.version_of(torch.ones(1).add_(1)) == 1
+    with torch.inference_mode():
+        assert compat.version_of(torch.ones(1)) is None
+
+
+def test_an_optimisers_hooks():
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    assert compat.fires_step_hooks(optimizer)
+    assert not compat.fires_step_hooks(object.__new__(torch.optim.SGD))
+    with optimizer.register_step_pre_hook(print), register_optimizer_step_post_hook(len):
+        assert {print, len} <= set(compat.step_hooks(optimizer))
+
+
+def test_the_parts_of_adamws_step():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer, weight.grad = torch.optim.AdamW([weight]), torch.ones(2)
+    compat.make_adam_state(optimizer, optimizer.param_groups[0], weight)
+    state = optimizer.state[weight]
+    assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
+    compat.add_to_each([state["step"]], torch.tensor([2.0]))
+    optimizer.register_step_pre_hook(lambda *_: pytest.fail("a hook ran"))
+    compat.without_step_hooks(torch.optim.AdamW.step)(optimizer)
+    assert state["step"] == 3
+
+
+def test_modules_insides():
+    norm, linear = nn.BatchNorm1d(2), nn.Linear(2, 2)
+    norm.register_buffer("scratch", torch.ones(1), persistent=False)
+    assert compat.persistent_buffers(norm).keys() == norm.state_dict().keys() - {"weight", "bias"}
+    assert [name for name, _ in compat.children(nn.Sequential(linear, linear))] == ["0", "1"]
+    assert compat.conv_padding(nn.Conv2d(1, 1, 3, padding=(1, 2))) == (2, 2, 1, 1)
+    modern = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).parametrizations.weight[0]
+    norms = [norm, modern, nn.utils.spectral_norm(nn.Linear(2, 2))]
+    assert all(map(compat.has_running_statistics, norms))
+    assert not any(map(compat.has_running_statistics, [linear, nn.InstanceNorm1d(2)]))

@@ -1,0 +1,205 @@
+"""Padding never enters a basis: a padded batch gives the subspaces of its sequences, one by one."""
+
+import pytest
+import torch
+import transformers as hf
+from support import models
+from support.models import tokens
+from torch import nn
+
+from gpm_fast import GPM, CoverageWarning
+
+pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning", "ignore:.*held still")
+LENGTHS, TARGET_LENGTHS = [5, 2, 3], [1, 5, 4]
+
+
+def keep(lengths, size=5):
+    return torch.arange(size) < torch.tensor(lengths)[:, None]
+
+
+def assert_same_memory(model, padded, one_by_one):
+    found = []
+    for run in (padded, one_by_one):
+        gpm = GPM(model, threshold=0.9)
+        with gpm.record():
+            run()
+        found.append(
+            {layer.name: (layer.samples, gpm.bases[layer.name]) for layer in gpm.report().layers}
+        )
+    for name, (samples, basis) in found[0].items():
+        expected_samples, expected = found[1][name]
+        assert samples == expected_samples, name
+        torch.testing.assert_close(
+            basis @ basis.T, expected @ expected.T, atol=1e-3, rtol=0, msg=name
+        )
+
+
+@pytest.mark.parametrize("make", [models.bert, models.gpt2, models.llama, models.opt])
+def test_attention_mask(make):
+    model, ids = make(), tokens(3, 5)
+    assert_same_memory(
+        model,
+        lambda: model(ids, attention_mask=keep(LENGTHS).long()),
+        lambda: [model(row[None, :n]) for row, n in zip(ids, LENGTHS, strict=True)],
+    )
+
+
+@pytest.mark.parametrize("make", [models.t5, models.bart])
+@pytest.mark.parametrize("by", ["labels", "decoder_attention_mask"])
+@pytest.mark.parametrize("size", [5, 7], ids=["equal", "unequal"])
+def test_an_encoder_decoder(make, by, size):
+    model, ids, labels, mask = make(), tokens(3, 5), tokens(3, size), keep(TARGET_LENGTHS, size)
+    padding = (
+        {"labels": labels.where(mask, -100)} if by == "labels" else {"labels": labels, by: mask}
+    )
+    each = zip(ids, labels, LENGTHS, TARGET_LENGTHS, strict=True)
+    assert_same_memory(
+        model,
+        lambda: model(ids, keep(LENGTHS), **padding),
+        lambda: [model(x[None, :n], labels=y[None, :m]) for x, y, n, m in each],
+    )
+
+
+@pytest.mark.parametrize("make", [models.llama, models.opt])
+def test_cached_calls_use_the_last_columns(make):
+    model, ids, mask = make(), tokens(3, 5), keep(LENGTHS)
+
+    def in_two_calls():
+        cache = model(ids[:, :2], attention_mask=mask[:, :2], use_cache=True).past_key_values
+        model(ids[:, 2:], attention_mask=mask, past_key_values=cache)
+
+    assert_same_memory(model, in_two_calls, lambda: model(ids, attention_mask=mask))
+
+
+def test_a_head_that_sees_only_the_last_positions():
+    model = models.llama()
+    gpm = GPM(model, threshold=0.5)
+    with gpm.record():
+        model(tokens(3, 5), attention_mask=keep(LENGTHS), logits_to_keep=3)
+    assert gpm.report().layers[-1].samples == 3 + 0 + 1
+
+
+class Tagger(nn.Module):
+    def __init__(self, batch_first):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=batch_first)
+        self.first, self.last = nn.Linear(16, 16), nn.Linear(16, 2)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=batch_first)
+
+    def forward(self, x, src_key_padding_mask=None):
+        return self.last(self.encoder(self.first(x), src_key_padding_mask=src_key_padding_mask))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_encoder_whose_mask_is_inverted(batch_first):
+    model, x, lengths = Tagger(batch_first), torch.randn(3, 5, 16), LENGTHS
+    assert_same_memory(
+        model,
+        lambda: model(x if batch_first else x.transpose(0, 1), ~keep(lengths)),
+        lambda: [model(row[:n]) for row, n in zip(x, lengths, strict=True)],
+    )
+
+
+def test_torchs_transformer():
+    model, (x, y) = nn.Transformer(16, 2, 1, 1, 24, batch_first=True), torch.randn(2, 3, 5, 16)
+    masks = {"src": LENGTHS, "memory": LENGTHS, "tgt": TARGET_LENGTHS}
+    each = zip(x, y, LENGTHS, TARGET_LENGTHS, strict=True)
+    assert_same_memory(
+        model,
+        lambda: model(x, y, **{f"{name}_key_padding_mask": ~keep(n) for name, n in masks.items()}),
+        lambda: [model(a[:n], b[:m]) for a, b, n, m in each],
+    )
+
+
+class Gathering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Linear(8, 2)
+
+    def forward(self, x, attention_mask):
+        return self.expert(x.flatten(0, 1)[::2])
+
+
+def test_padding_that_no_mask_fits_is_said_aloud():
+    gpm, x = GPM(Gathering(), threshold=0.3), torch.randn(3, 5, 8)
+    gpm.consolidate([(x, torch.ones(3, 5))])
+    with pytest.warns(CoverageWarning, match="expert: no mask .* set recording.mask"):
+        gpm.consolidate([(x, keep(LENGTHS))])
+
+
+class TwoStreams(Gathering):
+    def forward(self, x, y, attention_mask):
+        return self.expert(y)
+
+
+@pytest.mark.parametrize("doubt", ["orientation", "stream"])
+def test_a_mask_that_might_drop_real_tokens_is_not_guessed_at(doubt):
+    mask = keep([5, 2, 3, 1, 4])
+    model, batch = (
+        Tagger(batch_first=False),
+        {"x": torch.randn(5, 5, 16), "src_key_padding_mask": ~mask},
+    )
+    if doubt == "stream":
+        model, batch = TwoStreams(), (*torch.randn(2, 5, 5, 8), mask)
+    gpm = GPM(model, threshold=0.5)
+    with pytest.warns(CoverageWarning, match="no mask"):
+        gpm.consolidate([batch])
+    assert gpm.report().layers[0].samples == 25
+
+
+def test_a_mask_is_not_taken_for_labels():
+    with pytest.raises(ValueError, match="use dicts"):
+        GPM(models.bert()).consolidate([(tokens(3, 5), keep(LENGTHS).long())])
+
+
+def test_consolidate_takes_tensors_tuples_and_dicts(capsys):
+    model, x = nn.Linear(8, 2), torch.randn(30, 8)
+    gpm = GPM(model, threshold=0.3)
+    pairs = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, torch.ones(30)), 7)
+    for batches in (x.split(7), pairs, [{"input": x, "label": "unused"}]):
+        gpm.consolidate(batches)
+    gpm.consolidate([(0, 0, x)], forward=lambda batch: model(batch[2]))
+    assert [task.samples for task in gpm.report().layers[0].history] == [30] * 4
+    assert "recording" in capsys.readouterr().err
+    for batches, cause in [
+        (x, "expected a loader"),
+        ([], "is empty"),
+        ([(x, x, x)], "pass forward="),
+        ([{"input": x, "mask": x}], "no argument 'mask'"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            gpm.consolidate(batches)
+    assert gpm.report().recordings == 4
+
+
+def test_a_direct_call_of_forward_keeps_padding_out_of_the_head():
+    model, ids = models.llama(), tokens(3, 5)
+    assert_same_memory(
+        model,
+        lambda: model.forward(ids, attention_mask=keep(LENGTHS)),
+        lambda: model(ids, attention_mask=keep(LENGTHS)),
+    )
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_whisper_keeps_the_frames_that_it_reads_despite_their_mask():
+    model, frames = models.whisper(), torch.randn(1, 16, 8)
+    old = {
+        "input_features": frames,
+        "attention_mask": keep([3], 8),
+        "decoder_input_ids": tokens(1, 3),
+    }
+    new = old | {"input_features": torch.randn(1, 16, 8), "decoder_input_ids": tokens(1, 4)}
+    gpm = models.recorded(model, old)
+    assert gpm.report().layers[0].samples == 8
+    models.assert_promise(gpm, model, old, new)
+
+
+def test_a_text_model_that_never_reads_its_mask_is_said_aloud():
+    class Deaf(hf.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask):
+            return self.lm_head(self.model.embed_tokens(input_ids).cumsum(1))
+
+    gpm = GPM(Deaf(models.llama().config), threshold=0.5, exclude="model")
+    with pytest.warns(CoverageWarning, match="Deaf: the model never read its attention_mask"):
+        gpm.consolidate([{"input_ids": tokens(3, 5), "attention_mask": keep(LENGTHS)}])
