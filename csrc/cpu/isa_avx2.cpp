@@ -48,10 +48,12 @@ struct Vec {
   }
 
   // out[i] += the sum of the i-th group of four lanes, counted through all of `row`.
+  // AMD's cores run these shuffles faster than horizontal additions.
   static GPM_INLINE void add_quad_sums(const Vec (&row)[kTileVecs], float* out) {
-    const __m256 pairs = _mm256_hadd_ps(row[0].v, row[1].v);
-    const __m128 sums = _mm_hadd_ps(_mm256_castps256_ps128(pairs), _mm256_extractf128_ps(pairs, 1));
-    _mm_storeu_ps(out, _mm_add_ps(_mm_loadu_ps(out), _mm_permute_ps(sums, _MM_SHUFFLE(3, 1, 2, 0))));
+    const __m256 pairs = _mm256_add_ps(_mm256_unpacklo_ps(row[0].v, row[1].v), _mm256_unpackhi_ps(row[0].v, row[1].v));
+    const __m128 low = _mm256_castps256_ps128(pairs), high = _mm256_extractf128_ps(pairs, 1);
+    const __m128 sums = _mm_add_ps(_mm_unpacklo_ps(low, high), _mm_unpackhi_ps(low, high));
+    _mm_storeu_ps(out, _mm_add_ps(_mm_loadu_ps(out), sums));
   }
 
  private:

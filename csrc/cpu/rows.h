@@ -82,7 +82,8 @@ class Rows {
     const T* g = static_cast<const T*>(block.data);
     const float* basis = packed + slots_for(block.begin) * round_up(rank, kPerVec);
     RowMajorQuads a{stage, kStageStride};
-    if (sizeof(T) * Slots::kDepth == sizeof(float) && length % kQuad == 0 && on_slots(g, block.stride)) {
+    const bool is_readable = sizeof(T) * Slots::kDepth == sizeof(float) && length % kQuad == 0 && on_slots(g, block.stride);
+    if (is_readable && rank <= kHighRank) {
       a = {reinterpret_cast<const float*>(g), slots_for(block.stride)};
     } else {
       for (Index r = 0; r < rows; ++r) Slots::stage_run(g + r * block.stride, length, stage + r * kStageStride);
@@ -140,6 +141,8 @@ class Rows {
   static constexpr Index kQuad = 4 * Slots::kDepth;  // elements of d in one step
   static constexpr Index kBlock = 64 * kQuad;  // and in one chain of sums
   static constexpr Index kStageStride = slots_for(kBlock) + kLineFloats;  // rows fall into different L1 sets
+  // Above this rank a block is read so often that a copy, whose rows share no L1 sets, pays for itself.
+  static constexpr Index kHighRank = 512;
 
   static Index first_floats(const BasisShape& s) {
     return round_up(4 * ceil_div(s.width, kQuad) * round_up(s.rank, kPerVec), kLineFloats);

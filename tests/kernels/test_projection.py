@@ -145,6 +145,13 @@ def test_a_layer_may_change_dtype_and_layout_between_calls(target):
         assert_projected(out, g, basis)
 
 
+@costly_cases(("dtype",), [(dtype,) for dtype in BOUNDS], interpreted=[])
+def test_rows_at_a_rank_for_which_they_are_copied(target, dtype):
+    basis = random_basis(1100, target.fitting(515))
+    g = torch.randn(7, 1100).to(dtype)
+    assert_projected(target.project(g, basis), g, basis, -1)
+
+
 def basis_with_constant_column(width, rank):
     columns = torch.randn(width, rank, dtype=torch.float64)
     columns[:, 0] = 1
