@@ -1,7 +1,9 @@
 """A basis, checked once, and the forms of it that the kernels read."""
 
 import copy
+import pickle
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,8 +43,14 @@ class PackedBasis:
         self._packed: dict[tuple[str, bool, Hashable], Tensor] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        """Hand out copies: torch moves a storage that is sent to a process, even under a kernel."""
-        return vars(self) | {"_packed": {key: m.clone() for key, m in self._packed.items()}}
+        """Hand out bytes: torch moves a storage that is sent to a process, even under a kernel.
+
+        A clone would not do, as it is freed before a spawned process can open it.
+        """
+        return vars(self) | {"_packed": pickle.dumps(self._packed)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _packed=pickle.loads(state["_packed"]))
 
     def columns(self, problem: Problem, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return what a kernel multiplies by: the basis, or its complement."""

@@ -3,6 +3,7 @@
 A plan holds none of the call's tensors, only their positions, so later calls can reuse it.
 """
 
+import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -43,8 +44,14 @@ class Anchor(NamedTuple):
         return self.route.choice.backend.anchor_unit(self.route.problem) if self.route else 1.0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Hand out a copy: torch moves a storage that is sent to a process, even under a kernel."""
-        return Anchor, (*self[:3], None if self.values is None else self.values.clone(), self.split)
+        """Hand out the values as bytes, for the reason that a `PackedBasis` does."""
+        return _unpickled_anchor, (self[:3], pickle.dumps(self.values), self.split)
+
+
+def _unpickled_anchor(
+    form: tuple[torch.Size, torch.dtype, Route | None], values: bytes, split: Split | None
+) -> Anchor:
+    return Anchor(*form, pickle.loads(values), split)
 
 
 class Plan:

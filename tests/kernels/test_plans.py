@@ -79,6 +79,26 @@ def test_a_copy_outlives_its_original(duplicate):
     assert_projected(out, g, basis)
 
 
+def restore_in_place(projector, weight, anchors):
+    projector.restore_([weight], anchors)
+
+
+def test_a_used_projector_and_its_anchors_serve_a_spawned_process_and_the_parent():
+    basis, start = random_basis(64, 3), torch.randn(8, 64)
+    projector, weight = Projector([basis]), start.clone().share_memory_()
+    anchors = projector.anchors([weight])
+    projector.restore_([weight], anchors)
+    child = torch.multiprocessing.get_context("spawn").Process(
+        target=restore_in_place, args=(projector, weight.add_(1), anchors)
+    )
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+    assert_restored(weight, start, start + 1, basis)
+    restore_in_place(projector, own := start + 2, anchors)
+    assert_restored(own, start, start + 2, basis)
+
+
 @pytest.mark.parametrize("how", ["sent to a process", "moved in place"])
 def test_no_launch_keeps_an_address_that_has_gone_stale(target, how):
     basis, g = random_basis(64, 3), torch.randn(8, 64)
