@@ -63,9 +63,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                     "nothing would be protected; pass resume_from=, or call gpm.load() first"
                 )
         self._gpm.attach(kwargs["optimizer"])
-        # A model that starts from scratch has nothing to lose in the first task that it records.
-        is_first_task = self._record and not getattr(kwargs["model"], "name_or_path", "")
-        if not self._gpm._memory.recordings and not is_first_task:
+        if not self._gpm._memory.recordings:
             warn(
                 CoverageWarning,
                 "GPMCallback has an empty memory, so this run protects nothing; call "

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.Pri
 
 CHATS = [chat("7 8", "9"), chat("10", "11")]  # They have 8 and 7 tokens.
 QUIET = {"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "learning_rate": 1e-2}
+first_task = pytest.mark.filterwarnings("ignore:GPMCallback has an empty memory")
 
 
 def fine_tune(model, folder, callback, rows=None, adapter=None, **options):
@@ -78,6 +79,7 @@ def test_generated_text_then_two_tasks_with_the_memory_beside_the_model(tmp_path
     ],
     ids=["packed", "padding-free", "completions"],
 )
+@first_task
 def test_each_form_of_batch_records_the_chats_and_no_padding(tmp_path, options):
     gpm = GPM(model := models.llama(), threshold=1.0)
     fine_tune(model, tmp_path, GPMCallback(gpm, record=True), max_steps=1, **options)
@@ -99,9 +101,8 @@ def test_the_budget_and_the_global_generator(tmp_path):
         GPMCallback(gpm, record=True, tokens=-1)
 
 
-def test_a_pretrained_model_with_an_empty_memory_still_warns(tmp_path):
-    models.llama().save_pretrained(tmp_path)
-    model = hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+def test_an_empty_memory_warns_even_if_the_run_records(tmp_path):
+    model = models.llama()
     with pytest.warns(CoverageWarning, match="protects nothing.*generated_batches"):
         fine_tune(model, tmp_path, GPMCallback(GPM(model, 0.5), record=True), max_steps=1)
 
@@ -119,6 +120,7 @@ def test_a_pretrained_model_with_an_empty_memory_still_warns(tmp_path):
         ),
     ],
 )
+@first_task
 def test_images_count_as_one_token_and_a_decoder_gets_its_labels(
     tmp_path, make, row, layer, samples
 ):
@@ -130,6 +132,7 @@ def test_images_count_as_one_token_and_a_decoder_gets_its_labels(
 
 
 @pytest.mark.slow
+@first_task
 @on_ranks(2)
 def test_processes_share_the_budget_and_keep_one_memory(tmp_path):
     rank = str(dist.get_rank())
