@@ -17,6 +17,7 @@ from gpm_fast._projection.overlap import Span, check_disjoint
 from gpm_fast._projection.plan import Anchor, check_anchor
 
 FULL = "the weight cannot move"
+EMPTY = "this process holds none of it"
 
 
 class Fusion(NamedTuple):
@@ -39,7 +40,7 @@ def shared_problem(layer: Layer, matrices: Sequence[Any]) -> Problem | str:
     ):
         return "its gradient or state differs from it in dtype, shape or device"
     if not all(map(layer.check, matrices)):
-        return "this process holds none of it"
+        return EMPTY
     problems, need_copies = zip(*(layer.problem(m, Mode.RESTORE) for m in matrices), strict=True)
     if any(need_copies) or len({problem.layout for problem in problems}) > 1:
         return "its gradient and state do not lie in memory as one kind of matrix"

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpm_fast._backends.adamw import AdamWStep, Hyperparameters
 from gpm_fast._backends.autotune import Choice
@@ -13,10 +13,11 @@ from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._memory.seal import tolerance
 from gpm_fast._model.weights import values_of
 from gpm_fast._projection.adamw_choice import choose_fusions
-from gpm_fast._projection.adamw_plan import FULL, AdamWPlan, Fusion, shared_problem
+from gpm_fast._projection.adamw_plan import EMPTY, FULL, AdamWPlan, Fusion, shared_problem
 from gpm_fast._projection.layer import WholeStep
 from gpm_fast._torch_compat import add_to_each, make_adam_state
 from gpm_fast._training.adamw import AdamW
+from gpm_fast._training.optimizers import parameters_of
 from gpm_fast._training.projected import ProjectedWeights
 from gpm_fast._warnings import GPMWarning, some, warn
 
@@ -30,8 +31,10 @@ class FusedUpdate:
     others need messages or have no kernel, so the ordinary hooks serve them.
     """
 
-    def __init__(self, projected: ProjectedWeights, selection: Collection[int]) -> None:
-        self.projected = projected
+    def __init__(
+        self, model: nn.Module, projected: ProjectedWeights, selection: Collection[int]
+    ) -> None:
+        self._model, self.projected = model, projected
         self._obstacles = {
             at: projected.obstacle_to_fusing(at)
             for at, weight in enumerate(projected.weights)
@@ -125,7 +128,7 @@ class FusedUpdate:
         choices = {at: Choice(f.backend, f.reason) for at, f in fusions.items() if f.backend}
         self.projected.move_anchors(choices)
         if optimizer.stochastic_rounding:
-            self._warn_of_plain_rounding(fusions)
+            self._warn_of_plain_rounding(optimizer, fusions)
         layers = {at: self.projected.engine.layers[at] for at in choices}
         plan = AdamWPlan(matmul_precision(), stochastic_rounding=optimizer.stochastic_rounding)
         return plan.add(layers, problems, self.projected.anchors.entries, step, groups)
@@ -177,12 +180,18 @@ class FusedUpdate:
             projected.set_whole_step(at, WholeStep(kernel, fusion.reason))
         return found, fusions
 
-    def _warn_of_plain_rounding(self, fusions: Mapping[int, Fusion]) -> None:
+    def _warn_of_plain_rounding(self, optimizer: AdamW, fusions: Mapping[int, Fusion]) -> None:
         weights = self.projected.weights
         unfused = {
             self.projected.labels[at]: fusion.reason
             for at, fusion in fusions.items()
-            if not fusion.backend and weights[at].itemsize == 2 and fusion.reason != FULL
+            if not (fusion.backend or fusion.reason in (FULL, EMPTY)) and weights[at].itemsize == 2
+        }
+        free = {p for p in parameters_of(optimizer) if p.grad is not None} - set(weights)
+        unfused |= {
+            name: "it trains without a basis"
+            for name, parameter in self._model.named_parameters()
+            if parameter in free and parameter.itemsize == 2
         }
         if unfused and not self._has_warned:
             self._has_warned = True

@@ -113,7 +113,7 @@ class Attachment:
 
     def _fused_update(self, step: ProtectedStep) -> FusedUpdate:
         if self._fused is None or self._fused.projected is not step.projected:
-            self._fused = FusedUpdate(step.projected, self._selection)
+            self._fused = FusedUpdate(step.scan.model, step.projected, self._selection)
         return self._fused
 
     def _update(self, step: ProtectedStep, optimizer: AdamW) -> frozenset[int]:

@@ -1,12 +1,15 @@
 """`gpm_fast.AdamW` on several processes."""
 
+import warnings
+
 import pytest
 import torch
 from support import models, relative
 from support.ranks import assert_same_on_all_ranks, on_ranks, parallel, whole
 from support.sharded import build, own_tokens, step
+from torch.distributed.fsdp import fully_shard
 
-from gpm_fast import AdamW
+from gpm_fast import GPM, AdamW, GPMWarning
 
 pytestmark = pytest.mark.host
 
@@ -48,3 +51,15 @@ def test_stochastic_rounding_is_the_same_on_all_replicas():
     weights, described, _ = trained("llama", "ddp", AdamW, torch.bfloat16, stochastic_rounding=True)
     assert "three steps" not in described
     assert_same_on_all_ranks(weights)
+
+
+@on_ranks(2)
+def test_an_empty_shard_gives_no_warning_of_plain_rounding():
+    model = fully_shard(torch.nn.Linear(8, 1, bias=False).bfloat16())
+    gpm, before = GPM(model), whole(model.weight).clone()
+    gpm.import_bases([torch.eye(8)[:, :2]])
+    gpm.attach(optimizer := AdamW(model.parameters(), 0.1, stochastic_rounding=True))
+    model(torch.ones(2, 8).bfloat16()).sum().backward()
+    with warnings.catch_warnings(action="error", category=GPMWarning):
+        optimizer.step()
+    assert (whole(model.weight) != before).tolist() == [[False] * 2 + [True] * 6]

@@ -393,3 +393,13 @@ def test_a_compiled_step():
             step()
 
     assert_as_torch(compiled)
+
+
+def test_stochastic_rounding_names_the_half_weights_that_train_without_a_basis():
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4, bias=False)).bfloat16()
+    gpm = GPM(model, exclude="1")
+    gpm.import_bases([random_basis(16, 3)])
+    gpm.attach(optimizer := AdamW(model.parameters(), stochastic_rounding=True))
+    model(torch.randn(4, 16).bfloat16()).sum().backward()
+    with pytest.warns(GPMWarning, match=r"^1.weight: .*without a basis.*rounds to nearest"):
+        optimizer.step()
