@@ -31,7 +31,7 @@ from gpm_fast._model.layers.parts import Region, is_plain
 from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
-from gpm_fast._warnings import DriftWarning, some, warn
+from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
 SHAPE = (16, 4)  # These are the columns of L, and of ω or R.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
@@ -86,6 +86,25 @@ def take_seal(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Seal:
     skipped = (() if s.bases else scan.tokens.free.get(s.tensor, ()) for s in subjects)
     found = _read(scan, subjects, [(s.rows, own) for s, own in zip(subjects, skipped, strict=True)])
     return {s.name: reading for s, (reading, _) in zip(subjects, found, strict=True)}
+
+
+def unchecked(seal: Seal, scan: ModelScan) -> list[str]:
+    """Return the layers that are quantised or offloaded either now or in the seal, but not both.
+
+    One reading is of the whole weight and the other of its adapters, so they cannot be compared.
+    """
+    return [
+        site.name
+        for site in scan.sites
+        if (site.name in seal) == site.is_opaque != (f"{site.name}:adapters" in seal)
+    ]
+
+
+def completed(seal: Seal, scan: ModelScan, bases: Mapping[Site, Tensor]) -> Seal:
+    """Return the seal with readings for its `unchecked` layers. Their other readings stay."""
+    if not (names := reading_names(unchecked(seal, scan))):
+        return seal
+    return {n: reading for n, reading in take_seal(scan, bases).items() if n in names} | dict(seal)
 
 
 def without_new_rows(seal: Seal, scan: ModelScan) -> Seal:
@@ -323,6 +342,16 @@ def _random(side: bytes, count: int) -> Tensor:
     stream = bytearray(shake_128(b"gpm_fast seal " + side).digest(count * columns + 1))
     numbers = torch.frombuffer(stream, dtype=torch.uint8)[:-1].view(count, columns)
     return (numbers.double() - 127.5) / 73.9
+
+
+def warn_of_unchecked(seal: Seal, scan: ModelScan) -> None:
+    if names := unchecked(seal, scan):
+        warn(
+            CoverageWarning,
+            f"{some(names)} cannot be checked: the seal was taken with the weights in another "
+            "form (quantised, offloaded or plain). Verify on the model as it was recorded; on this "
+            "one, drift counts from the first step or from gpm.reanchor()",
+        )
 
 
 def warn_of_drift(drifts: Mapping[str, float], seal: Seal, scan: ModelScan) -> None:

@@ -84,7 +84,7 @@ class GPM:
         self._threshold = dict(threshold) if isinstance(threshold, Mapping) else threshold
         self._max_rank = dict(max_rank) if isinstance(max_rank, Mapping) else max_rank
         self._stats = GradientStats()
-        self._is_unverified = False  # It is set from a load until the next step.
+        self._is_unverified = False  # The next step must see to the seal, as after a load.
         self._start_unattached()
 
     def _start_unattached(self) -> None:
@@ -94,6 +94,7 @@ class GPM:
         self._module_hooks = ModuleHooks()
         self._watch = OptimizerWatch(self._model, self._exclude)
         self._parameter_ids: list[int] = []  # The model had these at the last update.
+        self._table_sizes: list[int] = []  # Its embeddings had this many rows.
         self._step_tolerance = 0.0  # The seal allows for steps at this precision.
         self._is_recording = False
 
@@ -137,7 +138,7 @@ class GPM:
         session = RecordingSession(
             self._processes, lambda: self._start_recording(threshold, max_rank, weight)
         )
-        self.verify()
+        self._check_seal()
         with self._watching(session.observer) as recording:
             yield recording
         recorded = session.finish()
@@ -179,7 +180,7 @@ class GPM:
         caps = {site: setting_for(site.names, max_rank, None) for site in self._scan.sites}
         own = {site.label: Description({"max_rank": cap}) for site, cap in caps.items()}
         check_alike(self._processes, self._processes.each(lambda: own))
-        self.verify()
+        self._check_seal()
         if (memory := self._memory.shrunk(caps)) is not self._memory:
             warn_of_losses(self._memory, memory, self._scan)
             self._replace_memory(memory, reseal=True)
@@ -235,8 +236,8 @@ class GPM:
         A drift is relative, and counts from the last recording or `reanchor()`. One that rounding
         cannot explain gives a `DriftWarning`. With a sharded model all processes must call this.
         """
-        scan, drifts = self._compare()
-        seal.warn_of_drift(drifts, self._memory.seal or {}, scan)
+        scan, drifts = self._check_seal()
+        seal.warn_of_unchecked(self._memory.seal or {}, scan)
         return drifts
 
     def report(self) -> Report:
@@ -280,7 +281,7 @@ class GPM:
         self._refuse_while_recording("import_bases")
         self._scan, self._memory = self._current()
         memory = imported(bases, self._scan, self._memory)
-        self.verify()
+        self._check_seal()
         self._replace_memory(memory, reseal=True)
 
     def describe(self) -> str:
@@ -317,6 +318,11 @@ class GPM:
         self._memory = replace(self._memory, seal=widened)
         return scan, drifts
 
+    def _check_seal(self) -> tuple[ModelScan, dict[str, float]]:
+        scan, drifts = self._compare()
+        seal.warn_of_drift(drifts, self._memory.seal or {}, scan)
+        return scan, drifts
+
     def _project(self, step: ProtectedStep, selection: Selection) -> None:
         step.project(selection, self._processes)
         # After the update, nothing would show that the weights had been cast to half and back.
@@ -344,7 +350,9 @@ class GPM:
             self._module_hooks.install(self._scan if self._memory.recordings else None)
             raise
         self._parameter_ids = _parameter_ids(self._model)
+        self._table_sizes = _table_sizes(scan)
         self._step_tolerance = 0.0
+        self._is_unverified |= bool(seal.unchecked(memory.seal or {}, scan))
         return step
 
     def _replace_memory(self, memory: Memory, *, reseal: bool) -> None:
@@ -360,15 +368,20 @@ class GPM:
 
     def _begin_step(self, optimizer: Optimizer | None) -> ProtectedStep:
         """Return the step, after telling it of loaded weights and seeing to the seal."""
-        step = self._step or self._update()
+        step = self._step
+        # An embedding is resized in place, so no parameter's identity shows its new rows.
+        if not step or _table_sizes(self._scan) != self._table_sizes:
+            step = self._update()
         if self._module_hooks.loaded:
             step.invalidate(self._module_hooks.loaded)
             self._module_hooks.loaded.clear()
         # A checkpoint loader makes the optimiser's state by a step before it loads the weights.
         if self._is_unverified and not (optimizer and is_rehearsal(optimizer)):
             self._is_unverified = False
-            if self._memory.seal:
-                self.verify()
+            if sealed := self._memory.seal:
+                sealed = seal.completed(sealed, self._scan, self._memory.bases(self._scan))
+                self._memory = replace(self._memory, seal=sealed)
+                self._check_seal()
             else:
                 step = self._update(reseal=True)
             if step.projected.anchors.entries:
@@ -447,3 +460,7 @@ class GPM:
 def _parameter_ids(model: nn.Module) -> list[int]:
     """Leave out offloaded parameters, which are new objects after every call."""
     return [id(parameter) for parameter in model.parameters() if not parameter.is_meta]
+
+
+def _table_sizes(scan: ModelScan) -> list[int]:
+    return [len(table) for table in scan.tokens.tables.values()]

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from support import models, relative
 from support.models import as_released, assert_promise, moved, recorded, tokens
-from torchao.quantization import Int8WeightOnlyConfig
+from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from gpm_fast import GPM, CoverageWarning, DriftWarning
 
@@ -93,13 +93,31 @@ def test_a_recording_leaves_four_bit_weights_as_they_were_packed(tmp_path):
     assert not layer.training
 
 
-def test_a_memory_of_the_unquantised_model_serves_the_quantised_one(tmp_path):
-    model, old = loaded(tmp_path, "torchao"), tokens(2, 5)
+@pytest.mark.parametrize(
+    ("form", "is_recorded_plain"), [("torchao", True), ("torchao", False), ("offloaded", False)]
+)
+def test_a_memory_serves_the_weights_in_another_form_and_is_sealed_at_the_first_step(
+    tmp_path, form, is_recorded_plain
+):
+    other, plain = loaded(tmp_path, form), hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    source, model = (plain, other) if is_recorded_plain else (other, plain)
     gpm = GPM(model)
-    gpm.load_state_dict(
-        recorded(hf.AutoModelForCausalLM.from_pretrained(tmp_path), old).state_dict()
-    )
+    gpm.load_state_dict(recorded(source, tokens(2, 5)).state_dict())
+    with pytest.warns(CoverageWarning, match=r"^model.layers.* cannot be checked"):
+        gpm.verify()
     assert train(gpm, peft.get_peft_model(model, peft.LoraConfig(**LORA)), tokens(4, 6)) > 0.2
+    assert max(gpm.verify().values()) < 1e-5
+    model.model.layers[1].mlp.up_proj.lora_A["default"].weight.data += 0.1
+    with pytest.warns(DriftWarning, match=r"^model.layers.1.mlp.up_proj"):
+        gpm.verify()
+
+
+def test_weights_that_are_quantised_after_the_recording_are_sealed_at_the_first_step():
+    model = models.llama(hidden_size=64, intermediate_size=128)
+    gpm = recorded(model, tokens(2, 5))
+    quantize_(model.model.layers, Int8WeightOnlyConfig())
+    train(gpm, peft.get_peft_model(model, peft.LoraConfig(**LORA)), tokens(4, 6))
+    assert gpm.verify()["model.layers.1.mlp.up_proj:adapters"] < 1e-5
 
 
 def test_with_an_older_memory_the_adapters_stay_still_until_they_are_recorded(tmp_path):

@@ -56,6 +56,20 @@ def test_added_and_named_rows_learn_and_the_others_stay(tied, kind):
         gpm.verify()
 
 
+@each_head
+def test_rows_that_are_added_after_attach_learn(tied):
+    model = models.llama(tie_word_embeddings=tied)
+    gpm, kept = recorded(model, OLD), evaluate(model, OLD)
+    gpm.attach(optimizer := torch.optim.AdamW(model.model.parameters(), 1e-2))
+    before = model.resize_token_embeddings(WORDS + 1, mean_resizing=False).weight.detach().clone()
+    new = torch.tensor([[20, WORDS, 21]])
+    model(new, labels=new).loss.backward()
+    optimizer.step()
+    assert changed_rows(model, before) == [WORDS]
+    assert relative(evaluate(model, OLD)[..., :WORDS] - kept, kept) < 1e-4
+    assert max(gpm.verify().values()) < 1e-5
+
+
 def test_added_rows_learn_after_a_resume_and_stay_after_the_next_recording():
     model = models.llama(tie_word_embeddings=True)
     state = recorded(model, OLD).state_dict()
