@@ -1,7 +1,7 @@
 """torch's own switch for the precision of fp32 products."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -14,13 +14,16 @@ def matmul_precision() -> str:
     return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if is_on else nullcontext()
+
+
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Keep fp32 products in fp32, whatever the switch and autocast say."""
     library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
+    with without_autocast(device), ExitStack() as stack:
         if (precision := library.matmul.fp32_precision) in ("bf16", "tf32"):
             library.matmul.fp32_precision = "ieee"
             stack.callback(setattr, library.matmul, "fp32_precision", precision)

@@ -20,6 +20,7 @@ from gpm_fast._backends.interface import (
     Problem,
     basis_divisor,
 )
+from gpm_fast._backends.precision import full_precision, without_autocast
 from gpm_fast._backends.torch_gram import add_gram_in_torch
 from gpm_fast._backends.torch_sums import CHAIN, Product, accumulated, batched, exact_product, plain
 from gpm_fast._backends.tuned import gpu_arch
@@ -194,16 +195,11 @@ def _mm_in_fp32(matrix: Tensor, basis: Tensor) -> Tensor:
 @contextmanager
 def _sums_in_fp32(device: torch.device) -> Iterator[None]:
     """Turn off, for a while, each switch that would take a product past the error bounds."""
-    with ExitStack() as stack:
-        if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-            stack.enter_context(torch.autocast(device.type, enabled=False))
-        matmul = torch.backends.cuda.matmul
-        for flag in _NARROW_SUMS if device.type == "cuda" else ():
+    on_gpu, matmul = device.type == "cuda", torch.backends.cuda.matmul
+    # On a GPU the user may allow TF32, which has a bound of its own.
+    with (without_autocast if on_gpu else full_precision)(device), ExitStack() as stack:
+        for flag in _NARROW_SUMS if on_gpu else ():
             if getattr(matmul, flag):
                 setattr(matmul, flag, False)
                 stack.callback(setattr, matmul, flag, True)
-        onednn = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        if device.type == "cpu" and (precision := onednn.fp32_precision) in ("bf16", "tf32"):
-            onednn.fp32_precision = "ieee"
-            stack.callback(setattr, onednn, "fp32_precision", precision)
         yield

@@ -1,7 +1,6 @@
 """The Gram matrix and its sketch in PyTorch, in the dtype of the job's energies."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import product
 from math import isqrt
 
@@ -9,30 +8,16 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import GramJob
+from gpm_fast._backends.precision import full_precision
 
 _CHAIN = 64  # as in the kernels; longer fp32 sums miss the bound on constant rows
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 24  # of a temporary
 
 
-@contextmanager
-def full_fp32(device: torch.device) -> Iterator[None]:
-    """Keep fp32 products in fp32, where the user has allowed TF32 or bf16 for the model's."""
-    flags = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined,unused-ignore]
-    allowed = flags.fp32_precision
-    if allowed in ("ieee", "none"):
-        yield
-        return
-    flags.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        flags.fp32_precision = allowed
-
-
 def add_gram_in_torch(job: GramJob) -> None:
     limit = _CPU_ELEMENTS if job.rows.is_cpu else _GPU_ELEMENTS
     step = max(2, limit // job.rows.shape[1] // _CHAIN) * _CHAIN
-    with full_fp32(job.rows.device):
+    with full_precision(job.rows.device):
         for first in range(0, len(job.rows), step):
             part = slice(first, first + step)
             factors = job.factors[part, None]

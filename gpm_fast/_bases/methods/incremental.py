@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import Backend
+from gpm_fast._backends.precision import full_precision
 from gpm_fast._backends.registry import make_backend
-from gpm_fast._backends.torch_gram import full_fp32
 from gpm_fast._bases.methods.randomized import Sketch, shift_for, whitening
 from gpm_fast._bases.samples import Piece
 
@@ -51,7 +51,7 @@ class AdaptiveSketch(Sketch):
 
     def _merge(self, piece: Piece) -> Tensor:
         total, add = self._totals[0].clone(), super()._add_to_sums
-        with full_fp32(total.device):
+        with full_precision(total.device):
             summary = Piece.plain(self._factor(_unit(total)), total)
             self._probe = self._power_step(_unit(total + add(piece).sum()))
         self._sums.zero_()

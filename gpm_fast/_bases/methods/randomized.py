@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import Backend
-from gpm_fast._backends.torch_gram import full_fp32
+from gpm_fast._backends.precision import full_precision
 from gpm_fast._bases.methods.exact import Gram, remove_span_
 from gpm_fast._bases.methods.statistics import (
     Statistics,
@@ -97,7 +97,7 @@ class Sketch(Statistics):
         """Return the columns' parts outside the fixed basis. Their accuracy affects no bound."""
         if not self._fixed.shape[1]:
             return columns
-        with full_fp32(columns.device):
+        with full_precision(columns.device):
             return columns.addmm(self._fixed, self._fixed.T @ columns, alpha=-1)
 
 
