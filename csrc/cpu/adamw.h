@@ -45,9 +45,6 @@ class AdamWPanel {
 
   template <class T>
   void run(const Panel* next, float* scratch) {
-    if (next && (next->job->basis.dtype != shape_.dtype || next->job->basis.transposed != shape_.transposed)) {
-      next = nullptr;
-    }
     if (next && !shape_.transposed) {
       const Block all = block_of<T>(job_.data, 0, shape_.width);
       const Index steps = 2 * product_steps(all, fast_) + update_steps(all);

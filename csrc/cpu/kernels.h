@@ -53,12 +53,7 @@ void run_panel_of(const Panel& panel, const Panel* next, float* scratch) {
 }
 
 void run_panel(const Panel& panel, const Panel* next, float* scratch) {
-  // Only a panel of the same kind is prefetched.
-  const BasisShape& now = panel.job->basis;
-  if (next && (next->job->basis.dtype != now.dtype || next->job->basis.transposed != now.transposed)) {
-    next = nullptr;
-  }
-  switch (now.dtype) {
+  switch (panel.job->basis.dtype) {
     case Dtype::f32: return run_panel_of<float>(panel, next, scratch);
     case Dtype::bf16: return run_panel_of<Bf16>(panel, next, scratch);
     case Dtype::f16: return run_panel_of<F16>(panel, next, scratch);

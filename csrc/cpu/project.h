@@ -90,6 +90,7 @@ struct Kernels {
   void (*unpack)(const BasisShape&, const float* packed, float* row_major_basis);
   Index (*panel_size)(const Job&, Index share);  // about `share` vectors at most
   Index (*scratch_floats)(const Panel&);
+  // `next` is to be prefetched. It is null, or has the panel's dtype and orientation.
   void (*run_panel)(const Panel&, const Panel* next, float* scratch);
   void (*run_gram)(const GramJob&, const Index* kept_rows, Index count, float* scratch);
   const Products* products;

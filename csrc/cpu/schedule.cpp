@@ -78,6 +78,13 @@ void run_panels(const Jobs& jobs, int threads, PanelSize panel_size, ScratchFloa
   std::vector<Scratch> scratch(std::min<std::size_t>(threads, batches));
   for (auto& buffer : scratch) buffer = allocate(floats);
 
+  // Only a panel of the same kind is prefetched.
+  const auto run_before = [&](const Panel& panel, const Panel* next, float* own) {
+    const BasisShape& now = panel.job->basis;
+    const bool is_alike = next && next->job->basis.dtype == now.dtype && next->job->basis.transposed == now.transposed;
+    run_panel(panel, is_alike ? next : nullptr, own);
+  };
+
   // A thread claims its next batch one panel early, so that it can prefetch it.
   std::atomic<std::size_t> claimed{0};
 #pragma omp parallel num_threads(threads) if (scratch.size() > 1)
@@ -86,9 +93,9 @@ void run_panels(const Jobs& jobs, int threads, PanelSize panel_size, ScratchFloa
     const std::size_t running = omp_get_num_threads();
     for (std::size_t batch = me; batch < batches;) {
       const std::size_t last = bounds[batch + 1] - 1;
-      for (std::size_t at = bounds[batch]; at < last; ++at) run_panel(panels[at], &panels[at + 1], scratch[me].get());
+      for (std::size_t at = bounds[batch]; at < last; ++at) run_before(panels[at], &panels[at + 1], scratch[me].get());
       batch = running + claimed++;
-      run_panel(panels[last], batch < batches ? &panels[bounds[batch]] : nullptr, scratch[me].get());
+      run_before(panels[last], batch < batches ? &panels[bounds[batch]] : nullptr, scratch[me].get());
     }
   }
 }

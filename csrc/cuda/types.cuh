@@ -5,10 +5,8 @@
 #include <type_traits>
 
 #define GPM_DEVICE __device__ __forceinline__
-#define GPM_PRAGMA(text) _Pragma(#text)
-#define GPM_UNROLL GPM_PRAGMA(unroll)
-#define GPM_UNROLL_BY(times) GPM_PRAGMA(unroll(times))
-#define GPM_NO_UNROLL GPM_UNROLL_BY(1)
+#define GPM_UNROLL _Pragma("unroll")
+#define GPM_NO_UNROLL _Pragma("unroll(1)")
 
 namespace gpm::cuda {
 
