@@ -12,11 +12,10 @@ from gpm_fast._cli.bench.activations import synthetic_samples
 from gpm_fast._cli.bench.contenders import PEERS, Arena
 from gpm_fast._cli.bench.measure import measure
 from gpm_fast._cli.bench.whole_step import measure_step
-from gpm_fast._cli.bench.workloads import StepWorkload, Workload
+from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, StepWorkload, Workload
 from gpu_check.rows import GPU, Setting, attempt
 from gpu_check.summary import Row
 
-LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
 HEADLINE_RANKS = (16, 50, 128, 512)
 
 # The rows of the first five minutes. Any workload of `gpm-fast bench` can be added here.

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from gpm_fast import BasisBuilder, Projector, reference
-from gpu_check.benchmarks import HEADLINE_RANKS, LLAMA_BLOCK
-from gpu_check.rows import BOUNDS, GPU, Setting, attempt, random_basis
+from gpm_fast._backends.self_check import ERROR_BOUNDS
+from gpm_fast._cli.bench.workloads import LLAMA_BLOCK
+from gpu_check.benchmarks import HEADLINE_RANKS
+from gpu_check.rows import GPU, Setting, attempt, random_basis
 from gpu_check.summary import Row
 
 _GUARD = 64  # elements on each side of a tensor, which keep its alignment
@@ -82,7 +84,10 @@ def _projection(case: Case, backend: str | None) -> Row:
         wanted = reference.restore(weight.double(), basis, anchor, dim=case.dim)
         restoring.append(relative_error(found, wanted, weight))
 
-    errors, bound = {"project_": max(projecting), "restore_": max(restoring)}, BOUNDS[case.dtype]
+    errors, bound = (
+        {"project_": max(projecting), "restore_": max(restoring)},
+        ERROR_BOUNDS[case.dtype],
+    )
     faults = [
         f"{call}'s error is {e:.2g}, past {bound:g}" for call, e in errors.items() if e > bound
     ]
@@ -125,9 +130,9 @@ def _basis(method: str, setting: Setting) -> Row:
         )
         for rows, mask in zip(samples.chunk(2), keep.chunk(2), strict=True):
             builder.add(rows, mask)
-        kept = samples[keep].double()
-        fewest = reference.update_basis(kept, basis, threshold=threshold).shape[1]
-        basis = builder.finish().basis
+        earlier, basis = basis, builder.finish().basis
+    kept = samples[keep].double()
+    fewest = reference.update_basis(kept, earlier, threshold=threshold).shape[1]
     captured = float((kept @ basis.double()).square().sum() / kept.square().sum())
     row: Row = {"captured": captured, "rank": basis.shape[1], "fewest": fewest}
     if not captured >= threshold - 1e-5 or row["rank"] > fewest + 2:

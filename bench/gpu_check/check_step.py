@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from gpm_fast import GPM, AdamW, reference
+from gpm_fast._backends.self_check import ERROR_BOUNDS
 from gpm_fast._backends.triton.config import largest_adamw_rank
 from gpm_fast._backends.tuned import gpu_arch
 from gpm_fast._cli.bench.measure import kernels_in
 from gpm_fast._cli.bench.workloads import STEPS_ON_GPU
 from gpm_fast._timing import Step
 from gpu_check.check import Case, half_in_span, relative_error
-from gpu_check.rows import BOUNDS, GPU, Setting, attempt, random_basis
+from gpu_check.rows import GPU, Setting, attempt, random_basis
 from gpu_check.summary import Row
 
 # With these numbers a step changes all three results by much, and is well conditioned.
@@ -84,7 +85,7 @@ def checked_step(case: Case, backend: str | None) -> tuple[Row, Step]:
     description = gpm.describe()
     if description.count("fused with AdamW") != len(model):
         raise RuntimeError(f"the step was not fused: {description}")
-    bound = 2 * BOUNDS[case.dtype]  # the squared gradient has twice the gradient's error
+    bound = 2 * ERROR_BOUNDS[case.dtype]  # the squared gradient has twice the gradient's error
     if faults := [f"{name}'s error is {e:.2g}" for name, e in errors.items() if e > bound]:
         raise ArithmeticError(f"{', '.join(faults)}, past the bound of {bound:g}")
     share = max(errors.values()) / bound

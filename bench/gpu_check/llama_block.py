@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention, silu
 
 from gpm_fast import GPM, AdamW
+from gpm_fast._backends.self_check import ERROR_BOUNDS
 from gpm_fast._cli.bench.measure import kernels_in
 from gpm_fast._timing import race
-from gpu_check.rows import BOUNDS, GPU, Setting, attempt, counted_waits, drift, random_basis
+from gpu_check.rows import GPU, Setting, attempt, counted_waits, drift, random_basis
 from gpu_check.summary import Row
 
 _DTYPE = torch.bfloat16
@@ -124,8 +125,8 @@ def _step(kind: type[torch.optim.AdamW], rank: int, setting: Setting) -> Row:
         f"{seconds * 1e3:.2f} ms, {seconds / bare:.2f}× the time of unprotected AdamW; "
         f"waits: {len(waits)}; drift {worst:.0e}"
     )
-    if len(waits) > 1 or not worst <= BOUNDS[_DTYPE]:
-        row["error"] = f"it must wait at most once and drift by at most {BOUNDS[_DTYPE]:g}: "
+    if len(waits) > 1 or not worst <= ERROR_BOUNDS[_DTYPE]:
+        row["error"] = f"it must wait at most once and drift by at most {ERROR_BOUNDS[_DTYPE]:g}: "
         row["error"] += row["result"]
     return row
 

@@ -13,7 +13,6 @@ from gpm_fast._backends.cuda.config import MAX_RANK
 from gpu_check.summary import Row
 
 GPU = torch.device("cuda", 0)
-BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
 
 
 class Setting(NamedTuple):

@@ -50,9 +50,8 @@ class Case(NamedTuple):
     step: check.Case | None = None  # with this, the whole step's kernel is swept
 
 
-def sweep(device: torch.device, name: str, tiny: bool = False) -> Iterator[Row]:
+def sweep(device: torch.device, name: str, tiny: bool) -> Iterator[Row]:
     """The headline cases come first, in case time runs out."""
-    tiny |= device.type == "cpu"
     kinds = list(product((False, True), (torch.bfloat16, torch.float32), (16, 64, 128, 32, 256)))
     backend: Any = make_backend(name, device)
     by_key: dict[str, Case] = {}  # ranks that are padded alike share a configuration

@@ -10,11 +10,12 @@ from torch.nn.functional import cross_entropy
 
 from gpm_fast import GPM
 from gpm_fast._backends.cuda.config import MAX_RANK
+from gpm_fast._backends.self_check import ERROR_BOUNDS
 from gpm_fast._cli.bench.measure import kernels_in
 from gpm_fast._cli.demo.digits import Wave, load_waves
 from gpm_fast._cli.demo.model import DigitTransformer
 from gpm_fast._cli.demo.waves import learn
-from gpu_check.rows import BOUNDS, GPU, Setting, attempt, drift
+from gpu_check.rows import GPU, Setting, attempt, drift
 from gpu_check.summary import Row
 
 _LEAST_KEPT = 0.8  # of the earlier waves' test images; without GPM about a third is kept
@@ -65,7 +66,7 @@ def train_on_digits(setting: Setting) -> Row:
 def _faults(losses: Sequence[Sequence[float]], worst_drift: float, kept: float) -> list[str]:
     met = {
         f"a wave's loss did not fall: {losses}": all(end < start for start, end in losses),
-        f"W M drifted by {worst_drift:.1e}": worst_drift <= BOUNDS[torch.float32],
+        f"W M drifted by {worst_drift:.1e}": worst_drift <= ERROR_BOUNDS[torch.float32],
         f"the earlier waves end at {kept:.1%}": kept >= _LEAST_KEPT,
     }
     return [fault for fault, is_met in met.items() if not is_met]

@@ -14,7 +14,7 @@ from gpm_fast._backends.interface import Backend, Job, Layout, Mode, Problem
 from gpm_fast._backends.pytorch import allows_tf32
 from gpm_fast._timing import Step
 
-_ERROR_BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
+ERROR_BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
 _TF32_BOUND = 3e-3
 _SCRATCH_BYTES = 320 << 20  # half of it is still more than three times an H100's L2
 _TILE_MULTIPLE = 256  # every kernel's tile of vectors divides this
@@ -77,7 +77,7 @@ class Scratch:
         is_rounded = in_tf32 and backend.name == "torch"
         for watched in self.passes():
             error = self._error(backend, jobs, watched)
-            require_within(error, _TF32_BOUND if is_rounded else _ERROR_BOUNDS[self.buffer.dtype])
+            require_within(error, _TF32_BOUND if is_rounded else ERROR_BOUNDS[self.buffer.dtype])
         launch, tensors = backend.prepare(jobs), self.tensors()
         return lambda keeps_the_jobs_alive=jobs: launch(tensors)  # type: ignore[misc]
 

@@ -167,7 +167,7 @@ if CUDA.device == "cpu":
         assert copied.value - before == reads * g.nbytes
 
     def test_the_sweep_checks_and_times_each_tiling():
-        rows = list(sweep.sweep(torch.device("cpu"), "cuda"))
+        rows = list(sweep.sweep(torch.device("cpu"), "cuda", tiny=True))
         timed = {Tiling(*row["tiling"]) for row in rows if row["seconds"] > 0}
         assert timed == {(32, 1), (32, 2), (16, 1), (16, 2)}
 

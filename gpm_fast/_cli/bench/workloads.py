@@ -11,7 +11,7 @@ Shapes = tuple[tuple[int, int], ...]  # each matrix's number of vectors, and d
 W = TypeVar("W", "Workload", "StepWorkload")
 
 _GPT2_BLOCK = ((2304, 768), (768, 768), (3072, 768), (768, 3072))
-_LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
+LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
 _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -79,8 +79,8 @@ def _gpt2(rank: float, dtype: torch.dtype = torch.float32, restore: bool = False
 
 def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = False) -> Workload:
     if rank < 1:  # all 32 blocks' bases would not fit beside the peers' copies of them
-        return Workload("llama8b/8", _LLAMA_BLOCK * 4, rank, dtype)
-    return Workload("llama8b", _LLAMA_BLOCK * 32, rank, dtype, restore=restore)
+        return Workload("llama8b/8", LLAMA_BLOCK * 4, rank, dtype)
+    return Workload("llama8b", LLAMA_BLOCK * 32, rank, dtype, restore=restore)
 
 
 _SMALL_LAYERS = Workload("small", ((128, 128),) * 200, 16)
@@ -114,7 +114,7 @@ STEPS_ON_CPU = [
     StepWorkload(Workload("224x32x32", ((32, 32),) * 224, 4), has_our_adamw=False),
 ]
 STEPS_ON_GPU = [
-    StepWorkload(Workload("llama8b/32", _LLAMA_BLOCK, rank, dtype))
+    StepWorkload(Workload("llama8b/32", LLAMA_BLOCK, rank, dtype))
     for dtype in (torch.bfloat16, torch.float32)
     for rank in (16, 128)
 ]
