@@ -1,6 +1,5 @@
 """A basis, checked once, and the forms of it that the kernels read."""
 
-import copy
 import pickle
 from collections.abc import Hashable
 from typing import Any
@@ -74,8 +73,8 @@ class PackedBasis:
 
     def rows(self, indices: Tensor) -> "PackedBasis":
         """Return the part that meets these entries of a vector. It may be wider than it is tall."""
-        part = copy.copy(self)
-        part.width, part.prefers_complement, part._packed = len(indices), False, {}
+        part = object.__new__(PackedBasis)  # `copy.copy` would pickle every packed form.
+        vars(part).update(vars(self), width=len(indices), prefers_complement=False, _packed={})
         if self.needs_kernel:
             dtype = torch.promote_types(self.basis.dtype, torch.float32)
             part.adopt(self._columns(False).to("cpu", dtype)[indices])
