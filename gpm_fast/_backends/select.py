@@ -123,7 +123,7 @@ class Chooser:
         for label, problem, _ in requests:
             if self._named and (limit := self._named.backend.refusal(problem)):
                 raise ValueError(f"{label}: backend {self._named.backend.name!r} {limit}")
-        choices = [self._by_rule(request.problem) for request in requests]
+        choices = [self.untuned(request.problem) for request in requests]
         tuned = [at for at, r in enumerate(requests) if autotune and self._is_tuned(r.problem)]
         backends = self._backends_to_tune() if tuned else []
         groups: defaultdict[Hashable, list[int]] = defaultdict(list)
@@ -139,7 +139,7 @@ class Chooser:
 
     def forecast(self, problem: Problem) -> tuple[str, str]:
         """Return the kernel and the reason, as far as they are known before any tensor has come."""
-        backend, reason = self._by_rule(problem)
+        backend, reason = self.untuned(problem)
         if self._is_tuned(problem) and gpu_backends(self._device):
             return "not chosen yet", "the first call checks each kernel and keeps the fastest"
         if self._is_tuned(problem):
@@ -152,23 +152,10 @@ class Chooser:
 
     def usual_backend(self) -> Backend:
         """Return the backend that serves fp32 without autotuning."""
-        return self._by_rule(_TYPICAL).backend
+        return self.untuned(_TYPICAL).backend
 
     def untuned(self, problem: Problem) -> Choice:
         """Return the backend that is named, or else the one that serves without autotuning."""
-        return self._by_rule(problem)
-
-    @property
-    def is_named(self) -> bool:
-        return self._named is not None
-
-    def _backend(self, name: str) -> Backend:
-        found = self._cpu if name == "cpu" else find_backend(name, self._device)
-        if isinstance(found, str):
-            raise BackendUnavailableError(f"backend {name!r} cannot run on {self._device}: {found}")
-        return found
-
-    def _by_rule(self, problem: Problem) -> Choice:
         if self._named:
             return self._named
         if problem.dtype == torch.float64:
@@ -181,13 +168,23 @@ class Chooser:
             return Choice(self._torch, "the C++ kernels have no SIMD for this processor")
         return Choice(self._cpu, "the default on a CPU")
 
+    @property
+    def is_named(self) -> bool:
+        return self._named is not None
+
+    def _backend(self, name: str) -> Backend:
+        found = self._cpu if name == "cpu" else find_backend(name, self._device)
+        if isinstance(found, str):
+            raise BackendUnavailableError(f"backend {name!r} cannot run on {self._device}: {found}")
+        return found
+
     def _is_tuned(self, problem: Problem) -> bool:
         if self._named or problem.dtype == torch.float64:
             return False
         if gpu_backends(self._device):
             return True
         return (
-            self._by_rule(problem).backend is self._cpu
+            self.untuned(problem).backend is self._cpu
             and self._blas_agrees
             and not torch.are_deterministic_algorithms_enabled()
             and (
@@ -209,7 +206,7 @@ class Chooser:
             return Choice(self._torch, "no fused kernel takes this layer")
         on_gpu = bool(gpu_backends(self._device))
         if not on_gpu and sum(map(_work, problems)) < _LEAST_TUNED_WORK:
-            return self._by_rule(costliest)
+            return self.untuned(costliest)
         if on_gpu and costliest.rank > _LARGEST_FUSED_RANK:
             backends.insert(0, backends.pop())
         key = f"{_kind(costliest)} tf32={allows_tf32(self._device)}, {_size(problems, on_gpu)}"

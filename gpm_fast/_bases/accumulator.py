@@ -22,9 +22,13 @@ from gpm_fast._bases.rank_rule import Spectrum, captured_share, directions_neede
 from gpm_fast._bases.samples import Piece, check_form, check_peak, is_free_to_read, rows_and_peaks
 from gpm_fast._bases.settings import WIDEST_WEIGHT, Settings, check_count
 from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
-from gpm_fast._projection.checks import FLOAT_DTYPES, check_dense, check_orthonormal
+from gpm_fast._projection.checks import (
+    FLOAT_DTYPES,
+    ORTHONORMAL_ENOUGH,
+    check_dense,
+    check_orthonormal,
+)
 
-_ORTHONORMAL_ENOUGH = 9e-6  # results promise 1e-5, after they are rounded to fp32
 _ROUNDED_ONLY = 1e-7
 _PANEL_ROWS = 256
 _FP32_NOISE = 1e-6  # of the samples' energy; fp32 sums may invent directions below it
@@ -237,7 +241,7 @@ class Accumulator:
                 "columns, and old columns are never dropped"
             )
         self._is_tight = error <= _ROUNDED_ONLY
-        if error <= _ORTHONORMAL_ENOUGH:
+        if error <= ORTHONORMAL_ENOUGH:
             return basis.detach().clone(memory_format=torch.contiguous_format)
         return orthonormalize(basis)
 

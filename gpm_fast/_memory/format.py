@@ -15,11 +15,10 @@ from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.report_sizes import ParameterCounts, count_parameters
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._projection.checks import check_orthonormal
+from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal
 
 FORMAT = "gpm_fast.memory"
 VERSION = 2
-_ORTHONORMAL_ENOUGH = 9e-6
 _WIDEST = 2**40  # An empty basis takes no room in a file, however many rows it claims.
 
 
@@ -161,7 +160,7 @@ def sound_basis(label: str, basis: Tensor) -> Tensor:
     """Return a copy in fp32 or better, made orthonormal again if it was rounded."""
     error = check_orthonormal(label, basis)
     dtype = torch.promote_types(basis.dtype, torch.float32)
-    exact = basis.detach() if error <= _ORTHONORMAL_ENOUGH else orthonormalize(basis)
+    exact = basis.detach() if error <= ORTHONORMAL_ENOUGH else orthonormalize(basis)
     return exact.to(dtype, copy=True)
 
 

@@ -93,11 +93,13 @@ def unchecked(seal: Seal, scan: ModelScan) -> list[str]:
 
     One reading is of the whole weight and the other of its adapters, so they cannot be compared.
     """
-    return [
-        site.name
-        for site in scan.sites
-        if (site.name in seal) == site.is_opaque != (f"{site.name}:adapters" in seal)
-    ]
+
+    def has_only_the_other_reading(site: Site) -> bool:
+        whole, of_adapters = site.name, f"{site.name}:adapters"
+        own, other = (of_adapters, whole) if site.is_opaque else (whole, of_adapters)
+        return other in seal and own not in seal
+
+    return [site.name for site in scan.sites if has_only_the_other_reading(site)]
 
 
 def completed(seal: Seal, scan: ModelScan, bases: Mapping[Site, Tensor]) -> Seal:

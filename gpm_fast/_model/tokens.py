@@ -28,6 +28,10 @@ class Tokens(NamedTuple):
     named: Mapping[nn.Module, tuple[str, tuple[int, ...]]]  # A recording should not meet these.
     learning: Sequence[NewRows]
 
+    def sizes(self) -> dict[str, int]:
+        """Return each embedding's number of rows now, which a resize changes in place."""
+        return {name: len(weight) for name, weight in self.tables.items()}
+
 
 def named_rows(model: nn.Module, new_tokens: NewTokens) -> dict[str, tuple[int, ...]]:
     """Check `new_tokens`, and return its ids by the names of the embeddings."""

@@ -6,6 +6,7 @@ from torch import Tensor
 from gpm_fast._linalg import to_fp64
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+ORTHONORMAL_ENOUGH = 9e-6  # Results promise 1e-5, after they are rounded to fp32.
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 

@@ -1,6 +1,6 @@
 """`RecordingSession`: one recording, from its settings to each layer's outcome."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from gpm_fast._recording.hooks import Observer
 from gpm_fast._recording.lockstep import check_meshes
 from gpm_fast._recording.pooling import pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
-from gpm_fast._recording.stack_sums import StackSums, Wanted, can_sum
+from gpm_fast._recording.stack_sums import StackSums, can_sum
+from gpm_fast._recording.wanted import Wanted
 
 
 class Recorded(NamedTuple):
@@ -32,7 +33,9 @@ class RecordingSession:
     """
 
     def __init__(
-        self, processes: Processes, start: Callable[[], tuple[ModelScan, int, Wanted]]
+        self,
+        processes: Processes,
+        start: Callable[[], tuple[ModelScan, int, Mapping[Site, Wanted]]],
     ) -> None:
         self._processes = processes
         check_alike(processes, processes.each(lambda: self._begin(*start())))
@@ -66,8 +69,10 @@ class RecordingSession:
         solved = (stack.finish(self._processes, counts_here=counts_here) for stack in stacks)
         return {site: outcome for outcomes in solved for site, outcome in outcomes.items()}
 
-    def _begin(self, scan: ModelScan, recordings: int, wanted: Wanted) -> dict[str, Description]:
-        for backend, device in {(w[1].backend, s.input_device) for s, w in wanted.items()}:
+    def _begin(
+        self, scan: ModelScan, recordings: int, wanted: Mapping[Site, Wanted]
+    ) -> dict[str, Description]:
+        for backend, device in {(w.settings.backend, s.input_device) for s, w in wanted.items()}:
             Chooser(backend, device)  # One that cannot run says so before the work.
         self._sites = list(wanted)
         self._stacks = [StackSums(own, wanted) for own in stacked(wanted) if can_sum(own, wanted)]

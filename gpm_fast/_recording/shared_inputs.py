@@ -14,12 +14,11 @@ from torch import Tensor
 from gpm_fast._bases.accumulator import Accumulator, Outcome
 from gpm_fast._bases.budget import Budget, Plan
 from gpm_fast._bases.samples import check_form, is_free_to_read
-from gpm_fast._bases.settings import Settings
 from gpm_fast._distributed.group import is_distributed
 from gpm_fast._model.sites import Site
+from gpm_fast._recording.wanted import Wanted
 from gpm_fast._torch_compat import version_of
 
-Wanted = tuple[Tensor, Settings, Tensor | None]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -55,10 +54,7 @@ def _differ(tensor: Tensor, values: Tensor) -> Tensor:
 
 
 class SharedInputs:
-    """Routes the layers' inputs to accumulators.
-
-    `wanted` gives each layer's old basis, its settings and, if they are known, the old energies.
-    """
+    """Routes the layers' inputs to accumulators."""
 
     def __init__(self, wanted: Mapping[Site, Wanted]) -> None:
         self.sites = list(wanted)
@@ -66,15 +62,17 @@ class SharedInputs:
         self._hidden_writes: dict[Site, Tensor] = {}
         self._accumulators: dict[Site, Accumulator] = {}
         self._members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
-        plans = {site: Plan.of(site.width, w[0].shape[1], w[1]) for site, w in wanted.items()}
-        nbytes = min((w[1].memory_budget for w in wanted.values()), default=0)
+        plans = {
+            site: Plan.of(site.width, w.basis.shape[1], w.settings) for site, w in wanted.items()
+        }
+        nbytes = min((w.settings.memory_budget for w in wanted.values()), default=0)
         self._budget = Budget(plans.values(), nbytes)
         # Processes may see different sharing, and must still agree on each method.
         self._unplanned = {} if is_distributed() else dict(plans)
         alike: dict[Hashable, Accumulator] = {}
         for site, (basis, settings, energies) in wanted.items():
             device = site.input_device
-            past = (id(basis), None if energies is None else tuple(energies.tolist()))
+            past = (id(basis), tuple(energies.tolist()))
             alone = site.part.member is not None and site  # A stack's members share no input.
             key = (past if basis.shape[1] else None, site.width, device, settings, alone)
             if key not in alike:

@@ -8,35 +8,32 @@ from torch import Tensor
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._bases.accumulator import Accumulator, Outcome
 from gpm_fast._bases.samples import check_peak
-from gpm_fast._bases.settings import Settings
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import precise_device, to_fp64
 from gpm_fast._model.sites import Site
+from gpm_fast._recording.wanted import Wanted
 
 _WIDEST = 64  # Past this, a member's own kernel repays its call.
 
-Wanted = Mapping[Site, tuple[Tensor, Settings, Tensor | None]]
-"""Each layer's old basis, settings and old energies."""
 
-
-def can_sum(sites: Sequence[Site], wanted: Wanted) -> bool:
+def can_sum(sites: Sequence[Site], wanted: Mapping[Site, Wanted]) -> bool:
     """Return whether `StackSums` serves these members. A backend that is named runs its kernel."""
-    first, is_named = sites[0], requested_backend(wanted[sites[0]][1].backend)
+    first, is_named = sites[0], requested_backend(wanted[sites[0]].settings.backend)
     return len(sites) > 1 and not first.part.deal and first.width <= _WIDEST and not is_named
 
 
 class StackSums:
     """At the end each member is solved as any layer is, from d rows with its Gram matrix."""
 
-    def __init__(self, sites: Sequence[Site], wanted: Wanted) -> None:
+    def __init__(self, sites: Sequence[Site], wanted: Mapping[Site, Wanted]) -> None:
         self.sites = sites
-        self._label, self._normalize = sites[0].stack_name, wanted[sites[0]][1].normalize
+        self._label, self._normalize = sites[0].stack_name, wanted[sites[0]].settings.normalize
         self._accumulators = [
             Accumulator(site.label, site.width, basis.cpu(), s._replace(normalize=False), energies)
             for site in sites
             for basis, s, energies in [wanted[site]]
         ]
-        self._dtypes = [wanted[site][0].dtype for site in sites]
+        self._dtypes = [wanted[site].basis.dtype for site in sites]
         width, device = sites[0].width, precise_device(sites[0].input_device)
         # These are replaced and never written, since a batch may come in inference mode.
         self._gram = torch.zeros(len(sites), width, width, dtype=torch.float64, device=device)

@@ -23,13 +23,14 @@ from gpm_fast._memory.report import Report, make_report
 from gpm_fast._memory.report_sizes import bytes_held
 from gpm_fast._model.patterns import check_patterns, check_setting, setting_for
 from gpm_fast._model.scan import ModelScan, excludable_names, scan_model
+from gpm_fast._model.sites import Site
 from gpm_fast._model.tokens import NewTokens, named_rows
 from gpm_fast._model.unsupported import check_holds_model, check_model
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
 from gpm_fast._recording.session import RecordingSession
-from gpm_fast._recording.stack_sums import Wanted
+from gpm_fast._recording.wanted import Wanted
 from gpm_fast._recording.warnings import warn_of_recording
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.module_hooks import ModuleHooks
@@ -94,7 +95,7 @@ class GPM:
         self._module_hooks = ModuleHooks()
         self._watch = OptimizerWatch(self._model, self._exclude)
         self._parameter_ids: list[int] = []  # The model had these at the last update.
-        self._table_sizes: list[int] = []  # Its embeddings had this many rows.
+        self._embedding_sizes: dict[str, int] = {}  # Its embeddings had this many rows.
         self._step_tolerance = 0.0  # The seal allows for steps at this precision.
         self._is_recording = False
 
@@ -143,7 +144,7 @@ class GPM:
             yield recording
         recorded = session.finish()
         warn_of_recording(recorded, self._scan, self._memory.recorded())
-        sizes = {n: len(weight) for n, weight in self._scan.tokens.tables.items()}
+        sizes = self._scan.tokens.sizes()
         sizes = {n: size for n, size in sizes.items() if n not in recorded.hidden_heads}
         memory = self._memory.after_recording(*recorded[:2], float(weight))
         warn_of_losses(self._memory, memory, self._scan, rebalances=self._settings.rebalance)
@@ -350,7 +351,7 @@ class GPM:
             self._module_hooks.install(self._scan if self._memory.recordings else None)
             raise
         self._parameter_ids = _parameter_ids(self._model)
-        self._table_sizes = _table_sizes(scan)
+        self._embedding_sizes = scan.tokens.sizes()
         self._step_tolerance = 0.0
         self._is_unverified |= bool(seal.unchecked(memory.seal or {}, scan))
         return step
@@ -370,7 +371,7 @@ class GPM:
         """Return the step, after telling it of loaded weights and seeing to the seal."""
         step = self._step
         # An embedding is resized in place, so no parameter's identity shows its new rows.
-        if not step or _table_sizes(self._scan) != self._table_sizes:
+        if not step or self._scan.tokens.sizes() != self._embedding_sizes:
             step = self._update()
         if self._module_hooks.loaded:
             step.invalidate(self._module_hooks.loaded)
@@ -428,7 +429,7 @@ class GPM:
 
     def _start_recording(
         self, threshold: Threshold | None, max_rank: MaxRank, weight: float
-    ) -> tuple[ModelScan, int, Wanted]:
+    ) -> tuple[ModelScan, int, dict[Site, Wanted]]:
         self._scan, self._memory = self._current()
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
         settings.check_weight(weight)
@@ -443,7 +444,7 @@ class GPM:
                 threshold=share if threshold is None else setting_for(site.names, threshold, share),
                 max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
             )
-            wanted[site] = (basis, own, balance.energies)
+            wanted[site] = Wanted(basis, own, balance.energies)
         return self._scan, self._memory.recordings, wanted
 
     def _detach(self, attachment: Attachment) -> None:
@@ -460,7 +461,3 @@ class GPM:
 def _parameter_ids(model: nn.Module) -> list[int]:
     """Leave out offloaded parameters, which are new objects after every call."""
     return [id(parameter) for parameter in model.parameters() if not parameter.is_meta]
-
-
-def _table_sizes(scan: ModelScan) -> list[int]:
-    return [len(table) for table in scan.tokens.tables.values()]

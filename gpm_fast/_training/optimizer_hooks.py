@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from inspect import unwrap
-from itertools import chain
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -146,4 +145,4 @@ class Attachment:
 
 
 def _parameter_ids(optimizer: Optimizer) -> list[int]:
-    return list(map(id, chain.from_iterable(g["params"] for g in optimizer.param_groups)))
+    return list(map(id, optimizers.parameters_of(optimizer)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gpm_fast._distributed.group import Processes
 from gpm_fast.integrations._examples import Tokens, bare, examples_in, sequences_of, text_tokens
 
 Batch = dict[str, Tensor]
@@ -63,8 +64,7 @@ def check_counts(**counts: Any) -> None:
 
 
 def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":
-    is_first = not torch.distributed.is_available() or not torch.distributed.is_initialized()
-    is_shown = progress and (is_first or torch.distributed.get_rank() == 0)
+    is_shown = progress and Processes(None).index == 0
     return tqdm(desc=title, total=tokens, unit="token", disable=not is_shown, leave=False)
 
 
