@@ -82,6 +82,11 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+
+
 def pytest_collection_modifyitems(config, items):
     if not torch.cuda.is_available():
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])

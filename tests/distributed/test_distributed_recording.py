@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import models, same_bits
+from support.bases import share
 from support.ranks import assert_same_on_all_ranks, collectives, mesh_of, on_ranks, parallel
 from support.sharded import alone, assert_promise, assert_same_spans, build, own_tokens
 from torch import nn
@@ -19,10 +20,6 @@ from gpm_fast import GPM, CoverageWarning, update_basis
 from gpm_fast._bases.accumulator import Accumulator
 
 pytestmark = pytest.mark.host
-
-
-def share(rows, basis):
-    return ((rows @ basis).square().sum() / rows.square().sum()).item()
 
 
 @pytest.mark.parametrize("method", ["exact", "randomized", "incremental"])

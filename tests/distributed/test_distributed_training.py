@@ -15,7 +15,16 @@ from support.ranks import (
     run_on_ranks,
     whole,
 )
-from support.sharded import adamw, alone, assert_promise, build, loss, own_tokens, step
+from support.sharded import (
+    adamw,
+    alone,
+    assert_promise,
+    assert_same_spans,
+    build,
+    loss,
+    own_tokens,
+    step,
+)
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
@@ -48,10 +57,8 @@ def compare_with_one_process(name, layout, expected):
     assert_same_on_all_ranks([*weights, *bases.values()])
     for weight, theirs in zip(weights, expected[0], strict=True):
         assert relative(weight - theirs, theirs) < 1e-4
-    assert bases.keys() == expected[1].keys()
-    for basis, theirs in zip(bases.values(), expected[1].values(), strict=True):
-        assert 0 < basis.shape[1] == theirs.shape[1] < len(basis)
-        assert (basis @ basis.T - theirs @ theirs.T).abs().max() < 1e-3
+    assert_same_spans(bases, expected[1])
+    assert all(0 < basis.shape[1] < len(basis) for basis in bases.values())
     is_split = "tp" in layout or (name == "gpt2" and layout != "ddp")
     for counts in sent:
         counts.pop("numbers", None)

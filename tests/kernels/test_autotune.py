@@ -38,11 +38,6 @@ def scripted_clock(monkeypatch):
     monkeypatch.setattr(_timing, "seconds", lambda step, device: step())
 
 
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-
-
 def test_the_real_clock_decides():
     steps = {"fused": lambda: time.sleep(0.05), "three steps": lambda: None}
     candidates = {name: Candidate(name, lambda step=step: step) for name, step in steps.items()}

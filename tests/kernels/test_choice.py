@@ -55,11 +55,6 @@ def as_gpu(monkeypatch):
     return names
 
 
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-
-
 def alter(monkeypatch, change):
     """`change(launch, tensors)` takes the place of each launch of the C++ kernels."""
     prepare = CpuBackend.prepare

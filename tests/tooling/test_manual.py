@@ -5,17 +5,16 @@ import inspect
 import json
 import re
 from functools import reduce
-from pathlib import Path
 
 import plot_speed
 import pytest
+from support import ROOT
 
 import gpm_fast
 from gpm_fast.integrations import transformers
 
 pytestmark = pytest.mark.host
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
