@@ -26,5 +26,12 @@ def full_precision(device: torch.device) -> Iterator[None]:
     with without_autocast(device), ExitStack() as stack:
         if (precision := library.matmul.fp32_precision) in ("bf16", "tf32"):
             library.matmul.fp32_precision = "ieee"
-            stack.callback(setattr, library.matmul, "fp32_precision", precision)
+            stack.callback(_put_back, library.matmul, precision)
         yield
+
+
+def _put_back(flags: Any, precision: str) -> None:
+    """Let an inherited value be inherited again, so that torch's global switch still rules it."""
+    flags.fp32_precision = "none"
+    if flags.fp32_precision != precision:
+        flags.fp32_precision = precision

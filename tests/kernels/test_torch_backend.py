@@ -129,3 +129,16 @@ def test_a_lower_matmul_precision_does_not_reach_the_cpus_products(monkeypatch):
     finally:
         setting.fp32_precision = before
     assert_projected(out, g, basis)
+
+
+def test_the_cpus_precision_goes_on_following_torchs_global_switch():
+    setting = torch.backends.mkldnn.matmul
+    before, setting.fp32_precision = setting.fp32_precision, "none"
+    try:
+        torch.backends.fp32_precision = "tf32"
+        project(torch.randn(40, 64), random_basis(64, 20), backend="torch")
+        assert setting.fp32_precision == "tf32"
+        torch.backends.fp32_precision = "ieee"
+        assert setting.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision, setting.fp32_precision = "none", before
