@@ -42,6 +42,7 @@ class FusedUpdate:
         }
         self._positions = [at for at, obstacle in self._obstacles.items() if not obstacle]
         self.deferred = frozenset(id(projected.weights[at]) for at in self._positions)
+        self._unfused: dict[str, tuple[Tensor, str]] = {}  # These round to nearest, for a reason.
         self._has_warned = False
 
     def run(self, optimizer: AdamW, *, is_observed: bool) -> frozenset[int]:
@@ -60,6 +61,7 @@ class FusedUpdate:
         )
         plan.check(step)
         if optimizer.stochastic_rounding:
+            self._warn_of_plain_rounding()
             self._share_anchors(
                 optimizer, [at for at in plan.positions if active[at].itemsize == 2]
             )
@@ -128,7 +130,7 @@ class FusedUpdate:
         choices = {at: Choice(f.backend, f.reason) for at, f in fusions.items() if f.backend}
         self.projected.move_anchors(choices)
         if optimizer.stochastic_rounding:
-            self._warn_of_plain_rounding(optimizer, fusions)
+            self._unfused = self._unfused_halves(optimizer, fusions)
         layers = {at: self.projected.engine.layers[at] for at in choices}
         plan = AdamWPlan(matmul_precision(), stochastic_rounding=optimizer.stochastic_rounding)
         return plan.add(layers, problems, self.projected.anchors.entries, step, groups)
@@ -180,19 +182,26 @@ class FusedUpdate:
             projected.set_whole_step(at, WholeStep(kernel, fusion.reason))
         return found, fusions
 
-    def _warn_of_plain_rounding(self, optimizer: AdamW, fusions: Mapping[int, Fusion]) -> None:
+    def _unfused_halves(
+        self, optimizer: AdamW, fusions: Mapping[int, Fusion]
+    ) -> dict[str, tuple[Tensor, str]]:
         weights = self.projected.weights
-        unfused = {
-            self.projected.labels[at]: fusion.reason
+        found = {
+            self.projected.labels[at]: (weights[at], fusion.reason)
             for at, fusion in fusions.items()
-            if not (fusion.backend or fusion.reason in (FULL, EMPTY)) and weights[at].itemsize == 2
+            if not (fusion.backend or fusion.reason in (FULL, EMPTY))
         }
-        free = {p for p in parameters_of(optimizer) if p.grad is not None} - set(weights)
-        unfused |= {
-            name: "it trains without a basis"
+        free = set(parameters_of(optimizer)) - set(weights)
+        found |= {
+            name: (parameter, "it trains without a basis")
             for name, parameter in self._model.named_parameters()
-            if parameter in free and parameter.itemsize == 2
+            if parameter in free
         }
+        return {name: own for name, own in found.items() if own[0].itemsize == 2}
+
+    def _warn_of_plain_rounding(self) -> None:
+        """Look at every step, since a frozen weight can thaw without a new plan."""
+        unfused = {n: why for n, (weight, why) in self._unfused.items() if weight.grad is not None}
         if unfused and not self._has_warned:
             self._has_warned = True
             warn(

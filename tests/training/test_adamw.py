@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 from functools import partial
 
 import pytest
@@ -395,11 +396,30 @@ def test_a_compiled_step():
     assert_as_torch(compiled)
 
 
-def test_stochastic_rounding_names_the_half_weights_that_train_without_a_basis():
+@pytest.mark.parametrize("frozen_steps", [0, 2])
+def test_stochastic_rounding_names_the_half_weights_that_train_without_a_basis(frozen_steps):
     model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4, bias=False)).bfloat16()
     gpm = GPM(model, exclude="1")
     gpm.import_bases([random_basis(16, 3)])
     gpm.attach(optimizer := AdamW(model.parameters(), stochastic_rounding=True))
+    model[1].requires_grad_(False)
+    for _ in range(frozen_steps):
+        model(torch.randn(4, 16).bfloat16()).sum().backward()
+        optimizer.step()
+    model[1].requires_grad_(True)
     model(torch.randn(4, 16).bfloat16()).sum().backward()
     with pytest.warns(GPMWarning, match=r"^1.weight: .*without a basis.*rounds to nearest"):
         optimizer.step()
+
+
+def test_stochastic_rounding_does_not_name_frozen_weights():
+    model = nn.Sequential(nn.Conv1d(16, 16, 3, groups=16), nn.Linear(16, 4)).bfloat16()
+    gpm, x = GPM(model, max_rank=2, threshold=0.3), torch.randn(4, 16, 18).bfloat16()
+    with warnings.catch_warnings(action="ignore"):
+        gpm.consolidate([x], progress=False)
+    model[0].requires_grad_(False)
+    gpm.attach(optimizer := AdamW(model.parameters(), stochastic_rounding=True))
+    model(x).sum().backward()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer.step()
+    assert not caught
