@@ -30,12 +30,13 @@ from gpm_fast._model.layers.lora import active_deltas, adapted_slot
 from gpm_fast._model.layers.parts import Region, is_plain
 from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Site, stacked
+from gpm_fast._model.sites import OPAQUE, Site, stacked
 from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
 SHAPE = (16, 4)  # These are the columns of L, and of ω or R.
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3}
 _FULL_TOLERANCE = 1e-4
+_ADAPTERS = ":adapters"  # This ends the name of a reading that leaves out the tensor's own values.
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
 _NO_SUMS = torch.zeros(math.prod(SHAPE) + 1, dtype=torch.float64, device="cpu")
 
@@ -89,24 +90,37 @@ def take_seal(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Seal:
 
 
 def unchecked(seal: Seal, scan: ModelScan) -> list[str]:
-    """Return the layers that are quantised or offloaded either now or in the seal, but not both.
+    """Return the tensors that are quantised or offloaded either now or in the seal, but not both.
 
-    One reading is of the whole weight and the other of its adapters, so they cannot be compared.
+    One reading is of the whole tensor and the other of its adapters, so they cannot be compared.
     """
+    forms = _forms(scan).items()
+    return [
+        own.removesuffix(_ADAPTERS) for own, other in forms if own not in seal and other in seal
+    ]
 
-    def has_only_the_other_reading(site: Site) -> bool:
-        whole, of_adapters = site.name, f"{site.name}:adapters"
-        own, other = (of_adapters, whole) if site.is_opaque else (whole, of_adapters)
-        return other in seal and own not in seal
 
-    return [site.name for site in scan.sites if has_only_the_other_reading(site)]
+def needs_completing(seal: Seal, scan: ModelScan) -> bool:
+    return bool(seal and (unchecked(seal, scan) or _outdated(seal, scan)))
 
 
 def completed(seal: Seal, scan: ModelScan, bases: Mapping[Site, Tensor]) -> Seal:
-    """Return the seal with readings for its `unchecked` layers. Their other readings stay."""
-    if not (names := reading_names(unchecked(seal, scan))):
-        return seal
-    return {n: reading for n, reading in take_seal(scan, bases).items() if n in names} | dict(seal)
+    """Return the seal with readings for what is `unchecked`, less those that steps outdate."""
+    names, outdated = reading_names(unchecked(seal, scan)), _outdated(seal, scan)
+    new = {n: r for n, r in take_seal(scan, bases).items() if n in names} if names else {}
+    return new | {name: reading for name, reading in seal.items() if name not in outdated}
+
+
+def _outdated(seal: Seal, scan: ModelScan) -> set[str]:
+    """Return the readings of adapters alone whose tensors are now plain, and so may change."""
+    return {other for other in _forms(scan).values() if other.endswith(_ADAPTERS) and other in seal}
+
+
+def _forms(scan: ModelScan) -> dict[str, str]:
+    """Map the name of each reading that can be taken now to its name in the other form."""
+    names = [site.name + _ADAPTERS * site.is_opaque for site in scan.sites]
+    names += [subject.name for subject in _held_subjects(scan)]
+    return {n: n.removesuffix(_ADAPTERS) if n.endswith(_ADAPTERS) else n + _ADAPTERS for n in names}
 
 
 def without_new_rows(seal: Seal, scan: ModelScan) -> Seal:
@@ -132,9 +146,7 @@ def widened(seal: Seal, tolerances: Mapping[str, float]) -> Seal:
 
 def reading_names(layers: Iterable[str]) -> set[str]:
     """Return the names that these layers' readings may have: their own, a stack's, or adapters'."""
-    return {
-        own for name in layers for own in (name, f"{name}:adapters", re.sub(r":\d+$", "", name))
-    }
+    return {own for name in layers for own in (name, name + _ADAPTERS, re.sub(r":\d+$", "", name))}
 
 
 def lost(seal: Seal, model: nn.Module, layers: Iterable[str]) -> list[str]:
@@ -159,6 +171,7 @@ def lost(seal: Seal, model: nn.Module, layers: Iterable[str]) -> list[str]:
             weight = getattr(modules.get(name), "weight", None)
             return isinstance(weight, Tensor) and joined(name, "weight") not in present
         is_of_peft = any(part.startswith(("lora_", "trainable_tokens")) for part in name.split("."))
+        name = name.removesuffix(_ADAPTERS)
         return not (name in present or is_of_peft or name.rpartition(".")[0] in gone)
 
     return list(filter(is_lost, seal))
@@ -224,7 +237,7 @@ def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[_Subjec
                 site.width,
             )
             blank = torch.zeros((), device="meta").expand(shape[:: 1 if site.region.dim else -1])
-            yield _Subject(f"{site.name}:adapters", blank, site.region, own, around[module], True)
+            yield _Subject(site.name + _ADAPTERS, blank, site.region, own, around[module], True)
         elif members[1:]:
             yield _Subject(
                 site.stack_name, site.weight, site.region._replace(rows=None), own, adapted
@@ -236,16 +249,19 @@ def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[_Subjec
 
 
 def _held_subjects(scan: ModelScan) -> Iterator[_Subject]:
-    held: dict[str, Tensor] = {held.name: held.parameter for held in scan.held}
+    held: dict[str, Tensor] = {h.name: h.parameter for h in scan.held if h.reason != OPAQUE}
     held |= {r.name: r.weight for r in scan.tokens.learning if len(r.free) < len(r.weight)}
     held |= {name: getattr(*slot) for name, slot in scan.buffers.items()}
     has_site = {site.weight for site in scan.sites}
     for name, tensor in held.items():
-        if is_plain(tensor) and not tensor.is_meta:
+        region = Region(max(1, tensor.ndim - 1))
+        if tensor.is_meta:  # An empty reading shows later that the seal has yet to cover it.
+            yield _Subject(name + _ADAPTERS, tensor, region, is_opaque=True)
+        elif is_plain(tensor):
             adapted = scan.adapted.get(tensor, ())
             if tensor in has_site:  # The site answers for the adapters of its own layer.
                 adapted = list(filter(_is_of_embedding, adapted))
-            yield _Subject(name, tensor, Region(max(1, tensor.ndim - 1)), (), adapted)
+            yield _Subject(name, tensor, region, (), adapted)
 
 
 def _is_of_embedding(layer: Any) -> bool:
@@ -352,7 +368,7 @@ def warn_of_unchecked(seal: Seal, scan: ModelScan) -> None:
             CoverageWarning,
             f"{some(names)} cannot be checked: the seal was taken with the weights in another "
             "form (quantised, offloaded or plain). Verify on the model as it was recorded; on this "
-            "one, drift counts from the first step or from gpm.reanchor()",
+            "one, drift counts from the first step after an attach, or from gpm.reanchor()",
         )
 
 
@@ -370,9 +386,9 @@ def warn_of_drift(drifts: Mapping[str, float], seal: Seal, scan: ModelScan) -> N
     if any(name not in scan.buffers for name in drifted):
         causes.append(
             "The likely cause is a change outside an attached optimiser's step (another optimiser, "
-            "decay, clamping, pruning, a step that was cut short), or weights that do not belong "
-            "to this memory. Attach every optimiser, and call gpm.restore_weights() after your "
-            "own changes."
+            "decay, clamping, pruning, quantising, a step that was cut short), or weights that do "
+            "not belong to this memory. Attach every optimiser, and call gpm.restore_weights() "
+            "after your own changes."
         )
     if any(name in scan.buffers for name in drifted):
         causes.append(

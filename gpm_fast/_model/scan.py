@@ -19,11 +19,11 @@ from gpm_fast._model.layers.parts import is_opaque, is_plain
 from gpm_fast._model.layers.registry import parts_of
 from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.patterns import covers
-from gpm_fast._model.sites import UNRECORDED, Adapter, Held, Site, Use, sites_of
+from gpm_fast._model.sites import OPAQUE, UNRECORDED, Adapter, Held, Site, Use, sites_of
 from gpm_fast._model.tokens import Modules, Tokens, find_tokens, token_layers
 from gpm_fast._torch_compat import has_running_statistics, persistent_buffers
 
-_TIED, _OPAQUE = "tied between different kinds of module", "quantised or offloaded"
+_TIED = "tied between different kinds of module"
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,7 +176,7 @@ def _sorted(
         elif reason := _why_held(parameter, own[0], own_uses, bypassed):
             held[parameter] = Held(own[0].name, parameter, reason)
             linear = [use for use in all_uses if use.part.kind in ("Linear", "Conv1D")]
-            if reason in (_TIED, _OPAQUE):
+            if reason in (_TIED, OPAQUE):
                 sites += sites_of(parameter, linear, is_projected=False)
         elif _address(parameter) in aliased:
             held[parameter] = Held(own[0].name, parameter, _TIED)
@@ -229,7 +229,7 @@ def _why_held(
     if is_lazy(weight) or weight.is_complex() or weight.layout is not torch.strided:
         return "not a plain floating-point weight"
     if is_opaque(uses[0][0].module, weight):
-        return _OPAQUE
+        return OPAQUE
     if weight.ndim <= uses[0][0].part.region.dim or weight.numel() == 0:
         return "not a matrix"
     if any(use.name in bypassed for own in uses for use in own):

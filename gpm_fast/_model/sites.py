@@ -13,6 +13,7 @@ from gpm_fast._model.fsdp import compute_device
 from gpm_fast._model.layers.parts import Part, Region, is_opaque
 
 UNRECORDED = "not recorded yet"
+OPAQUE = "quantised or offloaded"
 
 
 class Use(NamedTuple):

@@ -209,8 +209,7 @@ class GPM:
     def project_gradients(self) -> None:
         """Begin a step: project the gradients, and drop those of what is held still."""
         if self._memory.recordings:
-            if _parameter_ids(self._model) != self._parameter_ids:
-                self._update()
+            self._follow_parameters()
             self._watch.note_manual_call(restores=False)
             self._project(self._begin_step(None), None)
 
@@ -219,6 +218,8 @@ class GPM:
         if self._memory.recordings:
             self._watch.note_manual_call(restores=True)
             (self._step or self._update()).restore_all()
+            if self._is_resized():  # No restore can put back an embedding of another size.
+                self._check_seal()
 
     def reanchor(self) -> None:
         """Accept the weights as they now are, so that no restore undoes a change made by hand."""
@@ -353,8 +354,16 @@ class GPM:
         self._parameter_ids = _parameter_ids(self._model)
         self._embedding_sizes = scan.tokens.sizes()
         self._step_tolerance = 0.0
-        self._is_unverified |= bool(seal.unchecked(memory.seal or {}, scan))
+        self._is_unverified |= seal.needs_completing(memory.seal or {}, scan)
         return step
+
+    def _follow_parameters(self) -> None:
+        if _parameter_ids(self._model) != self._parameter_ids:
+            self._update()
+
+    def _is_resized(self) -> bool:
+        """An embedding is resized in place, so no parameter's identity shows its new rows."""
+        return self._scan.tokens.sizes() != self._embedding_sizes
 
     def _replace_memory(self, memory: Memory, *, reseal: bool) -> None:
         step = self._update(memory, reseal=reseal)
@@ -370,8 +379,7 @@ class GPM:
     def _begin_step(self, optimizer: Optimizer | None) -> ProtectedStep:
         """Return the step, after telling it of loaded weights and seeing to the seal."""
         step = self._step
-        # An embedding is resized in place, so no parameter's identity shows its new rows.
-        if not step or self._scan.tokens.sizes() != self._embedding_sizes:
+        if not step or self._is_resized():
             step = self._update()
         if self._module_hooks.loaded:
             step.invalidate(self._module_hooks.loaded)

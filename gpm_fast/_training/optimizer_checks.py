@@ -17,7 +17,8 @@ def warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
             CoverageWarning,
             f"the optimiser also trains {len(foreign)} parameters that are not in GPM's model, "
             "and nothing protects against those; make the GPM on the outermost module, and "
-            "exclude what should train freely",
+            "exclude what should train freely. If the model has replaced them, as a resize does "
+            "an untied head, make a new optimiser",
         )
 
 

@@ -79,6 +79,8 @@ class Attachment:
             gpm._update()
             self._ids, self._selection = ids, frozenset(ids)
             self._introduced = self._stepped = self._fused = None
+        elif self._stepped is None:
+            gpm._follow_parameters()  # Frozen ones may have been quantised since `attach`.
         step = gpm._begin_step(optimizer)
         if any(weight.requires_grad for weight in self._unrecorded):
             self._unrecorded = warn_of_futility(optimizer, step.scan, gpm._memory)

@@ -120,6 +120,42 @@ def test_weights_that_are_quantised_after_the_recording_are_sealed_at_the_first_
     assert gpm.verify()["model.layers.1.mlp.up_proj:adapters"] < 1e-5
 
 
+def test_weights_that_are_quantised_after_attach_are_sealed_at_the_first_step():
+    model, new = models.llama(hidden_size=64, intermediate_size=128), tokens(4, 6)
+    gpm = recorded(model, tokens(2, 5))
+    peft.get_peft_model(model, peft.LoraConfig(**LORA))
+    gpm.attach(optimizer := torch.optim.AdamW(p for p in model.parameters() if p.requires_grad))
+    quantize_(model, Int8WeightOnlyConfig(), lambda _, name: name.endswith("base_layer"))
+    model(new, labels=new).loss.backward()
+    optimizer.step()
+    assert gpm.verify()["model.layers.1.mlp.up_proj:adapters"] < 1e-5
+
+
+@pytest.mark.parametrize("is_recorded_plain", [True, False])
+def test_steps_on_plain_weights_outdate_the_reading_of_their_adapters(tmp_path, is_recorded_plain):
+    other, plain = loaded(tmp_path, "torchao"), hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    memory = recorded(plain if is_recorded_plain else other, tokens(2, 5)).state_dict()
+    for model in [peft.get_peft_model(other, peft.LoraConfig(**LORA)), plain]:
+        gpm = GPM(other if model is not plain else plain)
+        gpm.load_state_dict(memory)
+        train(gpm, model, tokens(4, 6))
+        memory = gpm.state_dict()
+    quantize_(plain.model.layers, Int8WeightOnlyConfig())
+    with pytest.warns(CoverageWarning, match=r"^model.layers.* cannot be checked"):
+        assert not any(name.endswith(":adapters") for name in gpm.verify())
+
+
+def test_tensors_that_were_offloaded_join_the_seal_once_they_are_plain(tmp_path):
+    other, plain = loaded(tmp_path, "offloaded"), hf.AutoModelForCausalLM.from_pretrained(tmp_path)
+    gpm = GPM(plain)
+    gpm.load_state_dict(recorded(other, tokens(2, 5)).state_dict())
+    train(gpm, plain, tokens(4, 6))
+    assert gpm.verify().keys() == recorded(plain, tokens(2, 5)).verify().keys()
+    plain.model.embed_tokens.weight.data.normal_()
+    with pytest.warns(DriftWarning, match=r"^model.embed_tokens.weight"):
+        gpm.verify()
+
+
 def test_with_an_older_memory_the_adapters_stay_still_until_they_are_recorded(tmp_path):
     model, old = (
         peft.get_peft_model(loaded(tmp_path, "torchao"), peft.LoraConfig(**LORA)),

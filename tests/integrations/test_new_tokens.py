@@ -70,6 +70,25 @@ def test_rows_that_are_added_after_attach_learn(tied):
     assert max(gpm.verify().values()) < 1e-5
 
 
+@pytest.mark.parametrize("reanchors", [False, True])
+def test_a_loop_that_only_restores_holds_or_warns_after_a_resize(reanchors):
+    model = models.llama(tie_word_embeddings=True)
+    gpm, kept = recorded(model, OLD), evaluate(model, OLD)
+    gpm.reanchor()
+    model.resize_token_embeddings(WORDS + 1, mean_resizing=False)
+    if reanchors:
+        gpm.reanchor()
+    new = torch.tensor([[20, WORDS, 21]])
+    model(new, labels=new).loss.backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    if reanchors:
+        gpm.restore_weights()
+        assert relative(evaluate(model, OLD)[..., :WORDS] - kept, kept) < 1e-4
+    else:
+        with pytest.warns(DriftWarning, match="embed_tokens"):
+            gpm.restore_weights()
+
+
 def test_added_rows_learn_after_a_resume_and_stay_after_the_next_recording():
     model = models.llama(tie_word_embeddings=True)
     state = recorded(model, OLD).state_dict()
