@@ -1,7 +1,7 @@
 """torch's own switch for the precision of fp32 products."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,18 +20,23 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 @contextmanager
+def fp32_precision(flags: Any, precision: str) -> Iterator[None]:
+    """Set one library's flag for the block, and then leave it as it was."""
+    before, flags.fp32_precision = flags.fp32_precision, precision
+    try:
+        yield
+    finally:
+        # An inherited value must be inherited again, so that torch's global switch still rules it.
+        flags.fp32_precision = "none"
+        if flags.fp32_precision != before:
+            flags.fp32_precision = before
+
+
+@contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Keep fp32 products in fp32, whatever the switch and autocast say."""
     library: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    with without_autocast(device), ExitStack() as stack:
-        if (precision := library.matmul.fp32_precision) in ("bf16", "tf32"):
-            library.matmul.fp32_precision = "ieee"
-            stack.callback(_put_back, library.matmul, precision)
+    is_lowered = library.matmul.fp32_precision in ("bf16", "tf32")
+    in_fp32 = fp32_precision(library.matmul, "ieee") if is_lowered else nullcontext()
+    with without_autocast(device), in_fp32:
         yield
-
-
-def _put_back(flags: Any, precision: str) -> None:
-    """Let an inherited value be inherited again, so that torch's global switch still rules it."""
-    flags.fp32_precision = "none"
-    if flags.fp32_precision != precision:
-        flags.fp32_precision = precision

@@ -8,6 +8,7 @@ from statistics import median
 
 import torch
 
+from gpm_fast._backends.precision import fp32_precision
 from gpm_fast._backends.pytorch import matrix_unit_dtypes
 from gpm_fast._cli.bench.contenders import OURS, PEERS, Arena, Step, peer_names
 from gpm_fast._cli.bench.workloads import Workload
@@ -69,12 +70,8 @@ class Ceilings:
 
 
 def _in_tf32(product: Step) -> None:
-    flags = torch.backends.cuda.matmul
-    allowed, flags.fp32_precision = flags.fp32_precision, "tf32"
-    try:
+    with fp32_precision(torch.backends.cuda.matmul, "tf32"):
         product()
-    finally:
-        flags.fp32_precision = allowed
 
 
 def kernels_in(description: str) -> list[str]:
