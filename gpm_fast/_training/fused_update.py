@@ -42,7 +42,7 @@ class FusedUpdate:
         }
         self._positions = [at for at, obstacle in self._obstacles.items() if not obstacle]
         self.deferred = frozenset(id(projected.weights[at]) for at in self._positions)
-        self._unfused: dict[str, tuple[Tensor, str]] = {}  # These round to nearest, for a reason.
+        self._unfused: dict[str, tuple[Tensor, str]] = {}  # These would round to nearest.
         self._has_warned = False
 
     def run(self, optimizer: AdamW, *, is_observed: bool) -> frozenset[int]:
@@ -61,7 +61,8 @@ class FusedUpdate:
         )
         plan.check(step)
         if optimizer.stochastic_rounding:
-            self._warn_of_plain_rounding()
+            if not self._has_warned:
+                self._warn_of_plain_rounding()
             self._share_anchors(
                 optimizer, [at for at in plan.positions if active[at].itemsize == 2]
             )
@@ -130,7 +131,7 @@ class FusedUpdate:
         choices = {at: Choice(f.backend, f.reason) for at, f in fusions.items() if f.backend}
         self.projected.move_anchors(choices)
         if optimizer.stochastic_rounding:
-            self._unfused = self._unfused_halves(optimizer, fusions)
+            self._unfused = self._find_unfused(optimizer, fusions)
         layers = {at: self.projected.engine.layers[at] for at in choices}
         plan = AdamWPlan(matmul_precision(), stochastic_rounding=optimizer.stochastic_rounding)
         return plan.add(layers, problems, self.projected.anchors.entries, step, groups)
@@ -182,9 +183,10 @@ class FusedUpdate:
             projected.set_whole_step(at, WholeStep(kernel, fusion.reason))
         return found, fusions
 
-    def _unfused_halves(
+    def _find_unfused(
         self, optimizer: AdamW, fusions: Mapping[int, Fusion]
     ) -> dict[str, tuple[Tensor, str]]:
+        """Return each bf16 or fp16 weight that no kernel will round, and why, by name."""
         weights = self.projected.weights
         found = {
             self.projected.labels[at]: (weights[at], fusion.reason)
@@ -202,7 +204,7 @@ class FusedUpdate:
     def _warn_of_plain_rounding(self) -> None:
         """Look at every step, since a frozen weight can thaw without a new plan."""
         unfused = {n: why for n, (weight, why) in self._unfused.items() if weight.grad is not None}
-        if unfused and not self._has_warned:
+        if unfused:
             self._has_warned = True
             warn(
                 GPMWarning,
