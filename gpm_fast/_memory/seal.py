@@ -101,6 +101,7 @@ def unchecked(seal: Seal, scan: ModelScan) -> list[str]:
 
 
 def needs_completing(seal: Seal, scan: ModelScan) -> bool:
+    """Return whether `completed` would change the seal."""
     return bool(seal and (unchecked(seal, scan) or _outdated(seal, scan)))
 
 
@@ -118,7 +119,7 @@ def _outdated(seal: Seal, scan: ModelScan) -> set[str]:
 
 def _forms(scan: ModelScan) -> dict[str, str]:
     """Map the name of each reading that can be taken now to its name in the other form."""
-    names = [site.name + _ADAPTERS * site.is_opaque for site in scan.sites]
+    names = [site.name + _ADAPTERS if site.is_opaque else site.name for site in scan.sites]
     names += [subject.name for subject in _held_subjects(scan)]
     return {n: n.removesuffix(_ADAPTERS) if n.endswith(_ADAPTERS) else n + _ADAPTERS for n in names}
 

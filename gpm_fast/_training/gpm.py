@@ -358,11 +358,12 @@ class GPM:
         return step
 
     def _follow_parameters(self) -> None:
+        """Scan the model again if a parameter has been added, removed or replaced."""
         if _parameter_ids(self._model) != self._parameter_ids:
             self._update()
 
     def _is_resized(self) -> bool:
-        """An embedding is resized in place, so no parameter's identity shows its new rows."""
+        """Return whether an embedding has a new size, which its parameter's id does not show."""
         return self._scan.tokens.sizes() != self._embedding_sizes
 
     def _replace_memory(self, memory: Memory, *, reseal: bool) -> None:

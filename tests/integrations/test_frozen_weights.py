@@ -135,8 +135,9 @@ def test_weights_that_are_quantised_after_attach_are_sealed_at_the_first_step():
 def test_steps_on_plain_weights_outdate_the_reading_of_their_adapters(tmp_path, is_recorded_plain):
     other, plain = loaded(tmp_path, "torchao"), hf.AutoModelForCausalLM.from_pretrained(tmp_path)
     memory = recorded(plain if is_recorded_plain else other, tokens(2, 5)).state_dict()
-    for model in [peft.get_peft_model(other, peft.LoraConfig(**LORA)), plain]:
-        gpm = GPM(other if model is not plain else plain)
+    peft.get_peft_model(other, peft.LoraConfig(**LORA))
+    for model in [other, plain]:
+        gpm = GPM(model)
         gpm.load_state_dict(memory)
         train(gpm, model, tokens(4, 6))
         memory = gpm.state_dict()
