@@ -46,9 +46,10 @@ def adamw_step(
     eps: float,
     weight_decay: float,
     maximize: bool = False,
+    slack: float = 0.0,
     dim: int = -1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Project, take step number `step` of torch's AdamW, and restore.
+    """Project, take step number `step` of torch's AdamW, and restore. For `slack`, see `damp`.
 
     Returns the new weight, `exp_avg` and `exp_avg_sq`.
     """
@@ -57,7 +58,19 @@ def adamw_step(
     exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * g * g
     update = exp_avg / (1 - beta1**step) / ((exp_avg_sq / (1 - beta2**step)).sqrt() + eps)
     weight = (1 - lr * weight_decay) * weight - lr * update
+    if slack:
+        excess = weight.movedim(dim, -1) @ basis.to(weight.dtype) - anchor
+        anchor = anchor + excess - damp(excess, slack)
     return restore(weight, basis, anchor, dim=dim), exp_avg, exp_avg_sq
+
+
+def damp(excess: Tensor, slack: float | Tensor) -> Tensor:
+    """Return the part of W M − A that a restore removes before it rounds stochastically.
+
+    Removing all of it would round every weight anew, which leaves the next excess, and so the
+    weights would wander even at a rate of 0. At most 0.39 · `slack` stays in a coefficient.
+    """
+    return torch.where(excess.abs() < slack, excess * (excess / slack).square(), excess)
 
 
 def round_step(
@@ -70,7 +83,7 @@ def round_step(
     """
     vectors = results[0].movedim(dim, -1)
     index = torch.arange(vectors.numel(), device=vectors.device).view(vectors.shape)
-    bits = _hash(_hash(_hash(seed) + step) + index).movedim(-1, dim)
+    bits = mix_bits(mix_bits(mix_bits(seed) + step) + index).movedim(-1, dim)
     return [
         round_stochastically(x, dtype, bits >> shift & 0xFFFF)
         for x, shift in zip(results, (0, 8, 16), strict=True)
@@ -82,14 +95,17 @@ def round_stochastically(x: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor
 
     The noise is added to the bits of fp32 that `dtype` lacks, and then they are cut off.
     """
-    x, cut = x.float(), {torch.bfloat16: 16, torch.float16: 13}[dtype]
-    # fp16's subnormals are lifted among its smallest normal numbers, which are spaced alike.
-    lift = ((x.abs() < 2**-14) * (2**-14 if dtype == torch.float16 else 0.0)).float().copysign(x)
-    bits = (x + lift).view(torch.int32) + (noise >> 16 - cut).int() & -(1 << cut)
-    return torch.where(x.isnan(), x, bits.view(torch.float32) - lift).to(dtype)
+    x = x.float()
+    if dtype == torch.bfloat16:
+        rounded = (x.view(torch.int32) + noise.int() & -(1 << 16)).view(torch.float32)
+    else:  # fp16's subnormals are lifted among its smallest normal numbers, which are spaced alike.
+        lift = ((x.abs() < 2**-14) * 2**-14).float().copysign(x)
+        bits = (x + lift).view(torch.int32) + (noise >> 3).int() & -(1 << 13)
+        rounded = bits.view(torch.float32) - lift
+    return torch.where(x.isnan(), x, rounded).to(dtype)
 
 
-def _hash(x: _Integers) -> _Integers:
+def mix_bits(x: _Integers) -> _Integers:
     """Mix the low 32 bits with MurmurHash3's finaliser, which kernels compute in uint32."""
     x = x & 0xFFFFFFFF
     x = (x ^ x >> 16) * (0x85EBCA6B - 2**32) & 0xFFFFFFFF  # negative, so that int64 holds it
@@ -125,7 +141,8 @@ def rebalance(
     """Return the leading eigenvectors and eigenvalues of M diag(e) Mᵀ + weight · XᵀX / ‖X‖².
 
     Energies are shares of all weight so far, before and after, and an empty basis stands for no
-    earlier weight. The fewest that sum to `threshold` are kept, and at most `max_rank`.
+    earlier weight. The fewest that sum to `threshold` are kept, and at most `max_rank`. If the
+    earlier energies fall short of `threshold`, the new ones need not make up for that.
     """
     x = samples.reshape(-1, samples.shape[-1]).double()
     share = weight / (1 + weight) if basis.shape[1] else 1.0
@@ -136,6 +153,7 @@ def rebalance(
     count = int((energy > 1e-12 * energy[0]).sum())
     if threshold < 1:
         tie = min(1e-6, (1 - threshold) / 100)
-        count = min(count, 1 + int((energy.cumsum(0) < threshold - tie).sum()))
+        goal = threshold - (1 - share) * max(0.0, threshold - float(energies.sum()))
+        count = min(count, 1 + int((energy.cumsum(0) < goal - tie).sum()))
     count = count if max_rank is None else min(count, max_rank)
     return directions[:count].T.to(samples.dtype), energy[:count]

@@ -82,7 +82,7 @@ class AdamWPanel {
     return total;
   }
 
-  // Returns W M - A. It is summed as a restore sums it, so an unchanged weight gives exact zeros.
+  // Returns W M - A, damped. It is summed as a restore sums it, so an unchanged weight gives exact zeros.
   template <class T>
   const float* update(const AdamWRule& rule, const float* gradient_part, float* scratch) {
     Coefficients sums(scratch, coefficient_floats(shape_, panel_.count), blocks_);
@@ -102,6 +102,7 @@ class AdamWPanel {
     }
     float* total = sums.total();
     (shape_.transposed ? Columns::meet_panels_anchors : Rows::meet_panels_anchors)(panel_, total);
+    if (job_.slack > 0) damp(total, coefficient_floats(shape_, panel_.count), job_.slack);
     fast_.narrow(shape_, panel_.count, total);
     return total;
   }

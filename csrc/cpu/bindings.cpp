@@ -17,8 +17,8 @@ namespace {
 using ShapeRow = std::tuple<Index, Index, bool, int>;
 // shape, packed, count, stride, mode, anchors
 using JobRow = std::tuple<ShapeRow, Address, Index, Index, int, Address>;
-// the weight's restore, packed_bf16, group, seed
-using AdamWRow = std::tuple<JobRow, Address, std::size_t, std::optional<std::uint32_t>>;
+// the weight's restore, packed_bf16, group, seed, slack
+using AdamWRow = std::tuple<JobRow, Address, std::size_t, std::optional<std::uint32_t>, float>;
 // lr, beta1, beta2, eps, weight_decay, maximize
 using GroupRow = std::tuple<double, double, double, double, double, bool>;
 
@@ -70,13 +70,13 @@ void run_adamw(const std::string& isa, const std::vector<AdamWRow>& rows, const 
                const std::vector<double>& steps, const std::vector<GroupRow>& groups, double grad_scale, int threads) {
   std::vector<gpm::AdamWJob> jobs;
   jobs.reserve(rows.size());
-  for (const auto& [restore, packed_bf16, group, seed] : rows) {
+  for (const auto& [restore, packed_bf16, group, seed, slack] : rows) {
     const std::size_t at = jobs.size();
     const auto [lr, beta1, beta2, eps, weight_decay, maximize] = groups.at(group);
     jobs.push_back({job_of(restore, data[0].at(at)), reinterpret_cast<const float*>(packed_bf16),
                     reinterpret_cast<const void*>(data[1].at(at)), reinterpret_cast<void*>(data[2].at(at)),
                     reinterpret_cast<void*>(data[3].at(at)), {lr, beta1, beta2, eps, weight_decay, maximize},
-                    steps.at(at), grad_scale, seed});
+                    steps.at(at), grad_scale, seed, slack});
   }
   gpm::run_adamw(gpm::kernels_named(isa), jobs, threads);
 }

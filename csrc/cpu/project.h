@@ -54,6 +54,7 @@ struct AdamWJob : Job {
   double step;  // 1 at the first
   double grad_scale;
   std::optional<std::uint32_t> seed;  // with one, half precision is rounded stochastically
+  float slack = 0;                    // for `damp`, in the anchors' unit
 };
 
 // Vectors [first, first + count) of one job: what one thread does at a time.

@@ -49,3 +49,11 @@ GPM_INLINE Vec round_stochastically(Vec x, Bits noise) {
     return {(Floats)((bits + noise) & 0xffff0000u)};
   }
 }
+
+// Keeps the part of each excess that a restore removes. `damp` in gpm_fast/reference.py says why.
+inline void damp(float* excess, Index count, float slack) {
+  for (Index i = 0; i < count; ++i) {
+    const float share = excess[i] / slack;
+    excess[i] *= std::min(1.0f, share * share);
+  }
+}

@@ -30,6 +30,7 @@ class AdamWJob(NamedTuple):
     restore: Job  # the weight's job for Mode.RESTORE on this backend, with its anchors
     group: int  # a position in `AdamWStep.groups`
     seed: int | None  # below 2³², for `reference.round_step`; None rounds to nearest
+    slack: float = 0.0  # for `reference.damp`, in the anchors' unit; 0 without a seed
 
 
 class AdamWStep(NamedTuple):

@@ -70,6 +70,7 @@ def _run_adamw(jobs: Sequence[AdamWJob], step: AdamWStep) -> None:
             basis,
             anchors,
             step=float(number),
+            slack=job.slack,
             **group._replace(lr=float(group.lr))._asdict(),
         )
         if job.seed is not None and problem.dtype.itemsize == 2:

@@ -77,10 +77,10 @@ class Layer:
     def results(self):
         return [m.to("cpu", copy=True) for m in (self.weight, self.exp_avg, self.exp_avg_sq)]
 
-    def expected(self, group=USUAL, grad_scale=1.0):
+    def expected(self, group=USUAL, grad_scale=1.0, slack=0.0):
         """The next step's results in fp64."""
         w, g, m, v = (matrix.cpu().double() for matrix in self.matrices)
-        numbers = {"step": self.step.item() + 1, **group._asdict()}
+        numbers = {"step": self.step.item() + 1, "slack": slack, **group._asdict()}
         return reference.adamw_step(w, g / grad_scale, m, v, self.basis, self.anchor, **numbers)
 
     def drift(self):
@@ -298,6 +298,22 @@ def test_halves_are_rounded_once_and_with_the_references_noise(target, dtype, di
     for result, wanted in zip(layer.results(), expected, strict=True):
         assert (result == wanted).float().mean() > 0.99
     layer.assert_near(exact)
+
+
+@each_target
+@each_half
+@each_orientation
+@pytest.mark.parametrize("shape", [(37, 90, 7), (35, 300, 136)], ids=str)
+def test_the_restore_is_damped_as_in_the_reference(target, dtype, dim, shape):
+    layer = Layer(target, shape, dtype, dim, seed=1)
+    layer.weight.add_(torch.randn_like(layer.weight))
+    layer.step += 700
+    unit = layer.backend.anchor_unit(layer.job.restore.problem)
+    layer.job = layer.job._replace(slack=1.5 / unit)
+    undamped, expected = layer.expected(), layer.expected(slack=1.5)
+    stepper([layer])()
+    layer.assert_near(expected)
+    assert relative(undamped[0] - expected[0], expected[0]) > 5 * BOUNDS[dtype]
 
 
 @each_target

@@ -91,11 +91,11 @@ class CpuBackend(AdamWBackend):
             return repacked[key]
 
         table = []
-        for job, group, seed in jobs:
+        for job, *numbers in jobs:
             exact = job._replace(packed=packed_for(torch.float32, job))
             uses_bf16 = self._uses_bf16_products(job.problem, precision)
             rounded = packed_for(torch.bfloat16, job).data_ptr() if uses_bf16 else 0
-            table.append((_job_row(exact), rounded, group, seed))
+            table.append((_job_row(exact), rounded, *numbers))
         return _AdamWLaunch(self.isa, table, list(repacked.values()))
 
     def add_gram(self, job: GramJob) -> None:

@@ -14,6 +14,7 @@ import triton.language as tl
 from gpm_fast._backends.triton.adamw_rule import (
     Matrices,
     Rule,
+    damp,
     is_skipped,
     load_rule,
     load_step,
@@ -204,6 +205,6 @@ def adamw_kernel(
         )  # fmt: skip
     else:
         _update_and_restore(
-            matrices, panel, basis, coefficients, excess, gain, rule, state, step,
+            matrices, panel, basis, coefficients, damp(excess, state), gain, rule, state, step,
             TRANSPOSED, STAGES,
         )  # fmt: skip

@@ -29,6 +29,7 @@ _EXP_AVG_SQ = tl.constexpr(StateWords._fields.index("exp_avg_sq"))
 _GROUP = tl.constexpr(StateWords._fields.index("group"))
 _LAG = tl.constexpr(StateWords._fields.index("lag"))
 _SEED = tl.constexpr(StateWords._fields.index("seed"))
+_SLACK = tl.constexpr(StateWords._fields.index("slack"))
 _STEP_ADDRESS = tl.constexpr(StateWords._fields.index("step_address"))
 _WEIGHT = tl.constexpr(StateWords._fields.index("weight"))
 _FOUND_INF_ADDRESS = tl.constexpr(StepWords._fields.index("found_inf_address"))
@@ -138,6 +139,14 @@ def update(
     v = (1 - rule.rate2) * v + rule.rate2 * g * g
     w = rule.decay * w - rule.step_size * m / (tl.sqrt(v) * rule.correction2 + rule.eps)
     return w, m, v
+
+
+@triton.jit
+def damp(excess: tl.tensor, state: tl.tensor) -> tl.tensor:
+    """Do what `reference.damp` does, with the layer's slack."""
+    slack = _load_float(state + _SLACK)
+    share = excess * (1 / tl.where(slack > 0, slack, 1.0))
+    return tl.where(tl.abs(excess) < slack, excess * share * share, excess)
 
 
 @triton.jit

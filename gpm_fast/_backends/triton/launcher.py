@@ -39,6 +39,7 @@ from gpm_fast._backends.triton.table import (
     StepWords,
     as_word,
     build_table,
+    fp32_bits,
     group_words,
 )
 from gpm_fast._backends.tuned import gpu_arch
@@ -244,7 +245,8 @@ def _prepare_tiled_adamw(config: Config, jobs: Sequence[Job], positions: Sequenc
             given = (table, gradients, *tables, exact, *shared, patches.start, grid.band)
             first[(len(tiles),)](table, gradients, *shared, **settings)
             on_patches(*given, RESTORES=False, **settings)
-            kernels.excess_kernel[(len(tiles),)](table, exact, *shared, patches.start, **settings)
+            on_tiles = kernels.excess_kernel[(len(tiles),)]
+            on_tiles(table, tables[0], exact, *shared, patches.start, **settings)
             on_patches(*given, RESTORES=True, **settings)
 
     return launch
@@ -267,8 +269,8 @@ def _adamw_words(
     per_job = zip(jobs, step.weights, step.exp_avgs, step.exp_avg_sqs, step.steps, strict=True)
     for (job, w, m, v, tensor), count in zip(per_job, counts, strict=True):
         where = (tensor.data_ptr(), 0) if count is None else (0, latest - count)
-        seed = 0 if job.seed is None else job.seed + 1
-        states += StateWords(w.data_ptr(), m.data_ptr(), v.data_ptr(), *where, job.group, seed)
+        rounding = (0 if job.seed is None else job.seed + 1, fp32_bits(job.slack))
+        states += StateWords(w.data_ptr(), m.data_ptr(), v.data_ptr(), *where, job.group, *rounding)
     scaler = (0 if t is None else t.data_ptr() for t in (step.grad_scale, step.found_inf))
     numbers = list(StepWords(latest, *scaler))
     for group in step.groups:

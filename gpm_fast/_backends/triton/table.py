@@ -46,6 +46,7 @@ class StateWords(NamedTuple):
     lag: int  # of such a count, behind `StepWords.latest`
     group: int
     seed: int  # plus 1, or 0 to round to nearest
+    slack: int  # the bits of an fp32 number
 
 
 class StepWords(NamedTuple):
@@ -74,8 +75,12 @@ def group_words(group: Hyperparameters, lr: float, lr_address: int) -> GroupWord
     logs = [math.log(beta) if beta else -math.inf for beta in (group.beta1, group.beta2)]
     numbers = [lr, 1 - group.beta1, logs[0], 1 - group.beta2, logs[1]]
     numbers += [group.eps, group.weight_decay, -1 if group.maximize else 1]
-    lr_bits, *others = struct.unpack("8I", struct.pack("8f", *numbers))
+    lr_bits, *others = map(fp32_bits, numbers)
     return GroupWords(lr_bits, lr_address, *others)
+
+
+def fp32_bits(number: float) -> int:
+    return int.from_bytes(struct.pack("<f", number), "little")
 
 
 def build_table(
