@@ -24,7 +24,7 @@ class DriftWarning(GPMWarning):
 
 
 class PrivacyWarning(GPMWarning):
-    """So few samples were seen that a basis spans nearly each of them."""
+    """A basis spans nearly each distinct sample, or a memory is about to be uploaded."""
 
 
 def warn(category: type[GPMWarning], message: str) -> None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.distinct import UNCOUNTED, DistinctSamples
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.methods.exact import spectrum_of_rows
 from gpm_fast._bases.methods.randomized import Sketch
@@ -50,6 +51,7 @@ class Outcome(NamedTuple):
     share: float = 0.0  # these samples' part of all weight so far; 0 if they had no energy
     cut: Tensor | None = None  # if it was rebalanced: the energies given up, strongest first
     displaced: float = 0.0  # the part of the old columns' energies that left the span
+    distinct_samples: int = 0  # nearly exact up to d, and a bound below their number after that
 
 
 class Accumulator:
@@ -67,6 +69,8 @@ class Accumulator:
         basis: Tensor | None,
         settings: Settings,
         energies: Tensor | None = None,
+        *,
+        counts_distinct: bool = False,
     ) -> None:
         check_count(width, f"{label}: d", least=1)
         self.label = label
@@ -88,6 +92,7 @@ class Accumulator:
         # combine with tensors on any device. `_squares` sums the squares of the rows' energies.
         zero = torch.zeros((), dtype=torch.float64, device="cpu")
         self._count = self._peak = self._energy = self._squares = zero
+        self._distinct = DistinctSamples.empty(width) if counts_distinct else UNCOUNTED
 
     def fork(self) -> "Accumulator":
         """Return a copy that takes other samples from here on."""
@@ -112,6 +117,7 @@ class Accumulator:
                 kept = torch.tensor(len(rows), device="cpu") if mask is None else mask.bool().sum()
                 self._count = self._count + (kept if kept.is_cpu else kept.to(rows.device))
                 self._peak = torch.maximum(self._peak, peaks.max())
+                self._distinct = self._distinct.with_rows(rows, peaks)
         self._device, self.dtype = samples.device, dtype
 
     def add_all(self, samples: Tensor) -> None:
@@ -134,13 +140,14 @@ class Accumulator:
         with _own_modes(device):
             statistics = self._flushed(device, dtype)
             head = [part.to(device) for part in (self._count, self._energy, self._squares)]
-            return [torch.stack(head), *statistics.export()]
+            return [torch.stack(head), self._distinct.slots.to(device), *statistics.export()]
 
     def absorb(self, exported: list[Tensor]) -> None:
         """Take in another process's statistics, after this one's own `export`."""
         assert self._statistics
         with _own_modes(self._device):
-            (count, energy, squares), *rest = exported
+            (count, energy, squares), slots, *rest = exported
+            self._distinct = self._distinct.with_slots(slots)
             self._count, self._energy = self._count + count, self._energy + energy
             self._squares = self._squares + squares
             self._statistics.absorb(rest)
@@ -164,6 +171,7 @@ class Accumulator:
             outcome = solve(spectrum, precise, share)
             new = outcome.basis.to(old.dtype).to(old.device)
             basis = new.contiguous() if plan.rebalances else torch.cat([old, new], dim=1)
+        outcome = outcome._replace(distinct_samples=self._distinct.count())
         return outcome._replace(basis=basis, samples=samples, effective_samples=effective)
 
     def _shrunk(self, old: Tensor, samples: int) -> Outcome:
@@ -201,10 +209,11 @@ class Accumulator:
         """Return the leading directions of all tasks. Reaching `max_rank` is no fault here."""
         plan, threshold, total = self.plan, self._settings.threshold, spectrum.total / share
         earlier, shares = (1 - share) * self._old_energies, spectrum.energies.cpu() / total
-        forgotten = max(0.0, 1 - share - float(earlier.sum())) * total
-        whole = spectrum._replace(total=total, unresolved=spectrum.unresolved + forgotten)
+        # What a cap or a shrink has cut is gone. Weak directions must not be taken in its place.
+        forgotten = min(max(0.0, 1 - share - float(earlier.sum())), (1 - threshold) * (1 - share))
+        whole = spectrum._replace(total=total, unresolved=spectrum.unresolved + forgotten * total)
         needed = directions_needed(whole, threshold)
-        # Earlier cuts may have put the threshold out of reach. Rounding must not fill the rest.
+        # A sketch may leave the threshold out of reach. Rounding must not fill the rest.
         if self._statistics and not plan.in_fp64 and not is_within_reach(whole, threshold):
             needed = min(needed, int((shares > _FP32_NOISE * share).sum()))
         count = min(needed, self.free if plan.method == "exact" else plan.directions)

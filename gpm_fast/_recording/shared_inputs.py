@@ -77,7 +77,12 @@ class SharedInputs:
             key = (past if basis.shape[1] else None, site.width, device, settings, alone)
             if key not in alike:
                 alike[key] = Accumulator(
-                    site.label, site.width, basis.to(device), settings, energies
+                    site.label,
+                    site.width,
+                    basis.to(device),
+                    settings,
+                    energies,
+                    counts_distinct=True,
                 )
                 alike[key].plan = self._budget.resolve(plans[site])
             self._accumulators[site] = alike[key]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.distinct import DistinctSamples
 from gpm_fast._bases.samples import check_peak
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import precise_device, to_fp64
@@ -40,6 +41,7 @@ class StackSums:
         self._squares = self._gram.new_zeros(len(sites))
         self._count = self._peak = self._gram.new_zeros(())
         self._dtype = torch.float32
+        self._distinct = DistinctSamples.empty(width)  # It counts all members' samples as one.
 
     def add(self, rows: Tensor, mask: Tensor | None) -> None:
         """Take samples whose last axis holds all members' entries, one member after the other."""
@@ -48,8 +50,11 @@ class StackSums:
         self._dtype = torch.promote_types(self._dtype, rows.dtype)
         x = to_fp64(rows).reshape(-1, *self._gram.shape[:2])
         keep = x.new_ones(len(x), dtype=torch.bool) if mask is None else mask.reshape(-1) != 0
-        x = x.masked_fill(~keep.to(x.device)[:, None, None], 0).transpose(0, 1)
-        self._peak = self._peak.maximum(x.abs().max().nan_to_num(torch.inf, torch.inf))
+        x = x.masked_fill(~keep.to(x.device)[:, None, None], 0)
+        peaks = x.abs().amax(dim=(1, 2))
+        self._peak = self._peak.maximum(peaks.max().nan_to_num(torch.inf, torch.inf))
+        self._distinct = self._distinct.with_rows(x.flatten(1), peaks)
+        x = x.transpose(0, 1)
         if self._normalize:
             x = x / x.norm(dim=2, keepdim=True).clamp(min=1e-300)
         self._gram = self._gram.baddbmm(x.mT, x)
@@ -62,7 +67,8 @@ class StackSums:
         A tensor-parallel group sees the same samples, so only one of it passes `counts_here`.
         """
         processes.each(lambda: check_peak(self._label, self._peak, is_final=True))
-        sums = [tensor * counts_here for tensor in (self._gram, self._squares, self._count)]
+        own = (self._gram, self._squares, self._count, self._distinct.slots.int())
+        sums = [tensor * counts_here for tensor in own]
         for tensor in sums if processes.are_several else ():
             processes.sum_(tensor)
         solved = processes.each(
@@ -71,7 +77,7 @@ class StackSums:
         pairs = zip(self.sites, solved[0], strict=True)
         return {site: o._replace(basis=o.basis.to(site.basis_device)) for site, o in pairs}
 
-    def _solve(self, gram: Tensor, squares: Tensor, count: Tensor) -> list[Outcome]:
+    def _solve(self, gram: Tensor, squares: Tensor, count: Tensor, slots: Tensor) -> list[Outcome]:
         energies, vectors = torch.linalg.eigh(gram)
         total = energies.clamp_(min=0).sum(dim=1)
         factors = (vectors * (energies / total[:, None]).nan_to_num(0).sqrt()[:, None]).mT
@@ -82,5 +88,6 @@ class StackSums:
             outcome = accumulator.finish()
             basis = outcome.basis.to(torch.promote_types(self._dtype, self._dtypes[at]))
             own = {"samples": int(count), "effective_samples": effective[at]}
+            own["distinct_samples"] = DistinctSamples(slots).count()
             outcomes.append(outcome._replace(basis=basis, **own))
         return outcomes

@@ -45,9 +45,9 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     ),
     (
         PrivacyWarning,
-        lambda outcome: 0 < 0.75 * outcome.samples <= outcome.added,
-        "so few samples were seen that the basis spans nearly each of them; "
-        "record more, or guard the memory as you would the data",
+        lambda outcome: 0 < 0.75 * outcome.distinct_samples <= outcome.added,
+        "so few samples were seen, duplicates aside, that the basis spans nearly each of them. "
+        "More would not make the memory anonymous either: guard it as you guard the data",
     ),
 ]
 
