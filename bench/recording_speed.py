@@ -47,7 +47,9 @@ def measure(model: nn.Module, batches: Tensor, method: str, task: str) -> dict[s
     They take turns batch by batch, so that a change in the machine's load affects both alike.
     """
     plain, forward = copy.deepcopy(model), 0.0
-    gpm = GPM(model, max_rank=_MAX_RANK, method=method, rebalance=task == "rebalanced")
+    gpm = GPM(
+        model, max_rank=_MAX_RANK, method=method, normalize=False, rebalance=task == "rebalanced"
+    )
     if task != "first":
         gpm.consolidate([batches[0, :1]], max_rank=_MAX_RANK // 2, progress=False)
     # One thread's CPU time leaves out what other programs take of the machine.

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 
 def memory_view(address: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -35,9 +36,11 @@ def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
     return [hook for hooks in (*everyones, *own) for hook in hooks.values()]
 
 
-def without_step_hooks(step: Any) -> Callable[..., Any]:
-    """Return an optimiser class's `step` as it is before the first instance wraps it in hooks."""
-    return without_step_hooks(step.__wrapped__) if getattr(step, "hooked", False) else step
+def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """Add a hook that runs after a step, and before all the others that do."""
+    handle = optimizer.register_step_post_hook(hook)
+    cast(Any, optimizer._optimizer_step_post_hooks).move_to_end(handle.id, last=False)
+    return handle
 
 
 def make_adam_state(optimizer: torch.optim.AdamW, group: dict[str, Any], weight: Tensor) -> None:

@@ -69,7 +69,13 @@ def _recording(
 
     def record() -> tuple[float, float]:
         """Return the seconds for the batches, and for finishing the bases."""
-        gpm = GPM(model := copy.deepcopy(block), max_rank=rank, method=method, backend=backend)
+        gpm = GPM(
+            model := copy.deepcopy(block),
+            max_rank=rank,
+            method=method,
+            normalize=False,
+            backend=backend,
+        )
         began = _clock()
         with gpm.record():
             forward(model)

@@ -37,7 +37,9 @@ def train_on_digits(setting: Setting) -> Row:
         waves = load_waves(4)
         model, epochs, lr, max_rank = DigitTransformer(), 8, 1e-3, MAX_RANK
     waves = [Wave(*(part.to(GPU) for part in wave)) for wave in waves]
-    gpm = GPM(model.to(GPU), threshold=0.99, max_rank=max_rank, backend=setting.backend)
+    gpm = GPM(
+        model.to(GPU), threshold=0.99, max_rank=max_rank, rebalance=False, backend=setting.backend
+    )
 
     optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
     losses, drifts, training = [], [], learn(model, optimizer, waves, epochs, gpm)

@@ -21,8 +21,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    path = arguments.file / file.CHECKPOINT_FILE if arguments.file.is_dir() else arguments.file
-    report = make_report(file.read(path), {}, bytes_on_disk=path.expanduser().stat().st_size)
+    path = file.located(arguments.file)
+    report = make_report(file.read(path), {}, bytes_on_disk=path.stat().st_size)
     if arguments.plot or arguments.image:
         image = arguments.image or path.with_suffix(".png")
         if image.exists() and image.samefile(path):

@@ -115,6 +115,14 @@ def whole_split(tensor: Any) -> Split | None:
     return Split(tensor.numel(), torch.zeros(0), groups)
 
 
+def shard_coordinates(tensor: Any) -> list[int]:
+    """Return this process's place along each axis of the mesh that cuts a tensor."""
+    if not is_dtensor(tensor):
+        return []
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return [place for place, cut in places if not cut.is_replicate()]
+
+
 def axis_indices(tensor: Any) -> list[Tensor]:
     """Return, for each axis, where this process's entries lie along the whole, ascending."""
     if not is_dtensor(tensor):

@@ -2,13 +2,12 @@
 
 import json
 import os
-import stat
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
-from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,10 +15,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpm_fast._distributed.group import first_come, is_distributed
-from gpm_fast._memory.format import State, check_header, from_dict
+from gpm_fast._memory.format import FORMAT, State, check_header, from_dict
 
 FilePath = str | os.PathLike[str]
-CHECKPOINT_FILE = "gpm_memory.safetensors"  # This is its name in a checkpoint's folder.
+# This is its name in a folder. Hugging Face's Trainer uploads no name that starts with "_".
+CHECKPOINT_FILE = "_gpm_memory.safetensors"
+FORMER_FILE = "gpm_memory.safetensors"  # Folders with a memory of format 1 or 2 have this name.
 _TENSOR_KEYS = ("bases", "tensors")
 
 
@@ -29,23 +30,42 @@ def write(path: FilePath, data: dict[str, Any]) -> None:
     if not target.parent.is_dir() or target.is_dir():
         cause = "it is a folder" if target.is_dir() else f"there is no folder {target.parent}"
         raise OSError(f"cannot save to {path}: {cause}")
+    _check_replaceable(path, target, any(basis.numel() for basis in data["bases"].values()))
     description = {k: v for k, v in data.items() if k not in ("format", "version", *_TENSOR_KEYS)}
     tensors, text = data["bases"] | data["tensors"], json.dumps(description)
     metadata = {"format": data["format"], "version": str(data["version"]), "memory": text}
     metadata["checksum"] = _checksum(text, tensors)
-    draft = target.with_name(f".{uuid4().hex}.draft")
     try:
-        draft.touch()
-        mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-        save_file(tensors, draft, metadata)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.chmod(mode)
-        draft.replace(target)
+        # The draft, and safetensors' own, stay as private as the file even if a kill leaves them.
+        with TemporaryDirectory(prefix="_gpm_draft_", dir=target.parent) as folder:
+            save_file(tensors, draft := Path(folder, "memory"), metadata)
+            with draft.open("rb+") as file:
+                os.fsync(file.fileno())
+            draft.chmod(0o600)
+            draft.replace(target)
     except (SafetensorError, OSError) as error:
         raise OSError(f"cannot save to {path}, which is as it was: {error}") from error
-    finally:
-        draft.unlink(missing_ok=True)
+
+
+def stored_directions(path: Path) -> int | None:
+    """Return how many columns a memory file's bases have, or None for any other file."""
+    with suppress(SafetensorError), safe_open(path, "pt") as file:
+        if (file.metadata() or {}).get("format") == FORMAT:
+            bases = [key for key in file.keys() if key.startswith("basis.")]  # noqa: SIM118
+            return sum(sum(file.get_slice(key).get_shape()[1:]) for key in bases)
+    return None
+
+
+def _check_replaceable(path: FilePath, target: Path, has_directions: bool) -> None:
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return
+    if not target.is_file() or (directions := stored_directions(target)) is None:
+        cause = "it is no gpm_fast memory, or a damaged one"
+    elif directions and not has_directions:
+        cause = "it holds a memory, and this one is empty; did you mean to load it?"
+    else:
+        return
+    raise FileExistsError(f"save will not replace {path} unless you remove it first: {cause}")
 
 
 def write_once(
@@ -73,11 +93,20 @@ def _stamp(path: Path) -> str:
     return ""
 
 
+def located(path: FilePath) -> Path:
+    """Return a file's own path, or that of the memory in a folder; of two, the later one."""
+    target = Path(path).expanduser()
+    if not target.is_dir():
+        return target
+    own, former = target / CHECKPOINT_FILE, target / FORMER_FILE
+    if not (own.exists() and former.exists()):
+        return former if former.exists() else own
+    return max(own, former, key=lambda found: read(found).memory.recordings)
+
+
 def read(path: FilePath) -> State:
     """Read a memory file, or the one in a checkpoint's folder."""
-    target = Path(path).expanduser()
-    if target.is_dir():
-        path = target = target / CHECKPOINT_FILE
+    path = target = located(path)
     target.open("rb").close()  # This gives the usual error for a missing file.
     try:
         with safe_open(target, "pt") as file:

@@ -13,12 +13,15 @@ from gpm_fast._linalg import orthonormalize
 from gpm_fast._memory import seal
 from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.memory import Entry, Memory
+from gpm_fast._memory.readings import SHAPE, Reading, unknown_scales
 from gpm_fast._memory.report_sizes import ParameterCounts, count_parameters
+from gpm_fast._memory.settings import MemorySettings
+from gpm_fast._memory.tolerances import tolerance
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal
 
 FORMAT = "gpm_fast.memory"
-VERSION = 2
+VERSION = 3
 _WIDEST = 2**40  # An empty basis takes no room in a file, however many rows it claims.
 
 
@@ -33,12 +36,12 @@ class State(NamedTuple):
     parameters: ParameterCounts  # It is empty for a file of version 1.
 
 
-def capture(memory: Memory, scan: ModelScan) -> State:
+def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
     present = {n: memory.entry(site) for site in scan.sites for n in site.names}
     absent = {name: entry for name, entry in memory.entries.items() if name not in present}
     held = {held.name: held.reason for held in scan.held}
     held |= {r.name: f"all rows but {len(r.free)} new ones" for r in scan.tokens.learning}
-    whole = replace(memory, entries=present | absent)
+    whole = replace(memory, entries=present | absent, settings=settings)
     counts = count_parameters(scan)
     return State(whole, list(present), held, list(scan.norms), list(scan.excluded), counts)
 
@@ -47,34 +50,43 @@ def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
     memory, keys = state.memory, dict[int, str]()
     bases, layers, in_use = {}, {}, set(state.in_use)
     balances, tensors, balance_keys = {}, {}, dict[Balance, str]()
-    for name, (basis, kind, history, balance) in memory.entries.items():
+    anchor_keys = dict[int, str]()
+    for name, (basis, kind, history, balance, anchor) in memory.entries.items():
         key = keys.setdefault(id(basis), f"basis.{len(keys)}")
         if key not in bases:
             options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
             bases[key] = basis.to("cpu", dtype or basis.dtype, **options)
         layers[name] = {"basis": key, "kind": kind, "width": len(basis), "in_use": name in in_use}
         layers[name]["history"] = [task._asdict() for task in history]
+        if anchor is not None:
+            key = anchor_keys.setdefault(id(anchor), f"anchor.{len(anchor_keys)}")
+            layers[name]["anchor"], tensors[key] = key, anchor.to(dtype or anchor.dtype)
         if balance:
             key = balance_keys.setdefault(balance, f"energies.{len(balance_keys)}")
             layers[name]["energies"] = key
             if key not in balances:
                 balances[key], tensors[key], tensors[f"{key}.tasks"] = balance.as_data()
-    readings = memory.seal
-    if readings and dtype:  # Rounding a basis moves its layer's response.
-        readings = seal.widened(
-            readings, dict.fromkeys(seal.reading_names(layers), seal.tolerance(dtype))
-        )
+    readings = dict(memory.seal or {})
+    if dtype == torch.bfloat16:  # Rounding a basis moves its layer's response.
+        for name in seal.reading_names(layers) & readings.keys():
+            own = readings[name]
+            scales = own.scales + unknown_scales(len(own.scales))
+            allowed = max(own.tolerance, tolerance(dtype))
+            readings[name] = own._replace(scales=scales, tolerance=allowed)
     if readings:
-        tensors["seal"] = torch.stack([reading.values for reading in readings.values()])
+        tensors["seal"] = torch.cat([reading.values for reading in readings.values()])
+        tensors["seal.scales"] = torch.cat([reading.scales for reading in readings.values()])
     return {
         "format": FORMAT,
         "version": VERSION,
         "recordings": memory.recordings,
+        "settings": memory.settings._asdict(),
         "layers": layers,
         "energies": balances,
         "bypassed": sorted(memory.bypassed),
         "embedding_sizes": dict(memory.embedding_sizes),
-        "seal": readings and [[n, *r[1:4], *r.skipped] for n, r in readings.items()],
+        "seal": [[n, *r[2:5], *r.skipped] for n, r in readings.items()] or None,
+        "seal_members": [len(reading.values) for reading in readings.values()],
         **{name: getattr(state, name) for name in State._fields[2:]},
         "bases": bases,
         "tensors": tensors,
@@ -85,11 +97,12 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
     """Return a text that is equal for states that give the same file."""
     memory = state.memory
     entries = [
-        (n, f"{checksum(e.basis):.4g}", e.kind, e.history, e.balance and e.balance.weight)
-        for n, e in memory.entries.items()
+        (n, f"{checksum(basis):.4g}", kind, history, balance and balance.weight, anchor is None)
+        for n, (basis, kind, history, balance, anchor) in memory.entries.items()
     ]
-    readings = [(n, f"{r.values.norm():.6g}", r[1:]) for n, r in (memory.seal or {}).items()]
-    everything = (entries, readings, memory.recordings, sorted(memory.bypassed), state[1:], dtype)
+    readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in (memory.seal or {}).items()]
+    own = (memory.recordings, memory.settings, sorted(memory.bypassed))
+    everything = (entries, readings, own, state[1:], dtype)
     return sha256(repr(everything).encode()).hexdigest()
 
 
@@ -111,7 +124,7 @@ def from_dict(source: str, data: object) -> State:
     where = "its description"
     try:
         recordings = _typed(data["recordings"], int)
-        entries, in_use, bases, balances = {}, [], {}, {}
+        entries, in_use, bases, balances, anchors = {}, [], {}, {}, {}
         for name, layer in _typed(data["layers"], dict).items():
             where, key = f"layer {name!r}", layer["basis"]
             if key not in bases:
@@ -126,10 +139,13 @@ def from_dict(source: str, data: object) -> State:
             own = layer.get("energies") if data["version"] > 1 else None
             rank = bases[key].shape[1]
             if own is not None and (own, rank) not in balances:
-                stored = data["energies"][own], *(data["tensors"][own + s] for s in ("", ".tasks"))
-                balances[own, rank] = Balance.from_data(where, rank, *stored)
+                parts = data["energies"][own], *(data["tensors"][own + s] for s in ("", ".tasks"))
+                balances[own, rank] = Balance.from_data(where, rank, *parts)
             kind, balance = _typed(layer["kind"], str), balances.get((own, rank))
-            entries[_typed(name, str)] = Entry(bases[key], kind, history, balance)
+            if (own := layer.get("anchor")) is not None and (own, rank) not in anchors:
+                anchors[own, rank] = _anchor(data["tensors"][own], rank)
+            anchor = anchors.get((own, rank))
+            entries[_typed(name, str)] = Entry(bases[key], kind, history, balance, anchor)
             in_use += [name] * _typed(layer["in_use"], bool)
         where = "its description"
         held = {_typed(k, str): _typed(v, str) for k, v in _typed(data["held_still"], dict).items()}
@@ -145,6 +161,9 @@ def from_dict(source: str, data: object) -> State:
         }
         sizes = _typed(data.get("embedding_sizes", {}), dict)
         sizes = {_typed(name, str): _typed(size, int) for name, size in sizes.items()}
+        where = "its settings"
+        stored = _typed(data["settings"], dict) if data["version"] > 2 else {}
+        settings = MemorySettings(**stored).checked()
         where = "its seal"
         readings = _seal(data) if data["version"] > 1 else None
     except (KeyError, TypeError, ValueError) as error:
@@ -152,7 +171,7 @@ def from_dict(source: str, data: object) -> State:
         raise ValueError(
             f"{source} is damaged: {where}: {cause.removeprefix(f'{where}: ')}"
         ) from error
-    memory = Memory(recordings, entries, frozenset(bypassed), readings, embedding_sizes=sizes)
+    memory = Memory(recordings, entries, frozenset(bypassed), readings, sizes, settings)
     return State(memory, in_use, held, norms, excluded, counts)
 
 
@@ -164,21 +183,38 @@ def sound_basis(label: str, basis: Tensor) -> Tensor:
     return exact.to(dtype, copy=True)
 
 
+def _anchor(values: object, rank: int) -> Tensor:
+    anchor: Tensor = _typed(values, Tensor)
+    if anchor.ndim != 2 or anchor.shape[1] != rank:
+        raise ValueError(f"its anchor has shape {tuple(anchor.shape)}, but k is {rank}")
+    return anchor.detach().to("cpu", torch.float32, copy=True)
+
+
 def _seal(data: Mapping[str, Any]) -> seal.Seal | None:
     if not data["seal"]:
         return None
-    values = _typed(data["tensors"]["seal"], Tensor).to("cpu", torch.float64, copy=True)
-    if values.shape != (len(data["seal"]), *seal.SHAPE):
-        raise ValueError(f"its values have shape {tuple(values.shape)}")
+    if data["version"] > 2:
+        members = [_typed(count, int) for count in data["seal_members"]]
+        scales = _typed(data["tensors"]["seal.scales"], Tensor)
+    else:
+        members, scales = [1] * len(data["seal"]), unknown_scales(len(data["seal"]))
+    values = _typed(data["tensors"]["seal"], Tensor)
+    shapes = (sum(members), *SHAPE), (sum(members), 2)
+    if min(members) < 1 or (values.shape, scales.shape) != shapes:
+        raise ValueError(f"its numbers have shapes {tuple(values.shape)} and {tuple(scales.shape)}")
+    parts = (x.to("cpu", torch.float64, copy=True).split(members) for x in (values, scales))
     return {
-        _typed(name, str): seal.Reading(
-            own,
+        _typed(name, str): Reading(
+            own_values,
+            own_scales,
             _typed(m, int),
             _typed(n, int),
             _typed(limit, float),
             tuple(_typed(row, int) for row in rows),
         )
-        for own, (name, m, n, limit, *rows) in zip(values, data["seal"], strict=True)
+        for own_values, own_scales, (name, m, n, limit, *rows) in zip(
+            *parts, data["seal"], strict=True
+        )
     }
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.seal import Seal
+from gpm_fast._memory.settings import MemorySettings
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn
@@ -20,6 +21,7 @@ class Entry(NamedTuple):
     kind: str
     history: tuple[Task, ...] = ()
     balance: Balance | None = None  # An import has none, nor has a file of version 1.
+    anchor: Tensor | None = None  # See anchors.py.
 
     def known_balance(self) -> Balance:
         return self.balance or Balance.guessed(self.basis.shape[1], self.history)
@@ -36,6 +38,7 @@ class Memory:
     seal: Seal | None = None
     # Rows past these, by the name of an embedding's weight, were added since the last recording.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
+    settings: MemorySettings = field(default_factory=MemorySettings)  # It was saved with these.
 
     def recorded(self) -> set[str] | None:
         """Return the names of the layers that have been recorded, or None before any recording."""

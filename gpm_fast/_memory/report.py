@@ -72,7 +72,7 @@ def make_report(
 ) -> Report:
     layers = []
     for name in state.in_use:
-        basis, kind, history, _ = entry = state.memory.entries[name]
+        basis, kind, history, *_ = entry = state.memory.entries[name]
         shares = list(map(entry.known_balance().protected, history))
         (width, rank), last = basis.shape, history[-1][2:] if history else (0, 0.0, "")
         free, kept = 1 - rank / max(1, width), gradient_kept.get(name)

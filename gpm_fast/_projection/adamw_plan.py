@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import torch
 from torch import Tensor
@@ -15,9 +14,7 @@ from gpm_fast._projection.checks import check_writable
 from gpm_fast._projection.layer import Layer
 from gpm_fast._projection.overlap import Span, check_disjoint
 from gpm_fast._projection.plan import Anchor, check_anchor
-
-FULL = "the weight cannot move"
-EMPTY = "this process holds none of it"
+from gpm_fast._projection.rounding import slack_of
 
 
 class Fusion(NamedTuple):
@@ -31,7 +28,7 @@ def shared_problem(layer: Layer, matrices: Sequence[Any]) -> Problem | str:
     """Return the problem of a weight, its gradient and its averages, or why they have no one."""
     weight = matrices[0]
     if layer.basis.rank == layer.basis.width:
-        return FULL
+        return "the weight cannot move"
     if any(type(m) not in (Tensor, torch.nn.Parameter) or m.is_sparse for m in matrices):
         return "its gradient or state is no plain dense tensor"
     if any(
@@ -40,7 +37,7 @@ def shared_problem(layer: Layer, matrices: Sequence[Any]) -> Problem | str:
     ):
         return "its gradient or state differs from it in dtype, shape or device"
     if not all(map(layer.check, matrices)):
-        return EMPTY
+        return "this process holds none of it"
     problems, need_copies = zip(*(layer.problem(m, Mode.RESTORE) for m in matrices), strict=True)
     if any(need_copies) or len({problem.layout for problem in problems}) > 1:
         return "its gradient and state do not lie in memory as one kind of matrix"
@@ -82,10 +79,10 @@ class AdamWPlan:
             assert isinstance(backend, AdamWBackend)
             assert values is not None
             job = Job(problem, layer.basis.packed(layer.label, backend, problem), values)
-            # A seed from the name is the same on all replicas, and after a resume.
-            is_random = self._is_stochastic and weight.itemsize == 2
-            seed = crc32(layer.label.encode()) if is_random else None
-            self._jobs[backend, weight.device][at] = AdamWJob(job, groups[at], seed)
+            own = AdamWJob(job, groups[at], None)
+            if self._is_stochastic and weight.itemsize == 2:
+                own = own._replace(seed=layer.seed, slack=float(slack_of(values, weight.dtype)))
+            self._jobs[backend, weight.device][at] = own
             self._operands += [job.packed, values]
             self.positions.append(at)
         return self

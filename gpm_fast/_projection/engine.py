@@ -26,6 +26,7 @@ class LayerSpec(NamedTuple):
     dim: int
     device: torch.device  # The layer's tensors are here; its basis may be anywhere.
     split: Split | None = None
+    seed: int = 0
 
 
 class Anchors(HasHandle):
@@ -36,6 +37,9 @@ class Anchors(HasHandle):
         self.entries = entries
         self.plans = PlanCache[Plan]()
         self.adamw_plans = PlanCache[AdamWPlan]()
+        layers = enumerate(engine.layers)
+        restored = (at for at, layer in layers if at in entries and layer.basis.needs_kernel)
+        self.halves = [at for at in restored if entries[at].dtype.itemsize == 2]
 
 
 class Engine:
@@ -50,14 +54,14 @@ class Engine:
         self._bases: dict[str, PackedBasis] = {}  # A shared one stands under its first layer.
         self._plans = PlanCache[Plan]()
         known: dict[Hashable, PackedBasis] = {}
-        for label, basis, dim, device, split in specs:
+        for label, basis, dim, device, split, seed in specs:
             if device not in self._choosers:
                 self._choosers[device] = Chooser(backend, device)
             key = (device, not split, basis.data_ptr(), basis.dtype, basis.shape, basis.stride())
             if key not in known:
                 known[key] = PackedBasis(label, basis, device, may_complement=not split)
                 self._bases[label] = known[key]
-            self.layers.append(Layer(label, known[key], dim, self._choosers[device]))
+            self.layers.append(Layer(label, known[key], dim, self._choosers[device], seed))
 
     def project(self, tensors: Sequence[Any], extra: Sequence[Term] = ()) -> None:
         """Project in place. The `extra` terms are summed in the split layers' all-reduce."""
@@ -84,6 +88,18 @@ class Engine:
             call.run(self._restoration(call.unsplit, anchors), anchors.entries)
         else:
             self._restoration(weights, anchors).run(weights)
+
+    def restore_stochastically(self, weights: Sequence[Any], anchors: Anchors) -> None:
+        """Restore half-precision weights with 0 < k < d, and round them without bias.
+
+        Rounding to nearest would leave the whole correction to the smallest entries. Those are
+        the only ones that small updates move, so it would take back much of what they learn.
+        """
+        call = ShardedCall(self.layers, weights, are_weights=True)
+        for at in self._present(weights):
+            self._check_anchored(anchors, at, call.splits.get(at))
+        layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
+        call.restore_stochastically(layers, anchors.entries)
 
     def drifts(
         self, weights: Sequence[Any], old: Mapping[int, Anchor], new: Mapping[int, Anchor]

@@ -24,22 +24,17 @@ class Route(NamedTuple):
     through_copies: bool  # No kernel can walk the tensor where it lies.
 
 
-class WholeStep(NamedTuple):
-    """How a `gpm_fast.AdamW` serves a layer."""
-
-    kernel: str | None  # It is None for three separate steps.
-    reason: str
-
-
 class Layer:
-    def __init__(self, label: str, basis: PackedBasis, dim: int, chooser: Chooser) -> None:
+    def __init__(
+        self, label: str, basis: PackedBasis, dim: int, chooser: Chooser, seed: int = 0
+    ) -> None:
         checks.check_dim(label, dim)
         self.label = label
         self.basis = basis
         self.dim = dim
         self.chooser = chooser
+        self.seed = seed  # This is for stochastic rounding.
         self.last_route: Route | None = None
-        self.whole_step: WholeStep | None = None
         self._part: tuple[Split, Layer] | None = None
 
     def __getstate__(self) -> dict[str, object]:
@@ -60,7 +55,7 @@ class Layer:
             )
         if self._part is None or not are_alike(self._part[0], split):
             rows = self.basis.rows(split.indices)
-            self._part = (split, Layer(self.label, rows, self.dim, self.chooser))
+            self._part = (split, Layer(self.label, rows, self.dim, self.chooser, self.seed))
         return self._part[1]
 
     def check(self, tensor: Tensor) -> int:
@@ -86,17 +81,12 @@ class Layer:
         problem, through_copies = self.problem(tensor, mode)
         return Route(problem, choice, through_copies)
 
-    def describe(self) -> str:
-        head = f"{self.label}: d={self.basis.width} k={self.basis.rank} dim={self.dim}"
-        if self.whole_step is None:
-            return self._describe_projection(head)
-        kernel, reason = self.whole_step
-        if kernel:
-            return f"{head}: {kernel}, fused with AdamW; {reason}"
-        return f"{self._describe_projection(head)}; AdamW takes three steps: {reason}"
+    @property
+    def heading(self) -> str:
+        return f"{self.label}: d={self.basis.width} k={self.basis.rank} dim={self.dim}"
 
-    def _describe_projection(self, head: str) -> str:
-        width, rank = self.basis.width, self.basis.rank
+    def describe(self) -> str:
+        head, width, rank = self.heading, self.basis.width, self.basis.rank
         if rank == 0:
             return f"{head}: no kernel, nothing is protected"
         if rank == width:

@@ -89,6 +89,12 @@ class PackedBasis:
             self._packed[key] = backend.pack(columns, problem)
         return self._packed[key]
 
+    def in_fp32(self) -> Tensor:
+        """Return the plain basis on the device, for products outside the backends."""
+        if (key := ("plain", False, None)) not in self._packed:
+            self._packed[key] = self._columns(False).to(torch.float32).to(self.device)
+        return self._packed[key]
+
     def keep_only(self, backend: Backend) -> None:
         """Free the forms that other backends read. They are packed again if they are needed."""
         self._packed = {key: m for key, m in self._packed.items() if key[0] == backend.name}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpm_fast import reference
 from gpm_fast._backends.interface import Mode
 from gpm_fast._distributed.dtensor import (
     Shard,
@@ -25,6 +26,7 @@ from gpm_fast._projection.checks import check_untracked
 from gpm_fast._projection.layer import Layer, Route, choose_routes
 from gpm_fast._projection.overlap import check_disjoint
 from gpm_fast._projection.plan import Anchor, Plan, check_anchor
+from gpm_fast._projection.rounding import Noise, slack_of, subtract_rounded
 
 
 def has_shards(tensors: Sequence[object]) -> bool:
@@ -73,7 +75,9 @@ class ShardedCall:
         torch.autograd.graph.increment_version(self._dtensors)
         with torch.no_grad():
             measuring.run(tensors)
-            totals = {at: self._zeros(at) for at, x in self._parts.items() if x.basis.needs_kernel}
+            totals = {
+                at: self._zeros(at, x) for at, x in self._parts.items() if x.basis.needs_kernel
+            }
             for at, values in own.items():
                 anchor = anchors[at].values if anchors else None
                 totals[at].add_(values if anchor is None else values - anchor, alpha=units[at])
@@ -82,6 +86,38 @@ class ShardedCall:
                 values.sub_(totals[at], alpha=1 / units[at])
             updating.run(tensors)
         unsplit.run(self.unsplit)
+
+    def restore_stochastically(
+        self, layers: Mapping[int, Layer], anchors: Mapping[int, Anchor]
+    ) -> None:
+        """Have the kernels sum W M, and subtract the damped excess in fp32 slices."""
+        tensors, measuring = self.tensors, Plan()
+        busy = measuring.admit(layers, tensors, may_require_grad=True)
+        for at, layer in layers.items():
+            check_anchor(layer.label, tensors[at], anchors[at])
+        excesses = {
+            at: measuring.measure(at, layer, tensors[at], route)
+            for at, layer in busy.items()
+            if (route := anchors[at].route)
+        }
+        torch.autograd.graph.increment_version(self._dtensors)
+        with torch.no_grad():
+            measuring.run(tensors)
+            sums = {}
+            for at, layer in layers.items():
+                values, unit = anchors[at].values, anchors[at].unit
+                if values is None:  # This process's shard is empty.
+                    zeros = self._zeros(at, layer)
+                    sums[at] = zeros, zeros.new_zeros(1, 1)
+                else:
+                    excess = excesses[at].sub_(values).mul_(unit).float()
+                    sums[at] = excess, slack_of(values, tensors[at].dtype).float() * unit
+            sum_terms_([(split, term) for at, split in self.splits.items() for term in sums[at]])
+            for at, layer in busy.items():
+                excess = reference.damp(*sums.pop(at))
+                vectors = torch.atleast_2d(tensors[at].detach().movedim(layer.dim, -1))
+                noise = Noise.of_restore(layer.seed, excess)
+                subtract_rounded(vectors, excess, layer.basis.in_fp32(), noise)
 
     def _routes(self, updating: Plan, anchors: Mapping[int, Anchor] | None) -> dict[int, Route]:
         """Plan the layers that need no kernel, and route those whose shard is not empty."""
@@ -101,8 +137,8 @@ class ShardedCall:
             if (route := anchors[at].route)
         }
 
-    def _zeros(self, at: int) -> Tensor:
-        tensor, layer = self.tensors[at], self._parts[at]
+    def _zeros(self, at: int, layer: Layer) -> Tensor:
+        tensor = self.tensors[at]
         dtype = torch.promote_types(tensor.dtype, torch.float32)
         count = tensor.movedim(layer.dim, -1).shape[:-1].numel()
         zeros: Tensor = tensor.new_zeros(count, layer.basis.rank, dtype=dtype)

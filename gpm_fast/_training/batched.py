@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from gpm_fast import reference
 from gpm_fast._backends.precision import full_precision
 from gpm_fast._distributed.dtensor import axis_indices, local_part
 from gpm_fast._linalg import padded
 from gpm_fast._model.sites import NewRows, Site
+from gpm_fast._projection.rounding import Noise, seed_of, slack_of, subtract_rounded
 
 _ELEMENTS_AT_ONCE = 1 << 24  # This bounds the copy in fp32.
 
@@ -23,6 +25,7 @@ class BatchedWeight(ABC):
     label: str
     weight: Tensor
     modules: Sequence[nn.Module]
+    sites: Sequence[Site] = ()
 
     @abstractmethod
     def project(self, gradient: Tensor) -> None: ...
@@ -31,7 +34,8 @@ class BatchedWeight(ABC):
     def anchor(self, weight: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def restore(self, weight: Tensor, anchor: Tensor) -> None: ...
+    def restore(self, weight: Tensor, anchor: Tensor, *, nearest: bool) -> None:
+        """Restore in place. Half precision is rounded stochastically, unless `nearest` is set."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -39,7 +43,7 @@ class BatchedWeight(ABC):
     def drift(self, anchor: Tensor) -> float:
         """Return how much a restore to this anchor would change the weight."""
         restored = self.weight.detach().clone()
-        self.restore(restored, anchor)
+        self.restore(restored, anchor, nearest=True)
         now, then = local_part(self.weight).detach().float(), local_part(restored).float()
         return float((now - then).norm() / then.norm().clamp(min=1e-30))
 
@@ -48,7 +52,7 @@ class Stack(BatchedWeight):
     """Equal matrices along a weight's first axis, each with a basis: groups, or experts."""
 
     def __init__(self, sites: Sequence[Site], bases: Sequence[Tensor]) -> None:
-        first = sites[0]
+        first, self.sites = sites[0], sites
         self.label, self.weight, self.modules = first.stack_name, first.weight, first.modules
         self._region, self._ranks = first.region, [basis.shape[1] for basis in bases]
         self._size = len(self.weight) // len(sites)
@@ -75,9 +79,22 @@ class Stack(BatchedWeight):
             parts = [torch.bmm(x, bases) for _, x, bases in self._parts(self._matrices(weight))]
         return torch.cat(parts) if parts else self._bases
 
-    def restore(self, weight: Tensor, anchor: Tensor) -> None:
-        for part, matrices, bases in self._rewritten(weight):
-            matrices.baddbmm_(torch.bmm(matrices, bases).sub_(anchor[part]), bases.mT, alpha=-1)
+    def joined(self, anchors: Sequence[Tensor]) -> Tensor:
+        """Return what `anchor` does, given this process's rows of each member's W M."""
+        count, _, rank = self._bases.shape
+        rows = torch.cat([nn.functional.pad(own, (0, rank - own.shape[1])) for own in anchors])
+        rows = rows.view(len(local_part(self.weight)), -1, rank).to(self._bases.device)
+        return self._whole_members(rows).view(count, -1, rank)
+
+    def restore(self, weight: Tensor, anchor: Tensor, *, nearest: bool) -> None:
+        if nearest or weight.itemsize > 2:
+            for part, matrices, bases in self._rewritten(weight):
+                matrices.baddbmm_(torch.bmm(matrices, bases).sub_(anchor[part]), bases.mT, alpha=-1)
+        elif local_part(weight).numel():
+            excess = reference.damp(self.anchor(weight) - anchor, slack_of(anchor, weight.dtype))
+            noise = Noise.of_restore(seed_of(self.label, self.weight), excess)
+            subtract_rounded(matrices := self._matrices(weight), excess, self._bases.float(), noise)
+            self._write_back(matrices, weight)
 
     def describe(self) -> str:
         ranks = "..".join(map(str, dict.fromkeys([min(self._ranks), max(self._ranks)])))
@@ -88,12 +105,17 @@ class Stack(BatchedWeight):
 
     def _matrices(self, tensor: Tensor) -> Tensor:
         """Return the shard as members × vectors × d, which is a view where the strides allow."""
-        values, (count, width, _) = local_part(tensor).detach(), self._bases.shape
-        if self._places is not None:
-            whole = values.new_zeros(count * self._size, *values.shape[1:])
-            values = whole.index_copy_(0, self._places, values)
+        count, width, _ = self._bases.shape
+        values = self._whole_members(local_part(tensor).detach())
         values = values if self._region.flattens else values.movedim(self._region.dim, -1)
         return values.reshape(count, values.numel() // max(1, count * width), width)
+
+    def _whole_members(self, rows: Tensor) -> Tensor:
+        """Return a shard's rows, with zeros for the rest of the members that it cuts."""
+        if self._places is None:
+            return rows
+        whole = rows.new_zeros(len(self._bases) * self._size, *rows.shape[1:])
+        return whole.index_copy_(0, self._places, rows)
 
     def _parts(self, matrices: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         dtype = torch.promote_types(matrices.dtype, torch.float32)
@@ -104,12 +126,16 @@ class Stack(BatchedWeight):
 
     def _rewritten(self, tensor: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield parts in fp32 or better, and write back what the caller has made of them."""
-        values, matrices = local_part(tensor).detach(), self._matrices(tensor)
-        with full_precision(values.device):
+        matrices = self._matrices(tensor)
+        with full_precision(matrices.device):
             for part, wide, bases in self._parts(matrices):
                 yield part, wide, bases
                 if wide.dtype != matrices.dtype:
                     matrices[part] = wide
+        self._write_back(matrices, tensor)
+
+    def _write_back(self, matrices: Tensor, tensor: Tensor) -> None:
+        values = local_part(tensor).detach()
         if matrices.data_ptr() != values.data_ptr() and values.numel():
             values = values if self._region.flattens else values.movedim(self._region.dim, -1)
             rows = matrices.view(-1, *values.shape[1:])
@@ -140,12 +166,19 @@ class Rows(BatchedWeight):
     def anchor(self, weight: Tensor) -> Tensor:
         return local_part(weight).detach().clone()
 
-    def restore(self, weight: Tensor, anchor: Tensor) -> None:
-        values = local_part(weight).detach()
+    def restore(self, weight: Tensor, anchor: Tensor, *, nearest: bool) -> None:
+        values, basis = local_part(weight).detach(), self._basis
         free = values[self._free]
-        if self._basis is not None:
-            start = anchor[self._free].to(self._basis.dtype)
-            free = (start + self._projected(free - start)).to(values.dtype)
+        if basis is not None:
+            start = anchor[self._free].to(basis.dtype)
+            if nearest or weight.itemsize > 2 or basis.shape[1] == len(basis):
+                free = (start + self._projected(free - start)).to(values.dtype)
+            else:
+                with full_precision(free.device):
+                    excess, logits = (free - start) @ basis, start @ basis
+                excess = reference.damp(excess, slack_of(logits, weight.dtype))
+                noise = Noise.of_restore(seed_of(self.label, self.weight), excess)
+                subtract_rounded(free, excess, basis, noise)
         values.copy_(anchor).index_copy_(0, self._free, free)
 
     def describe(self) -> str:

@@ -4,22 +4,20 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.optim import AdamW
 
 from gpm_fast._backends.adamw import AdamWStep, Hyperparameters
 from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._distributed.dtensor import is_dtensor
-from gpm_fast._memory.seal import tolerance
+from gpm_fast._memory.tolerances import tolerance
 from gpm_fast._model.weights import values_of
 from gpm_fast._projection.adamw_choice import choose_fusions
-from gpm_fast._projection.adamw_plan import EMPTY, FULL, AdamWPlan, Fusion, shared_problem
-from gpm_fast._projection.layer import WholeStep
+from gpm_fast._projection.adamw_plan import AdamWPlan, Fusion, shared_problem
 from gpm_fast._torch_compat import add_to_each, make_adam_state
-from gpm_fast._training.adamw import AdamW
-from gpm_fast._training.optimizers import parameters_of
-from gpm_fast._training.projected import ProjectedWeights
-from gpm_fast._warnings import GPMWarning, some, warn
+from gpm_fast._training.projected import ProjectedWeights, WholeStep
+from gpm_fast._training.takeover import wants_nearest
 
 _FUSED_OPTIONS = {"amsgrad": False, "differentiable": False, "decoupled_weight_decay": True}
 
@@ -31,22 +29,15 @@ class FusedUpdate:
     others need messages or have no kernel, so the ordinary hooks serve them.
     """
 
-    def __init__(
-        self, model: nn.Module, projected: ProjectedWeights, selection: Collection[int]
-    ) -> None:
-        self._model, self.projected = model, projected
-        self._obstacles = {
-            at: projected.obstacle_to_fusing(at)
-            for at, weight in enumerate(projected.weights)
-            if id(weight) in selection
-        }
+    def __init__(self, projected: ProjectedWeights, selection: Collection[int]) -> None:
+        self.projected = projected
+        positions = projected.positions(selection)
+        self._obstacles = {at: projected.obstacle_to_fusing(at) for at in positions}
         self._positions = [at for at, obstacle in self._obstacles.items() if not obstacle]
         self.deferred = frozenset(id(projected.weights[at]) for at in self._positions)
-        self._unfused: dict[str, tuple[Tensor, str]] = {}  # These would round to nearest.
-        self._has_warned = False
 
-    def run(self, optimizer: AdamW, *, is_observed: bool) -> frozenset[int]:
-        """Update what can be fused, project the rest, and return the ids of the former.
+    def run(self, optimizer: AdamW, *, is_observed: bool) -> list[Tensor]:
+        """Update what can be fused, project the rest, and return the former.
 
         With `is_observed` the gradients have been projected already, for someone else to see.
         """
@@ -57,15 +48,9 @@ class FusedUpdate:
         plan = self.projected.anchors.adamw_plans.find_for_parameters(
             [matrix for matrices in step[:4] for matrix in matrices],
             lambda: self._plan(optimizer, step, groups, is_observed),
-            (groups, options, matmul_precision(), optimizer.stochastic_rounding, is_observed),
+            (groups, options, matmul_precision(), wants_nearest(optimizer), is_observed),
         )
         plan.check(step)
-        if optimizer.stochastic_rounding:
-            if not self._has_warned:
-                self._warn_of_plain_rounding()
-            self._share_anchors(
-                optimizer, [at for at in plan.positions if active[at].itemsize == 2]
-            )
         fused = {id(active[at]): at for at in plan.positions}
         if not is_observed and len(plan.positions) < len(active):
             self.projected.project_only(self.deferred - fused.keys())
@@ -77,7 +62,7 @@ class FusedUpdate:
             plan.run(step)
             if step.found_inf is not None:
                 add_to_each(counts, -step.found_inf)
-        return frozenset(fused)
+        return [active[at] for at in fused.values()]
 
     def forecast(self, optimizer: AdamW, *, is_observed: bool) -> None:
         """Tell the layers what the first step is going to do, as far as their weights show."""
@@ -86,18 +71,16 @@ class FusedUpdate:
         step = AdamWStep(weights, weights, weights, weights, [], [])
         self._choose(optimizer, step, self._groups(optimizer), is_observed, autotune=False)
 
-    def _share_anchors(self, optimizer: AdamW, positions: list[int]) -> None:
-        """Take a checkpoint's anchors where they fit the weights, and offer the present ones."""
-        projected = self.projected
+    def _take_loaded_anchors(self, optimizer: AdamW) -> None:
+        """Take the anchors from a checkpoint of format 2's time, where they fit the weights."""
+        projected, stored = self.projected, vars(optimizer).pop("_loaded_anchors", {})
         anchors: Mapping[int, Any] = projected.anchors.entries
-        for at in positions:
-            label, anchor = projected.labels[at], anchors[at]
-            loaded = optimizer._loaded_anchors.pop(label, None)
-            if loaded is not None and loaded.shape == anchor.values.shape:
+        for at in anchors.keys() & self._positions:
+            loaded, anchor = stored.get(projected.labels[at]), anchors[at]
+            if loaded is not None and anchor.route and loaded.shape == anchor.values.shape:
                 saved = anchor._replace(values=loaded.to(anchor.values))
                 if projected.drifts({at: saved})[at] <= tolerance(anchor.dtype):
                     anchor.values.copy_(loaded)
-            optimizer._anchors[label] = anchor.values
 
     def _groups(self, optimizer: AdamW) -> dict[int, int]:
         numbers = {id(p): n for n, g in enumerate(optimizer.param_groups) for p in g["params"]}
@@ -130,10 +113,9 @@ class FusedUpdate:
         problems, fusions = self._choose(optimizer, step, groups, is_observed, autotune=True)
         choices = {at: Choice(f.backend, f.reason) for at, f in fusions.items() if f.backend}
         self.projected.move_anchors(choices)
-        if optimizer.stochastic_rounding:
-            self._unfused = self._find_unfused(optimizer, fusions)
+        self._take_loaded_anchors(optimizer)
         layers = {at: self.projected.engine.layers[at] for at in choices}
-        plan = AdamWPlan(matmul_precision(), stochastic_rounding=optimizer.stochastic_rounding)
+        plan = AdamWPlan(matmul_precision(), stochastic_rounding=not wants_nearest(optimizer))
         return plan.add(layers, problems, self.projected.anchors.entries, step, groups)
 
     def _choose(
@@ -146,6 +128,7 @@ class FusedUpdate:
         autotune: bool,
     ) -> tuple[dict[int, Any], dict[int, Fusion]]:
         projected, precision = self.projected, matmul_precision()
+        is_stochastic = not wants_nearest(optimizer)
         found: dict[int, Any] = {at: reason for at, reason in self._obstacles.items() if reason}
         for at in self._positions:
             weight, group = projected.weights[at], optimizer.param_groups[groups[at]]
@@ -155,13 +138,11 @@ class FusedUpdate:
                 (n for n, on in _FUSED_OPTIONS.items() if bool(group[n]) != on), None
             ):
                 found[at] = f"{option} is {'set' if group[option] else 'off'}"
-            elif is_observed and not (optimizer.stochastic_rounding and weight.itemsize == 2):
-                found[at] = "tracked gradients, other step hooks or a subclass's step must see them"
+            elif is_observed and not (is_stochastic and weight.itemsize == 2):
+                found[at] = "tracked gradients or other step hooks must see them"
             elif step.weights[at] is None:
                 found[at] = "its gradient is sharded unlike it"
-            elif not projected.is_viewed(
-                at, [weight, weight.grad, *optimizer.state.get(weight, {}).values()]
-            ):
+            elif not projected.is_viewed(at, [weight, *_companions(optimizer, weight)]):
                 found[at] = "it is channels-last"
             else:
                 found[at] = shared_problem(projected.engine.layers[at], [m[at] for m in step[:4]])
@@ -172,46 +153,25 @@ class FusedUpdate:
         }
         fusions = {at: Fusion(None, why) for at, why in found.items() if isinstance(why, str)}
         fusions |= choose_fusions(
-            work, precision, stochastic_rounding=optimizer.stochastic_rounding, autotune=autotune
+            work, precision, stochastic_rounding=is_stochastic, autotune=autotune
         )
         # torch updates whole parameters, so the parts of one are fused together or not at all.
         unfused = {id(projected.weights[at]): f for at, f in fusions.items() if not f.backend}
         for at, fusion in fusions.items():
+            kernel = None
             if fusion.backend:
                 fusion = fusions[at] = unfused.get(id(projected.weights[at]), fusion)
-            kernel = fusion.backend.describe_adamw(found[at], precision) if fusion.backend else None
+            if fusion.backend:
+                dtype = str(found[at].dtype).removeprefix("torch.")
+                kernel = f"{dtype}: {fusion.backend.describe_adamw(found[at], precision)}"
             projected.set_whole_step(at, WholeStep(kernel, fusion.reason))
         return found, fusions
 
-    def _find_unfused(
-        self, optimizer: AdamW, fusions: Mapping[int, Fusion]
-    ) -> dict[str, tuple[Tensor, str]]:
-        """Return each bf16 or fp16 weight that no kernel will round, and why, by name."""
-        weights = self.projected.weights
-        found = {
-            self.projected.labels[at]: (weights[at], fusion.reason)
-            for at, fusion in fusions.items()
-            if not (fusion.backend or fusion.reason in (FULL, EMPTY))
-        }
-        free = set(parameters_of(optimizer)) - set(weights)
-        found |= {
-            name: (parameter, "it trains without a basis")
-            for name, parameter in self._model.named_parameters()
-            if parameter in free
-        }
-        return {name: own for name, own in found.items() if own[0].itemsize == 2}
 
-    def _warn_of_plain_rounding(self) -> None:
-        """Look at every step, since a frozen weight can thaw without a new plan."""
-        unfused = {n: why for n, (weight, why) in self._unfused.items() if weight.grad is not None}
-        if unfused:
-            self._has_warned = True
-            warn(
-                GPMWarning,
-                f"{some([*unfused])}: the step cannot be fused ({next(iter(unfused.values()))}), "
-                "so it rounds to nearest, not stochastically, and small updates are lost; keep "
-                "these weights in fp32",
-            )
+def _companions(optimizer: AdamW, weight: Tensor) -> list[Tensor]:
+    """Return the weight's gradient and state, as far as they exist yet."""
+    tensors = (weight.grad, *optimizer.state.get(weight, {}).values())
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
 
 def _is_cut_alike(weight: Any, gradient: Any) -> bool:

@@ -1,26 +1,31 @@
 """`GPM`: a few lines that protect a model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import wraps
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gpm_fast._backends.select import requested_backend
 from gpm_fast._bases import settings
 from gpm_fast._distributed.group import Group, Processes, SharedGroup
 from gpm_fast._distributed.replicas import Description, check_alike
-from gpm_fast._memory import file, seal
+from gpm_fast._memory import anchors, file, seal
 from gpm_fast._memory.format import State, as_dict, capture, from_dict, identity
 from gpm_fast._memory.load import imported, loaded
 from gpm_fast._memory.losses import warn_of_losses
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.report import Report, make_report
 from gpm_fast._memory.report_sizes import bytes_held
+from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold
+from gpm_fast._memory.tolerances import product_tolerance
 from gpm_fast._model.patterns import check_patterns, check_setting, setting_for
 from gpm_fast._model.scan import ModelScan, excludable_names, scan_model
 from gpm_fast._model.sites import Site
@@ -34,14 +39,26 @@ from gpm_fast._recording.wanted import Wanted
 from gpm_fast._recording.warnings import warn_of_recording
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.module_hooks import ModuleHooks
+from gpm_fast._training.optimizer_checks import check_fp16_eps
 from gpm_fast._training.optimizer_hooks import Attachment
 from gpm_fast._training.optimizer_watch import OptimizerWatch
 from gpm_fast._training.optimizers import is_rehearsal, stepping_optimizer
 from gpm_fast._training.projected import Selection
 from gpm_fast._training.step import ProtectedStep
+from gpm_fast._warnings import CoverageWarning, warn
 
-Threshold = float | Mapping[str, float]
-MaxRank = int | Mapping[str, int | None] | None
+_Init = TypeVar("_Init", bound=Callable[..., None])
+
+
+def _noting_what_is_given(init: _Init) -> _Init:
+    """Tell a constructor which arguments it was given, since one may equal its default."""
+
+    @wraps(init)
+    def noting(self: "GPM", *args: Any, **kwargs: Any) -> None:
+        self._given = inspect.signature(init).bind(self, *args, **kwargs).arguments
+        init(self, *args, **kwargs)
+
+    return cast(_Init, noting)
 
 
 class GPM:
@@ -51,30 +68,38 @@ class GPM:
     basis; either may map name patterns to values. Modules that `exclude` names train freely.
     `new_tokens` names rows of the embedding that learn, as rows added after a recording do.
     `method="auto"` is exact while that is quick and all statistics fit in `memory_budget` bytes.
-    With `rebalance`, a basis holds the strongest directions of all tasks, and so never fills up.
+    With `rebalance`, a basis holds the strongest directions of all tasks, and so never fills up;
+    that is the default under a `max_rank`. Settings that are not given follow a loaded memory.
     Under torch.distributed the processes of `process_group`, by default all, keep one memory.
     """
 
+    _given: dict[str, Any]  # These settings win over those of a loaded memory.
+
+    @_noting_what_is_given
     def __init__(
         self,
         model: nn.Module,
         threshold: Threshold = settings.DEFAULT_THRESHOLD,
         max_rank: MaxRank = None,
         method: str = "auto",
-        normalize: bool = False,
+        normalize: bool = True,
         exclude: str | Iterable[str] = (),
         backend: str | None = None,
         *,
         memory_budget: float = settings.DEFAULT_MEMORY_BUDGET,
         process_group: "Group | None" = None,
-        rebalance: bool = False,
+        rebalance: bool | None = None,
         new_tokens: NewTokens = (),
     ) -> None:
         self._group = SharedGroup(process_group)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}; expected a torch.nn.Module")
-        shared = settings.Settings(1.0, None, method, normalize, backend, memory_budget)
-        self._settings = shared._replace(rebalance=rebalance).checked()
+        own = MemorySettings(threshold, max_rank, method, normalize, memory_budget, rebalance)
+        self._given = {n: v for n, v in own.checked()._asdict().items() if n in self._given}
+        if rebalance is None:
+            self._given.pop("rebalance", None)
+        requested_backend(backend)
+        self._backend = backend
         exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
         check_patterns("exclude", exclude, excludable_names(model), "module or parameter")
         self._model, self._exclude = model, exclude
@@ -82,8 +107,6 @@ class GPM:
         self._new_tokens = named_rows(model, new_tokens)
         self._scan = scan_model(model, exclude, (), new_tokens=self._new_tokens)
         self._check_settings(threshold, max_rank)
-        self._threshold = dict(threshold) if isinstance(threshold, Mapping) else threshold
-        self._max_rank = dict(max_rank) if isinstance(max_rank, Mapping) else max_rank
         self._stats = GradientStats()
         self._is_unverified = False  # The next step must see to the seal, as after a load.
         self._start_unattached()
@@ -112,6 +135,7 @@ class GPM:
         """Project before each of the optimiser's steps and restore after it, until `.remove()`."""
         optimizer = stepping_optimizer(optimizer)
         check_holds_model(optimizer, self._model)
+        check_fp16_eps(optimizer)
         step = self._update()
         self._check_all_remember()
         if self._memory.recordings:
@@ -147,7 +171,7 @@ class GPM:
         sizes = self._scan.tokens.sizes()
         sizes = {n: size for n, size in sizes.items() if n not in recorded.hidden_heads}
         memory = self._memory.after_recording(*recorded[:2], float(weight))
-        warn_of_losses(self._memory, memory, self._scan, rebalances=self._settings.rebalance)
+        warn_of_losses(self._memory, memory, self._scan, rebalances=bool(self._settings.rebalance))
         self._replace_memory(replace(memory, embedding_sizes=sizes), reseal=True)
 
     def consolidate(
@@ -223,13 +247,15 @@ class GPM:
 
     def reanchor(self) -> None:
         """Accept the weights as they now are, so that no restore undoes a change made by hand."""
+        self._scan, memory = self._current()
+        self._memory = anchors.dropped(memory, self._scan)
         step = self._update(reseal=self._memory.recordings > 0)
         self._is_unverified = False
         step.invalidate()
         if self._memory.recordings:
             self._module_hooks.loaded.clear()
             self._watch.note_manual_call(restores=True)
-            step.project((), self._processes)  # A loop that only restores needs its anchors now.
+            self._project(step, ())  # A loop that only restores needs its anchors now.
             step.is_open = False
 
     def verify(self) -> dict[str, float]:
@@ -238,6 +264,10 @@ class GPM:
         A drift is relative, and counts from the last recording or `reanchor()`. One that rounding
         cannot explain gives a `DriftWarning`. With a sharded model all processes must call this.
         """
+        if not self._memory.recordings:
+            warn(
+                CoverageWarning, "the memory is empty, so nothing is protected; record or load one"
+            )
         scan, drifts = self._check_seal()
         seal.warn_of_unchecked(self._memory.seal or {}, scan)
         return drifts
@@ -246,33 +276,38 @@ class GPM:
         """Return each layer's used capacity, and what is held still or excluded. Print it."""
         scan, memory = self._current()
         in_memory = bytes_held([self._memory, self._step], self._model, self._attachments)
-        return make_report(capture(memory, scan), self._stats.shares(scan), in_memory)
+        return make_report(
+            capture(memory, scan, self._settings), self._stats.shares(scan), in_memory
+        )
 
     def track_gradients(self, enabled: bool = True) -> None:
         """Have each step measure the share of the gradient that survives, for the report."""
         self._stats.reset(enabled=enabled)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the memory as plain data and CPU tensors. The settings are not part of it."""
+        """Return the memory and its settings as plain data and CPU tensors."""
         scan, memory = self._current()
-        return as_dict(capture(memory, scan))
+        return as_dict(capture(memory, scan, self._settings))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         """Replace the memory. Without `strict`, layers that do not fit the model are left out."""
         self._load("the state dict", from_dict("the state dict", state_dict), strict)
 
     def save(self, path: file.FilePath, *, dtype: torch.dtype | None = None) -> None:
-        """Write the memory file, atomically. `torch.bfloat16` halves it."""
+        """Write the memory file, atomically and for its owner alone. `torch.bfloat16` halves it.
+
+        The recorded data can be read from the file, so guard it as you guard that data.
+        """
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
         scan, memory = self._current()
-        drifts: dict[str, float] = {}
+        found = seal.Comparison({}, [], {})
         if memory.seal and not scan.is_sharded:
-            drifts, widened = seal.compare(memory.seal, scan, memory.bases(scan), memory.entries)
-            memory = replace(memory, seal=widened)
-        state = capture(memory, scan)
+            found = seal.compare(memory.seal, scan, memory.bases(scan), memory.entries)
+            memory = replace(memory, seal=found.seal)
+        state = capture(memory, scan, self._settings)
         file.write_once(path, lambda: identity(state, dtype), lambda: as_dict(state, dtype))
-        seal.warn_of_drift(drifts, memory.seal or {}, scan)  # As an error, it would lose the file.
+        seal.warn_of_drift(found, scan)  # As an error, it would lose the file.
 
     def load(self, path: file.FilePath, *, strict: bool = True) -> None:
         """Replace the memory by a file's, or by the one in a checkpoint's folder."""
@@ -287,11 +322,15 @@ class GPM:
         self._replace_memory(memory, reseal=True)
 
     def describe(self) -> str:
-        """Return which kernel serves each protected layer, and why."""
-        step = self._step or ProtectedStep(*self._current(), self._settings.backend, self._stats)
+        """Return whether the whole step is fused, and which kernel serves each layer and why."""
+        step = self._step or ProtectedStep(*self._current(), self._backend, self._stats)
         for attachment in self._attachments.values():
             attachment._forecast(step)
         return step.describe() or "no layer is protected yet"
+
+    @property
+    def _settings(self) -> MemorySettings:
+        return self._memory.settings.overridden(self._given)
 
     @property
     def _processes(self) -> Processes:
@@ -311,22 +350,27 @@ class GPM:
         )
         return scan, memory.following(self._scan.sites, scan.sites)
 
-    def _compare(self) -> tuple[ModelScan, dict[str, float]]:
-        """Return the drifts, and have the seal allow from now on for any cast that it finds."""
+    def _compare(self) -> tuple[ModelScan, seal.Comparison]:
+        """Compare with the seal, and have it allow from now on for any cast that it finds."""
         if not self._memory.seal:
-            return self._scan, {}
+            return self._scan, seal.Comparison({}, [], {})
         scan, memory = self._current()
-        drifts, widened = seal.compare(memory.seal or {}, scan, memory.bases(scan), memory.entries)
-        self._memory = replace(self._memory, seal=widened)
-        return scan, drifts
+        found = seal.compare(memory.seal or {}, scan, memory.bases(scan), memory.entries)
+        self._memory = replace(self._memory, seal=found.seal)
+        return scan, found
 
     def _check_seal(self) -> tuple[ModelScan, dict[str, float]]:
-        scan, drifts = self._compare()
-        seal.warn_of_drift(drifts, self._memory.seal or {}, scan)
-        return scan, drifts
+        scan, found = self._compare()
+        seal.warn_of_drift(found, scan)
+        return scan, found.drifts
 
-    def _project(self, step: ProtectedStep, selection: Selection) -> None:
-        step.project(selection, self._processes)
+    def _project(
+        self, step: ProtectedStep, selection: Selection, optimizer: Optimizer | None = None
+    ) -> None:
+        taken = step.project(selection, self._processes, self._memory)
+        # The weights of a rehearsal are about to be replaced by a checkpoint's.
+        if taken and not (optimizer and is_rehearsal(optimizer)):
+            self._memory = anchors.with_anchors(self._memory, taken)
         # After the update, nothing would show that the weights had been cast to half and back.
         if step.may_have_been_cast and not step.scan.is_sharded:
             self._compare()
@@ -341,7 +385,7 @@ class GPM:
             memory = replace(memory, seal=seal.without_new_rows(memory.seal, scan))
         step = self._step
         if new or not (step and step.serves(scan, memory)):
-            step = ProtectedStep(scan, memory, self._settings.backend, self._stats)
+            step = ProtectedStep(scan, memory, self._backend, self._stats)
         before = (self._scan, self._memory, self._step)
         try:
             self._scan, self._memory, self._step = scan, memory, step
@@ -367,6 +411,8 @@ class GPM:
         return self._scan.tokens.sizes() != self._embedding_sizes
 
     def _replace_memory(self, memory: Memory, *, reseal: bool) -> None:
+        if reseal:
+            memory = anchors.carried(self._memory, memory, self._scan)
         step = self._update(memory, reseal=reseal)
         self._is_unverified = not reseal
         if self._attachments and memory.recordings:
@@ -396,7 +442,7 @@ class GPM:
                 step = self._update(reseal=True)
             if step.projected.anchors.entries:
                 step.invalidate()
-        if (tolerance := seal.product_tolerance()) > self._step_tolerance and self._memory.seal:
+        if (tolerance := product_tolerance()) > self._step_tolerance and self._memory.seal:
             names = dict.fromkeys(seal.reading_names(self._scan.site_names()), tolerance)
             self._memory = replace(self._memory, seal=seal.widened(self._memory.seal, names))
             self._step_tolerance = tolerance
@@ -405,7 +451,7 @@ class GPM:
     def _finish_open_step(self) -> None:
         """Restore after a step that was cut short, so that its drift is not recorded for good."""
         if self._step and self._step.is_open and not self._module_hooks.loaded:
-            self._step.project((), self._processes)
+            self._project(self._step, ())
             self._step.is_open = False
 
     def _load(self, source: str, state: State, strict: bool) -> None:
@@ -443,16 +489,15 @@ class GPM:
         self._check_settings(1.0 if threshold is None else threshold, max_rank)
         settings.check_weight(weight)
         check_model(self._model)
-        wanted = {}
+        wanted, usual = {}, self._settings
         for site, basis in self._memory.bases(self._scan).items():
-            share = setting_for(site.names, self._threshold, settings.DEFAULT_THRESHOLD)
-            cap = setting_for(site.names, self._max_rank, None)
+            own = usual.of_layer(site.names, self._backend)
             balance = self._memory.entry(site).known_balance()
-            own = self._settings._replace(
-                weight=balance.relative(float(weight)),
-                threshold=share if threshold is None else setting_for(site.names, threshold, share),
-                max_rank=cap if max_rank is None else setting_for(site.names, max_rank, cap),
-            )
+            own = own._replace(weight=balance.relative(float(weight)))
+            if threshold is not None:
+                own = own._replace(threshold=setting_for(site.names, threshold, own.threshold))
+            if max_rank is not None:
+                own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
             wanted[site] = Wanted(basis, own, balance.energies)
         return self._scan, self._memory.recordings, wanted
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._distributed.dtensor import local_part
-from gpm_fast._memory.seal import tolerance
+from gpm_fast._memory.tolerances import tolerance
 from gpm_fast._model.layers.parts import is_plain
 from gpm_fast._model.scan import ModelScan
 

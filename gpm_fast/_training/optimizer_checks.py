@@ -1,13 +1,50 @@
-"""Warnings for an attached optimiser that trains what nothing protects, or cannot learn."""
+"""Checks for an attached optimiser that trains what nothing protects, or cannot learn."""
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from gpm_fast._memory.memory import Memory
 from gpm_fast._model.fsdp import own_parameters
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._training.optimizers import parameters_of
-from gpm_fast._warnings import CoverageWarning, some, warn
+from gpm_fast._training.optimizers import held_optimizers, parameters_of
+from gpm_fast._training.takeover import is_adamw
+from gpm_fast._warnings import CoverageWarning, GPMWarning, some, warn
+
+_DIVIDING = (optim.Adagrad, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop)
+_LEAST_FP16_EPS = 1e-4
+
+
+def check_fp16_eps(optimizer: Optimizer) -> None:
+    """Refuse an optimiser whose squared gradients underflow, so that it divides by `eps` alone."""
+    for own in (optimizer, *held_optimizers(optimizer)):
+        for group in own.param_groups if isinstance(own, _DIVIDING) else ():
+            in_fp16 = any(p.dtype is torch.float16 and p.requires_grad for p in group["params"])
+            if in_fp16 and group["eps"] < _LEAST_FP16_EPS:
+                raise ValueError(
+                    f"{type(own).__name__} has fp16 weights and eps={group['eps']:g}. Their "
+                    "squared gradients underflow, and the huge steps that follow wreck the model. "
+                    "Load it with dtype=torch.bfloat16 or torch.float32, or raise eps (the "
+                    f"Trainer's adam_epsilon) to {_LEAST_FP16_EPS:g}"
+                )
+
+
+def rounds_to_nearest(optimizer: Optimizer) -> bool:
+    """Return whether neither GPM nor, by its options, the optimiser itself keeps small updates."""
+    if any(map(is_adamw, (optimizer, *held_optimizers(optimizer)))):
+        return False
+    options = vars(optimizer) | optimizer.defaults
+    cures = (on for name, on in options.items() if "stochastic" in name or "kahan" in name)
+    return not any(on is True for on in cures)
+
+
+def warn_of_lost_updates(optimizer: Optimizer, dtype: torch.dtype) -> None:
+    warn(
+        GPMWarning,
+        f"{type(optimizer).__name__} trains weights in {dtype}, and its own rounding loses small "
+        "updates, with or without GPM; use torch.optim.AdamW, which GPM rounds stochastically, or "
+        "keep the weights in fp32",
+    )
 
 
 def warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:

@@ -1,8 +1,6 @@
 """The hooks around an optimiser's step."""
 
-from collections.abc import Callable
 from functools import partial
-from inspect import unwrap
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
@@ -10,12 +8,15 @@ from torch import Tensor
 from torch.compiler import disable
 from torch.optim import LBFGS, Optimizer
 
+from gpm_fast._memory.tolerances import HALF_TOLERANCES
 from gpm_fast._model.unsupported import check_holds_model
+from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
+from gpm_fast._training import optimizer_checks as checks
 from gpm_fast._training import optimizers
-from gpm_fast._training.adamw import AdamW
 from gpm_fast._training.fused_update import FusedUpdate
-from gpm_fast._training.optimizer_checks import warn_of_foreign_parameters, warn_of_futility
+from gpm_fast._training.projected import WholeStep
 from gpm_fast._training.step import ProtectedStep
+from gpm_fast._training.takeover import Closure, Takeover, is_adamw, wants_nearest
 
 if TYPE_CHECKING:
     from gpm_fast._training.gpm import GPM
@@ -37,32 +38,36 @@ class Attachment:
         self._fused: FusedUpdate | None = None
         self._projected = self._restored = self._selection  # The hooks serve these in this step.
         self._unrecorded: list[Tensor] = []  # These are frozen, and need a warning if they thaw.
-        self._eager_update = disable(self._update)  # torch.compile cannot trace raw addresses.
+        self._takeover: Takeover | None = None
+        self._may_lose_updates = checks.rounds_to_nearest(optimizer)  # It is said only once.
         self._hooks = []
         # A wrapper such as SAM may step the optimiser inside it without a step of its own.
-        for stepping in [optimizer, *optimizers.inner_optimizers(optimizer)]:
+        whole = [optimizer, *optimizers.inner_optimizers(optimizer)]
+        for stepping in whole:
             self._hooks.append(stepping.register_step_pre_hook(disable(self._before_step)))
             self._hooks.append(stepping.register_step_post_hook(disable(self._after_step)))
+            self._hooks.append(register_first_post_hook(stepping, disable(self._reveal)))
+        # An AdamW with some of the parameters, as in ZeroRedundancyOptimizer, is only rounded.
+        for part in filter(is_adamw, optimizers.held_optimizers(optimizer)):
+            if part not in whole and fires_step_hooks(part):
+                self._hooks.append(part.register_step_pre_hook(disable(self._before_part)))
+                self._hooks.append(register_first_post_hook(part, disable(self._reveal)))
 
     def remove(self) -> None:
         """Let the optimiser step freely again. The bases stay."""
         for hook in self._hooks:
             hook.remove()
-        if isinstance(optimizer := self._optimizer(), AdamW):
-            optimizer._fused_updates.pop(self, None)
         self._gpm._detach(self)
 
     def _introduce(self, step: ProtectedStep) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
         if self._introduced is not step and (optimizer := self._optimizer()):
-            self._unrecorded = warn_of_futility(optimizer, step.scan, self._gpm._memory)
+            self._unrecorded = checks.warn_of_futility(optimizer, step.scan, self._gpm._memory)
             self._introduced = step
             self._align(step)
 
     def _align(self, step: ProtectedStep) -> None:
-        if isinstance(optimizer := self._optimizer(), AdamW):
-            optimizer._anchors.clear()  # They belong to an earlier memory.
-        if optimizer:
+        if optimizer := self._optimizer():
             for copies in optimizers.second_copies(optimizer):
                 step.align(copies)
 
@@ -70,10 +75,10 @@ class Attachment:
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Arguments | None:
         gpm = self._gpm
-        if isinstance(optimizer, AdamW):
-            optimizer._fused_updates.pop(self, None)  # A step may have failed before it was used.
+        self._takeover = None  # The gradients that a failed step has hidden are outdated.
         if not gpm._memory.recordings:
             return None
+        checks.check_fp16_eps(optimizer)
         if (ids := _parameter_ids(optimizer)) != self._ids:
             check_holds_model(optimizer, gpm._model)  # A wrapper may have swapped them since.
             gpm._update()
@@ -83,67 +88,110 @@ class Attachment:
             gpm._follow_parameters()  # Frozen ones may have been quantised since `attach`.
         step = gpm._begin_step(optimizer)
         if any(weight.requires_grad for weight in self._unrecorded):
-            self._unrecorded = warn_of_futility(optimizer, step.scan, gpm._memory)
+            self._unrecorded = checks.warn_of_futility(optimizer, step.scan, gpm._memory)
         if step is not self._stepped:
             self._introduce(step)
-            warn_of_foreign_parameters(optimizer, gpm._model)
+            checks.warn_of_foreign_parameters(optimizer, gpm._model)
             if self._recordings != gpm._memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
             step.projected.forget_whole_steps(self._selection)
             self._stepped, self._recordings = step, gpm._memory.recordings
         self._projected = self._restored = self._selection
-        if isinstance(optimizer, AdamW) and not self._is_observed(optimizer):
-            self._projected -= self._fused_update(step).deferred
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        given = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if is_adamw(optimizer):
+            return _with_closure(args, kwargs, self._take_over(optimizer, step, given))
         # A closure may add to the gradients and clip them, which must come before the projection.
-        waits = callable(closure) and optimizers.calls_closure_first(optimizer)
-        gpm._project(step, () if waits else self._projected)
-        if isinstance(optimizer, AdamW):
-            optimizer._fused_updates[self] = partial(self._eager_update, step)
-        # A closure makes new gradients inside the step. The optimiser itself is args[0].
-        if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": partial(self._run_closure, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
+        waits = callable(given) and optimizers.calls_closure_first(optimizer)
+        gpm._project(step, () if waits else self._projected, optimizer)
+        if callable(given):
+            return _with_closure(args, kwargs, partial(self._run_closure, given))
         return None
+
+    def _take_over(self, optimizer: Any, step: ProtectedStep, given: Closure | None) -> Takeover:
+        """Open the step of an AdamW, and return the closure that updates the fused weights."""
+        takeover = given if isinstance(given, Takeover) else Takeover(optimizer, given)
+        if not (is_observed := self._is_observed(optimizer)):
+            self._projected -= self._fused_update(step).deferred
+        self._gpm._project(step, () if takeover.closure else self._projected, optimizer)
+        if takeover.closure:
+            takeover.closure = partial(self._run_closure, takeover.closure)
+        takeover.updates.append(partial(self._update, step, optimizer, is_observed))
+        self._takeover = takeover
+        return takeover
+
+    def _before_part(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Arguments | None:
+        if not self._gpm._memory.recordings:
+            return None
+        given = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        self._takeover = Takeover(optimizer, given)
+        return _with_closure(args, kwargs, self._takeover)
 
     def _is_observed(self, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
-        has_own_step = unwrap(type(optimizer).step) is not unwrap(AdamW.step)
-        return has_own_step or self._gpm._stats.is_enabled or optimizers.has_other_hooks(optimizer)
+        return self._gpm._stats.is_enabled or optimizers.has_other_hooks(optimizer)
 
     def _fused_update(self, step: ProtectedStep) -> FusedUpdate:
         if self._fused is None or self._fused.projected is not step.projected:
-            self._fused = FusedUpdate(step.scan.model, step.projected, self._selection)
+            self._fused = FusedUpdate(step.projected, self._selection)
         return self._fused
 
-    def _update(self, step: ProtectedStep, optimizer: AdamW) -> frozenset[int]:
-        is_observed = self._is_observed(optimizer)
+    def _update(self, step: ProtectedStep, optimizer: Any, is_observed: bool) -> list[Tensor]:
         updated = self._fused_update(step).run(optimizer, is_observed=is_observed)
-        self._restored = self._selection if is_observed else self._selection - updated
+        if not is_observed:
+            self._restored = self._selection.difference(map(id, updated))
         return updated
 
     def _forecast(self, step: ProtectedStep) -> None:
-        if isinstance(optimizer := self._optimizer(), AdamW):
-            self._fused_update(step).forecast(optimizer, is_observed=self._is_observed(optimizer))
+        """Tell `describe` how the next step is going to serve each weight."""
+        if (outer := self._optimizer()) is None:
+            return
+        adamws: list[Any] = list(filter(is_adamw, [outer, *optimizers.inner_optimizers(outer)]))
+        if adamws:
+            self._fused_update(step).forecast(adamws[0], is_observed=self._is_observed(adamws[0]))
+        else:
+            own = WholeStep(None, "only the step of torch's AdamW is fused", type(outer).__name__)
+            for at in step.projected.positions(self._selection):
+                step.projected.set_whole_step(at, own)
 
-    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+    def _run_closure(self, closure: Closure) -> Any:
         loss = closure()
         if self._stepped:
             self._stepped.project_again(self._projected)
         return loss
+
+    def _reveal(self, *_: object) -> None:
+        takeover, self._takeover = self._takeover, None
+        if takeover:
+            takeover.reveal()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if not (self._gpm._memory.recordings and (step := self._stepped)):
             return
         for copies in optimizers.second_copies(optimizer):
             step.restore_copies(copies)
-        step.restore(self._restored, rarely=optimizers.only_rounds(optimizer))
+        # A wrapper's own step, which ends later, must restore what this one has fused.
+        restored, self._restored = self._restored, self._selection
+        rarely = optimizers.only_rounds(optimizer)
+        step.restore(restored, rarely=rarely, nearest=wants_nearest(optimizer))
+        if self._may_lose_updates:
+            trained = (p.dtype for p in optimizers.parameters_of(optimizer) if p.grad is not None)
+            if half := next((dtype for dtype in trained if dtype in HALF_TOLERANCES), None):
+                self._may_lose_updates = False
+                checks.warn_of_lost_updates(optimizer, half)
         # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
         if 0 < len(optimizer.state) < len(self._ids):
             for _name, parameter, _reason in step.scan.held:
                 if id(parameter) in self._selection and parameter.requires_grad:
                     optimizer.state.setdefault(parameter, {})
+
+
+def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closure) -> _Arguments:
+    """Return a step's arguments with another closure. The optimiser itself is the first."""
+    if len(args) > 1:
+        return (args[0], closure, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure}
 
 
 def _parameter_ids(optimizer: Optimizer) -> list[int]:

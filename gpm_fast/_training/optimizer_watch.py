@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpm_fast._model.fsdp import sharded_parameters
 from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.patterns import covers
-from gpm_fast._training.optimizers import held_optimizers, only_rounds, parameters_of
+from gpm_fast._training.optimizers import held_optimizers, is_rehearsal, only_rounds, parameters_of
 from gpm_fast._warnings import DriftWarning, warn
 
 _watches: WeakSet["OptimizerWatch"] = WeakSet()
@@ -61,7 +61,7 @@ class OptimizerWatch:
         self._restores += restores
 
     def _see_unattached_step(self, optimizer: Optimizer) -> None:
-        if not self._is_active or optimizer in self._dismissed:
+        if not self._is_active or optimizer in self._dismissed or is_rehearsal(optimizer):
             return
         projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
         unrestored = unrestored + 1 if restores == self._restores else 0

@@ -9,7 +9,7 @@ from gpm_fast._distributed.dtensor import local_part
 from gpm_fast._model.unsupported import check_optimizer
 from gpm_fast._torch_compat import fires_step_hooks, step_hooks
 
-_OWN_HOOKS = 3  # An attachment has two, and the watch for unattached optimisers has one.
+_OWN_HOOKS = 4  # An attachment has three, and the watch for unattached optimisers has one.
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -55,7 +55,7 @@ def second_copies(optimizer: Optimizer) -> list[dict[int, Tensor]]:
 
 def calls_closure_first(optimizer: Optimizer) -> bool:
     """Return whether a step surely runs its closure before it reads a gradient, as torch's do."""
-    return type(optimizer).step.__module__.startswith(("torch.optim.", "gpm_fast."))
+    return type(optimizer).step.__module__.startswith("torch.optim.")
 
 
 def has_other_hooks(optimizer: Optimizer) -> bool:

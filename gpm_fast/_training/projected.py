@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
@@ -12,10 +12,11 @@ from gpm_fast._backends.select import requested_backend
 from gpm_fast._distributed.dtensor import is_dtensor, local_part
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.sites import Site, stacked
-from gpm_fast._model.weights import matrix_of, split_of, values_of, write_back
+from gpm_fast._model.weights import local_anchor, matrix_of, split_of, values_of, write_back
 from gpm_fast._projection.engine import Anchors, Engine, LayerSpec
-from gpm_fast._projection.layer import WholeStep
+from gpm_fast._projection.layer import Layer
 from gpm_fast._projection.plan import Anchor
+from gpm_fast._projection.rounding import seed_of
 from gpm_fast._training.batched import BatchedWeight, Rows, Stack
 from gpm_fast._training.gradient_stats import GradientStats
 
@@ -26,6 +27,14 @@ Tensors = Sequence[Tensor | None]
 """For each position a tensor of its weight's shape, or None to leave it out."""
 
 _GRADIENT = attrgetter("grad")
+
+
+class WholeStep(NamedTuple):
+    """How an attached optimiser's step serves a weight."""
+
+    kernel: str | None  # It names the dtype too, and is None for three separate steps.
+    reason: str
+    optimizer: str = "AdamW"
 
 
 class ProjectedWeights:
@@ -55,10 +64,8 @@ class ProjectedWeights:
         self.weights: list[Tensor] = [entry.weight for entry in entries]
         self.labels = [entry.label for entry in entries]
         self.modules = [entry.modules for entry in entries]
-        self._specs = [
-            LayerSpec(site.label, bases[site], site.region.dim, site.weight.device, split_of(site))
-            for site in self.sites
-        ]
+        self.members = [*([site] for site in self.sites), *(own.sites for own in batched)]
+        self._specs = [_spec(site, bases[site]) for site in self.sites]
         self._backend = backend
         self._ids = list(map(id, self.weights))
         self._devices = [weight.device for weight in self.weights]
@@ -67,6 +74,7 @@ class ProjectedWeights:
         self.is_plain = not self._regions and not any(map(is_dtensor, self.weights))
         self._partly_free = {id(site.weight) for site, basis in bases.items() if not basis.shape[1]}
         self._is_synchronized = False
+        self._whole_steps: dict[int, WholeStep] = {}
 
     @cached_property
     def engine(self) -> Engine:
@@ -94,6 +102,9 @@ class ProjectedWeights:
     def trainable(self, selection: Selection) -> list[Tensor | None]:
         weights = [w if w.requires_grad or w.grad is not None else None for w in self.weights]
         return self._selected(weights, selection)
+
+    def positions(self, selection: Container[int]) -> list[int]:
+        return [at for at, key in enumerate(self._ids) if key in selection]
 
     def only(self, positions: Container[int]) -> list[Tensor | None]:
         return [weight if at in positions else None for at, weight in enumerate(self.weights)]
@@ -136,17 +147,15 @@ class ProjectedWeights:
         return not flattens or all(local_part(tensor).is_contiguous() for tensor in tensors)
 
     def whole_step(self, at: int) -> WholeStep | None:
-        return self.engine.layers[at].whole_step
+        return self._whole_steps.get(at)
 
     def set_whole_step(self, at: int, whole_step: WholeStep) -> None:
-        if at not in self._batched:
-            self.engine.layers[at].whole_step = whole_step
+        self._whole_steps[at] = whole_step
 
     def forget_whole_steps(self, selection: Container[int]) -> None:
         """Drop what `describe` says of an earlier optimiser, as another takes these weights."""
-        for layer, key in zip(self.engine.layers, self._ids, strict=False):
-            if key in selection:
-                layer.whole_step = None
+        for at in self.positions(selection):
+            self._whole_steps.pop(at, None)
         self.anchors = Anchors(self.engine, self.anchors.entries)
 
     def move_anchors(self, choices: Mapping[int, Choice]) -> None:
@@ -157,7 +166,12 @@ class ProjectedWeights:
         }
         for at in moved:
             self.engine.layers[at].basis.keep_only(choices[at].backend)
-        self.set_anchors(self.take_anchors(moved, choices))
+        old, new = self.anchors.entries, self.take_anchors(moved, choices)
+        for at, anchor in new.items():
+            # A half-precision weight has been restored only to within its rounding.
+            if anchor.dtype.itemsize == 2 and anchor.values is not None:
+                anchor.values.copy_(cast(Tensor, old[at].values) * (old[at].unit / anchor.unit))
+        self.set_anchors(new)
 
     def take_anchors(
         self, positions: Container[int], choices: Mapping[int, Choice] | None = None
@@ -168,6 +182,14 @@ class ProjectedWeights:
                 weight = local_part(batched.weight)
                 anchors[at] = Anchor(weight.shape, weight.dtype, None, batched.anchor(weight))
         return anchors
+
+    def fill_anchor(self, at: int, anchor: Anchor, wholes: Sequence[Tensor]) -> None:
+        """Overwrite an anchor's values, given the whole W M of each of the position's members."""
+        own = list(map(local_anchor, self.members[at], wholes))
+        if anchor.values is not None and anchor.values.numel():
+            stack = self._batched.get(at)
+            anchor.values.copy_(stack.joined(own) if isinstance(stack, Stack) else own[0])
+            anchor.values.div_(anchor.unit)
 
     def set_anchors(self, anchors: Mapping[int, Anchor]) -> None:
         if anchors:
@@ -180,16 +202,24 @@ class ProjectedWeights:
         drifts = {at: self._batched[at].drift(old[at].values) for at in anchors.keys() - new}
         return self.engine.drifts(self._for_engine(new), old, new) | drifts
 
-    def restore(self, tensors: Tensors, anchors: Anchors | None = None) -> None:
+    def restore(
+        self, tensors: Tensors, anchors: Anchors | None = None, *, nearest: bool = False
+    ) -> None:
+        """Restore in place. Half precision is rounded stochastically, unless `nearest` is set."""
         anchors = anchors or self.anchors
         if len(anchors.entries) < len(tensors):
             self._check_anchored(tensors, anchors)
         matrices = self.matrices(tensors)
-        if self.sites:
-            self.engine.restore(matrices[: len(self.sites)], anchors)
+        own = matrices[: len(self.sites)]
+        if halves := () if nearest else {at for at in anchors.halves if own[at] is not None}:
+            rounded = [m if at in halves else None for at, m in enumerate(own)]
+            self.engine.restore_stochastically(rounded, anchors)
+            own = [None if at in halves else m for at, m in enumerate(own)]
+        if any(matrix is not None for matrix in own):
+            self.engine.restore(own, anchors)
         for at, batched in self._batched.items():
             if matrices[at] is not None and (values := anchors.entries[at].values) is not None:
-                batched.restore(matrices[at], values)
+                batched.restore(matrices[at], values, nearest=nearest)
         self._write_back(matrices, tensors)
 
     def align(self, copies: Mapping[int, Tensor]) -> None:
@@ -199,8 +229,15 @@ class ProjectedWeights:
         self.restore(tensors, Anchors(self.engine, self.take_anchors(present)))
 
     def describe(self) -> str:
-        lines = [self.engine.describe(), *(b.describe() for b in self._batched.values())]
-        return "\n".join(filter(None, lines))
+        """Return a line for each position, after a verdict if an attached optimiser trains any."""
+        layers: list[Layer | BatchedWeight] = [*self.engine.layers, *self._batched.values()]
+        lines = [_line(layer, self._whole_steps.get(at)) for at, layer in enumerate(layers)]
+        trained = [own for at, own in self._whole_steps.items() if self.weights[at].requires_grad]
+        if trained:
+            fused, count = sum(own.kernel is not None for own in trained), len(trained)
+            share = "all" if fused == count else f"{fused} of the" if fused else "none of the"
+            lines.insert(0, f"The whole step is fused for {share} {count} protected weights.")
+        return "\n".join(lines)
 
     def _for_engine(self, positions: Container[int]) -> list[Any]:
         return self.matrices(self.only(positions))[: len(self.sites)]
@@ -229,3 +266,17 @@ class ProjectedWeights:
         for at in self._regions:
             if (tensor := tensors[at]) is not None:
                 write_back(self.sites[at], matrices[at], tensor)
+
+
+def _spec(site: Site, basis: Tensor) -> LayerSpec:
+    place = (site.region.dim, site.weight.device, split_of(site))
+    return LayerSpec(site.label, basis, *place, seed_of(site.label, site.weight))
+
+
+def _line(layer: Layer | BatchedWeight, whole_step: WholeStep | None) -> str:
+    if whole_step is None:
+        return layer.describe()
+    kernel, reason, optimizer = whole_step
+    if kernel and isinstance(layer, Layer):
+        return f"{layer.heading} {kernel}, fused with {optimizer}; {reason}"
+    return f"{layer.describe()}; not fused, so {optimizer} takes three steps: {reason}"

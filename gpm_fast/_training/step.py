@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from gpm_fast._distributed.dtensor import is_dtensor, local_part
 from gpm_fast._distributed.group import Processes
+from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
-from gpm_fast._memory.seal import tolerance
+from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._projection.plan import Anchor
@@ -79,8 +80,13 @@ class ProtectedStep:
                 self._build()
         self.projected.synchronize(processes)
 
-    def project(self, selection: Selection, processes: Processes) -> None:
-        """Open a step: project the gradients, drop the held ones, and anchor what needs it."""
+    def project(
+        self, selection: Selection, processes: Processes, memory: Memory
+    ) -> dict[Site, Tensor]:
+        """Open a step: project the gradients, drop the held ones, and anchor what needs it.
+
+        Return the anchors that the memory should keep from now on.
+        """
         with torch.no_grad():  # After backward(create_graph=True), gradients require grad.
             self.prepare(processes)
             self._adapters_are_prepared = True
@@ -88,12 +94,10 @@ class ProtectedStep:
             self.projected.project(selection, changes, self._stats)
             self._held.drop_gradients(selection)
             levels = changes.tolist()  # This is the step's one wait for a GPU.
-            if any(levels):
-                self._follow_changes(levels)
+            taken = self._follow_changes(levels, memory) if any(levels) else {}
             self._held.remember(self._samples[len(self.projected.weights) :])
         self.is_open = self._adapters_are_prepared
-        if not self._adapters_are_prepared:
-            self.project(selection, processes)
+        return taken if self.is_open else taken | self.project(selection, processes, memory)
 
     def project_again(self, selection: Selection) -> None:
         """Project the gradients that a closure has made within an open step."""
@@ -102,11 +106,14 @@ class ProtectedStep:
             self.projected.project(selection, None, self._stats)
             self._held.drop_gradients(selection)
 
-    def restore(self, selection: Selection, *, rarely: bool = False) -> None:
-        """Close a step. With `rarely` the update only rounds W M, so few steps need a restore."""
+    def restore(self, selection: Selection, *, rarely: bool = False, nearest: bool = False) -> None:
+        """Close a step. With `rarely` the update only rounds W M, so few steps need a restore.
+
+        Half-precision weights are rounded stochastically, unless `nearest` is set.
+        """
         self._steps += 1
         if not rarely or self._steps % _STEPS_PER_RARE_RESTORE == 0:
-            self.projected.restore(self.projected.trainable(selection))
+            self.projected.restore(self.projected.trainable(selection), nearest=nearest)
         if (count := len(self.projected.weights)) and len(self._samples):
             # What is held keeps its sample from before the update, which must not change it.
             self._sampler.follow(self._watched())
@@ -169,7 +176,7 @@ class ProtectedStep:
             changes.index_fill_(0, rows, torch.inf)
         return changes
 
-    def _follow_changes(self, levels: Sequence[float]) -> None:
+    def _follow_changes(self, levels: Sequence[float], memory: Memory) -> dict[Site, Tensor]:
         projected, count = self.projected, len(self.projected.weights)
         stale = {at for at, level in enumerate(levels) if level == torch.inf}
         changed = {at for at in projected.anchors.entries if levels[at]} - stale
@@ -179,7 +186,8 @@ class ProtectedStep:
         new = projected.take_anchors(stale | changed)
         drifts = projected.drifts({at: new[at] for at in sorted(changed)})
         # A change within rounding, as by averaging, keeps the old anchor.
-        moved = [at for at, drift in drifts.items() if drift > tolerance(new[at].dtype)]
+        moved = [at for at, drift in drifts.items() if drift > _tolerance(new[at])]
+        taken = self._use_kept_anchors({at: new[at] for at in sorted(stale)}, memory)
         self._first_anchors = {
             at: projected.anchors.entries[at] for at in moved
         } | self._first_anchors
@@ -191,6 +199,31 @@ class ProtectedStep:
         self._changes.note([*labels, *held], touched, self._steps, self._held)
         wide = [at for at in [*stale, *moved] if projected.weights[at].itemsize > 2]
         self.may_have_been_cast = bool(wide) and _fits_half(self._samples.cpu()[wide])
+        return taken
+
+    def _use_kept_anchors(self, new: Mapping[int, Anchor], memory: Memory) -> dict[Site, Tensor]:
+        """Give half-precision weights the anchors that they had before their latest rounding."""
+        taken: dict[Site, Tensor] = {}
+        # A new adapter's A M is 0 but for rounding.
+        downs = {
+            a.down: self._bases[a.base] for a in self.scan.adapters if a.up not in self._up_bases
+        }
+        for at, anchor in new.items():
+            sites = self.projected.members[at]
+            if not sites or anchor.dtype not in HALF_TOLERANCES:
+                continue
+            basis = downs.get(sites[0], self._bases.get(sites[0]))
+            # At k = d the anchor of a single layer is the weight itself.
+            if basis is None or (len(sites) == 1 and basis.shape[1] == len(basis)):
+                continue
+            if sites[0] in downs:
+                if anchor.values is not None:
+                    anchor.values.zero_()
+            elif anchors.keeps_anchor(sites[0], self.scan):  # An empty shard takes part too.
+                own = {site: anchors.current(site, memory.entry(site)) for site in sites}
+                self.projected.fill_anchor(at, anchor, [*own.values()])
+                taken |= own
+        return taken
 
     def _without_new_adapters(self, moved: Collection[int]) -> list[int]:
         """Return the moved weights, less those of adapters that start anew and so change nothing.
@@ -212,6 +245,10 @@ class ProtectedStep:
             self._stale |= {at for at, weight in enumerate(weights) if weight in downs}
         restarted = {site.weight for adapter in adapters if is_new(adapter) for site in adapter}
         return [at for at in moved if weights[at] not in restarted]
+
+
+def _tolerance(anchor: Anchor) -> float:
+    return tolerance(anchor.dtype) * margin(0 if anchor.values is None else anchor.values.numel())
 
 
 def _fits_half(samples: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """`GPM(rebalance=True)`, `weight=` and `shrink`. Here an unexpected warning is an error."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from support.bases import assert_orthonormal, assert_same_span, share
 from support.ranks import assert_same_on_all_ranks, on_ranks
 from torch import nn
 
-from gpm_fast import GPM, CoverageWarning, reference
+import gpm_fast
+from gpm_fast import CoverageWarning, reference
 
+pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")  # `along` repeats.
+GPM = partial(gpm_fast.GPM, normalize=False)  # The samples' sizes set their energies here.
 WIDTH, RANK = 168, 10  # so that the streaming methods really sketch
 METHODS = ["exact", "randomized", "incremental"]
 may_lose_tasks = pytest.mark.filterwarnings("ignore:.*lost over half")

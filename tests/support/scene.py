@@ -12,6 +12,14 @@ def mlp():
     return nn.Sequential(*layers, nn.Linear(32, 32), nn.LayerNorm(32), nn.Tanh(), nn.Linear(32, 3))
 
 
+class ThreeSteps(optim.Adam):
+    """AdamW's rule under another class, which `attach` does not fuse."""
+
+    def __init__(self, parameters, lr=1e-3, weight_decay=1e-2, **options):
+        options["decoupled_weight_decay"] = True
+        super().__init__(parameters, lr, weight_decay=weight_decay, **options)
+
+
 class Scene:
     """A model with a few inputs recorded in full, and a new task."""
 

@@ -76,7 +76,7 @@ def test_the_whole_steps_contenders_do_the_same_job(transposed):
 
     def attached(arena, model, is_ours):
         step, gpm = whole_step.attached_step(arena, model, None, is_ours=is_ours)
-        assert ("fused with AdamW" in gpm.describe()) == is_ours
+        assert "fused with AdamW" in gpm.describe()
         return step
 
     plain, basis = change(lambda *both: whole_step.plain_steps(*both)[0])

@@ -46,8 +46,11 @@ def test_the_parts_of_adamws_step():
     state = optimizer.state[weight]
     assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
     compat.add_to_each([state["step"]], torch.tensor([2.0]))
-    optimizer.register_step_pre_hook(lambda *_: pytest.fail("a hook ran"))
-    compat.without_step_hooks(torch.optim.AdamW.step)(optimizer)
+    calls = []
+    optimizer.register_step_post_hook(lambda *_: calls.append("usual"))
+    compat.register_first_post_hook(optimizer, lambda *_: calls.append("first"))
+    optimizer.step()
+    assert calls == ["first", "usual"]
     assert state["step"] == 3
 
 

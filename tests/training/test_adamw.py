@@ -1,19 +1,18 @@
-"""`gpm_fast.AdamW` ends where torch's AdamW under `attach` ends."""
+"""The fused step, of torch's AdamW and of ours, ends where three separate steps end."""
 
 import copy
 import pickle
-import warnings
 from functools import partial
 
 import pytest
 import torch
-from support import BOUNDS, random_basis, same_bits
-from support.scene import Scene
+from support import same_bits
+from support.scene import Scene, ThreeSteps
 from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 from torch.profiler import profile
 
-from gpm_fast import GPM, AdamW, GPMWarning
+from gpm_fast import AdamW
 from gpm_fast._backends.cpu.launcher import CpuBackend
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
@@ -37,17 +36,19 @@ def trained(kind, loop=plain_loop, make=Scene, groups=nn.Module.parameters, **op
 
 
 def assert_as_torch(*arguments, layers=3, **options):
-    (ours, optimizer), (theirs, other) = (
-        trained(kind, *arguments, **options) for kind in (AdamW, torch.optim.AdamW)
-    )
+    theirs, other = trained(ThreeSteps, *arguments, **options)
     close = partial(torch.testing.assert_close, atol=2e-5, rtol=1e-3)
-    close(ours.model.state_dict(), theirs.model.state_dict())
-    close(optimizer.state_dict()["state"], other.state_dict()["state"])
-    assert optimizer.state_dict()["param_groups"] == other.state_dict()["param_groups"]
-    assert ours.drift() < 1e-4
-    assert ours.loss() != ours.first_loss
-    assert max(ours.gpm.verify().values()) < 1e-5
-    assert ours.gpm.describe().count(FUSED) == layers, ours.gpm.describe()
+    for kind in (torch.optim.AdamW, AdamW):
+        ours, optimizer = trained(kind, *arguments, **options)
+        assert type(optimizer) is kind
+        assert optimizer.state_dict().keys() == other.state_dict().keys()
+        close(ours.model.state_dict(), theirs.model.state_dict())
+        close(optimizer.state_dict()["state"], other.state_dict()["state"])
+        assert optimizer.state_dict()["param_groups"] == other.state_dict()["param_groups"]
+        assert ours.drift() < 1e-4
+        assert ours.loss() != ours.first_loss
+        assert max(ours.gpm.verify().values()) < 1e-5
+        assert ours.gpm.describe().count(FUSED) == layers, ours.gpm.describe()
     return ours.gpm.describe()
 
 
@@ -178,7 +179,9 @@ def test_a_loss_scaler_and_its_skipped_steps(fused):
             assert torch.allclose(scene.model[4].weight, before, atol=1e-6) == overflows
         assert optimizer.state[scene.model[0].weight]["step"] == 3
 
-    (ours, _), (theirs, _) = (trained(k, scaled, fused=fused) for k in (AdamW, torch.optim.AdamW))
+    (ours, _), (theirs, _) = (
+        trained(k, scaled, fused=fused) for k in (torch.optim.AdamW, ThreeSteps)
+    )
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
     assert ours.gpm.describe().count(FUSED) == 3
 
@@ -230,7 +233,7 @@ def test_full_and_excluded_layers():
         model = nn.Sequential(nn.Linear(4, 24), nn.GELU(), nn.Linear(24, 24), nn.Linear(24, 3))
         return Scene(model, torch.randn(6, 4), torch.randn(12, 4), exclude="3.bias")
 
-    (ours, _), (theirs, _) = (trained(kind, make=make) for kind in (AdamW, torch.optim.AdamW))
+    (ours, _), (theirs, _) = (trained(kind, make=make) for kind in (AdamW, ThreeSteps))
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
     assert "three steps: the weight cannot move" in ours.gpm.describe()
 
@@ -285,74 +288,6 @@ def test_copies_keep_the_rounding_and_a_wrong_value_is_refused():
         AdamW(nn.Linear(2, 2).parameters(), stochastic_rounding="yes")
 
 
-def slow_learner(dtype, **options):
-    """Returns a layer at k = 0.39 d whose updates are far below bf16's precision."""
-    torch.manual_seed(0)
-    layer, x = nn.Linear(128, 64, bias=False).bfloat16().to(dtype), torch.randn(256, 128)
-    labels = x @ (layer.weight.detach().float() + 3e-3 * torch.randn(64, 128)).T
-    gpm, optimizer = GPM(layer), AdamW(layer.parameters(), 1e-5, **options)
-    gpm.import_bases([random_basis(128, 50)])
-    gpm.attach(optimizer)
-
-    def train(steps):
-        for _ in range(steps):
-            optimizer.zero_grad()
-            loss = (x @ layer.weight.float().T - labels).square().mean()
-            loss.backward()
-            optimizer.step()
-        return loss.item()
-
-    return layer, gpm, optimizer, train
-
-
-def test_stochastic_rounding_lets_bf16_learn_and_keeps_the_protection():
-    def learned(*arguments, **options):
-        _, gpm, _, train = slow_learner(*arguments, **options)
-        share = 1 - 1 / train(1) * train(300)
-        assert max(gpm.verify().values()) < BOUNDS[torch.bfloat16]
-        return share
-
-    in_fp32 = learned(torch.float32)
-    assert learned(torch.bfloat16) < 0.3 * in_fp32
-    assert learned(torch.bfloat16, stochastic_rounding=True) > 0.8 * in_fp32 > 0.1
-
-
-def test_stochastic_rounding_repeats_and_leaves_the_global_generator_alone():
-    weights = []
-    for seed in range(2):
-        layer, _, _, train = slow_learner(torch.bfloat16, stochastic_rounding=True)
-        state = torch.manual_seed(seed).get_state()
-        train(5)
-        assert torch.equal(torch.get_rng_state(), state)
-        weights.append(layer.weight)
-    assert same_bits(*weights)
-
-
-@pytest.mark.parametrize("has_changed", [False, True])
-def test_stochastic_rounding_resumes_bit_for_bit_unless_the_weights_are_others(has_changed):
-    layer, gpm, optimizer, train = slow_learner(torch.bfloat16, stochastic_rounding=True)
-    train(20)
-    saved = copy.deepcopy([part.state_dict() for part in (layer, gpm, optimizer)])
-    train(5)
-    torch.optim.AdamW(layer.parameters()).load_state_dict(saved[2])
-    *parts, train_on = slow_learner(torch.bfloat16, stochastic_rounding=True)
-    for part, state in zip(parts, saved, strict=True):
-        part.load_state_dict(state)
-    if has_changed:
-        parts[0].weight.data.neg_()
-        parts[1].reanchor()
-    train_on(5)
-    assert same_bits(parts[0].weight, layer.weight) != has_changed
-    assert max(parts[1].verify().values()) < BOUNDS[torch.bfloat16]
-
-
-def test_stochastic_rounding_says_where_it_does_not_reach():
-    *_, train = slow_learner(torch.bfloat16, stochastic_rounding=True, amsgrad=True)
-    with pytest.warns(GPMWarning, match=r"cannot be fused \(amsgrad is set\).*nearest") as seen:
-        train(3)
-    assert len(seen) == 1
-
-
 def test_a_subclass_with_a_step_of_its_own_is_restored_after_it():
     class Decaying(AdamW):
         def step(self, closure=None):
@@ -373,8 +308,8 @@ def test_a_closure_that_accumulates_and_clips_ends_as_the_same_loop_without_one(
             scene.backward()
             optimizer.step(finish if has_closure else finish())
 
-    expected = trained(torch.optim.AdamW, partial(loop, has_closure=False))[0].model.state_dict()
-    for kind in (torch.optim.AdamW, AdamW):
+    expected = trained(ThreeSteps, partial(loop, has_closure=False))[0].model.state_dict()
+    for kind in (ThreeSteps, torch.optim.AdamW, AdamW):
         scene, _ = trained(kind, partial(loop, has_closure=True))
         torch.testing.assert_close(scene.model.state_dict(), expected)
 
@@ -396,30 +331,30 @@ def test_a_compiled_step():
     assert_as_torch(compiled)
 
 
-@pytest.mark.parametrize("frozen_steps", [0, 2])
-def test_stochastic_rounding_names_the_half_weights_that_train_without_a_basis(frozen_steps):
-    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4, bias=False)).bfloat16()
-    gpm = GPM(model, exclude="1")
-    gpm.import_bases([random_basis(16, 3)])
-    gpm.attach(optimizer := AdamW(model.parameters(), stochastic_rounding=True))
-    model[1].requires_grad_(False)
-    for _ in range(frozen_steps):
-        model(torch.randn(4, 16).bfloat16()).sum().backward()
-        optimizer.step()
-    model[1].requires_grad_(True)
-    model(torch.randn(4, 16).bfloat16()).sum().backward()
-    with pytest.warns(GPMWarning, match=r"^1.weight: .*without a basis.*rounds to nearest"):
-        optimizer.step()
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, AdamW])
+def test_gradients_are_there_after_a_step_and_for_an_earlier_hook(kind):
+    scene, seen = Scene().record(), []
+    optimizer, weight = kind(scene.model.parameters()), scene.model[0].weight
+    optimizer.register_step_post_hook(lambda *_: seen.append(weight.grad))
+    scene.gpm.attach(optimizer)
+    scene.train(optimizer, steps=1)
+    assert seen[0] is weight.grad is not None
+    scene, optimizer = trained(kind)
+    assert scene.model[0].weight.grad is not None
 
 
-def test_stochastic_rounding_does_not_name_frozen_weights():
-    model = nn.Sequential(nn.Conv1d(16, 16, 3, groups=16), nn.Linear(16, 4)).bfloat16()
-    gpm, x = GPM(model, max_rank=2, threshold=0.3), torch.randn(4, 16, 18).bfloat16()
-    with warnings.catch_warnings(action="ignore"):
-        gpm.consolidate([x], progress=False)
-    model[0].requires_grad_(False)
-    gpm.attach(optimizer := AdamW(model.parameters(), stochastic_rounding=True))
-    model(x).sum().backward()
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        optimizer.step()
-    assert not caught
+def test_describe_opens_with_whether_the_whole_step_is_fused():
+    def first_line(make, **options):
+        scene = Scene(**options).record()
+        scene.optimizer = scene.attached(make)
+        return scene.gpm.describe().splitlines()[0]
+
+    def partly(parameters):
+        first, *others = parameters
+        return torch.optim.AdamW([{"params": [first], "amsgrad": True}, {"params": others}])
+
+    assert first_line(torch.optim.AdamW) == "The whole step is fused for all 3 protected weights."
+    assert "fused for 2 of the 3" in first_line(partly)
+    assert "fused for none of the 3" in first_line(torch.optim.SGD)
+    images = dict.fromkeys(["old", "new"], torch.randn(1, 6, 4, 4))  # It has had no backward pass.
+    assert "fused for all 1" in first_line(AdamW, model=nn.Conv2d(6, 5, 3), **images)

@@ -61,7 +61,7 @@ def test_a_file_and_a_state_dict_come_back_whole(saved):
     with safe_open(saved, "pt") as opened:
         stored = [f"{name}.{n}" for name in ("basis", "energies") for n in range(3)]
         stored += [f"energies.{n}.tasks" for n in range(3)]
-        assert sorted(opened.keys()) == sorted([*stored, "seal"])
+        assert sorted(opened.keys()) == sorted([*stored, "seal", "seal.scales"])
     assert gpm.report().bytes_stored == 4 * (8 * 6 + 6 * 2 + 8 * 2)
 
 
@@ -114,7 +114,7 @@ DAMAGE = {
     "is cut short": lambda p: p.write_bytes(b""),
     "no safetensors file": lambda p: torch.save({}, p),
     "not a gpm_fast memory": lambda p: save_file({"weight": torch.ones(1)}, p),
-    "version 3.*install a newer": lambda p: rewrite(p, lambda m, *_: m.update(version="3")),
+    "version 4.*install a newer": lambda p: rewrite(p, lambda m, *_: m.update(version="4")),
     "description cannot be read": lambda p: rewrite(p, lambda m, *_: m.update(memory="{")),
     "'conv': 'basis.1' is missing": lambda p: rewrite(p, lambda m, _, t: t.pop("basis.1")),
     "'head': basis is not finite": lambda p: rewrite(p, lambda m, _, t: t["basis.2"].div_(0)),
@@ -199,13 +199,14 @@ gpm.save({str(saved)!r})
         assert list(saved.parent.iterdir()) == [saved]
 
 
-def test_saving_keeps_a_link_and_the_permissions(saved):
+def test_saving_keeps_a_link_and_lets_only_the_owner_read(saved):
     link = saved.with_name("link")
     link.symlink_to(saved.name)
-    saved.chmod(0o640)
-    GPM(model()).save(link)
+    assert saved.stat().st_mode & 0o777 == 0o600
+    saved.chmod(0o644)
+    two_tasks().save(link)
     assert link.is_symlink()
-    assert saved.stat().st_mode & 0o777 == 0o640
+    assert saved.stat().st_mode & 0o777 == 0o600
     with pytest.raises(OSError, match="there is no folder"):
         two_tasks().save(saved.parent / "absent/memory")
 
@@ -308,3 +309,38 @@ def test_a_mismatched_file_looks_for_near_names_once(monkeypatch):
     with pytest.raises(ValueError, match="the 50 that do not fit"):
         GPM(layers("b")).load_state_dict(source.state_dict())
     assert len(searches) == 1
+
+
+@pytest.mark.parametrize("kind", ["model", "text", "cut short"])
+def test_save_replaces_nothing_but_a_memory(saved, kind):
+    other = saved.with_name("model.safetensors")
+    if kind == "model":
+        save_file({"weight": torch.ones(3)}, other)
+    else:
+        other.write_bytes(b"notes" if kind == "text" else saved.read_bytes()[:-5])
+    before = other.read_bytes()
+    with pytest.raises(FileExistsError, match=r"model\.safetensors.*no gpm_fast memory"):
+        two_tasks().save(other)
+    assert other.read_bytes() == before
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_an_empty_memory_replaces_only_an_empty_file_or_memory(saved, version):
+    before = VERSION_1.read_bytes() if version == 1 else saved.read_bytes()
+    saved.write_bytes(before)
+    with pytest.raises(FileExistsError, match="this one is empty; did you mean to load"):
+        GPM(model()).save(saved)
+    assert saved.read_bytes() == before
+    saved.write_bytes(b"")
+    for _ in range(2):
+        GPM(model()).save(saved)
+    assert file.read(saved).memory.recordings == 0
+
+
+@pytest.mark.parametrize("later", ["gpm_memory.safetensors", "_gpm_memory.safetensors"])
+def test_a_folder_opens_by_either_name_and_of_both_by_the_later_memory(tmp_path, later):
+    two_tasks().save(tmp_path / later)
+    for _ in range(2):
+        (gpm := GPM(model())).load(tmp_path)
+        assert_same_memory(gpm, two_tasks())
+        GPM(model()).save(tmp_path / (later[1:] if later[0] == "_" else f"_{later}"))

@@ -121,21 +121,22 @@ def test_drift_does_not_grow_through_5000_steps(dtype, limit):
 
 def engine_calls(monkeypatch):
     calls = []
-    for name in ("project", "anchor", "restore"):
-        method = getattr(Engine, name)
-        monkeypatch.setattr(Engine, name, lambda *a, n=name, m=method: calls.append(n) or m(*a))
+    for name in ("project", "anchor", "restore", "restore_stochastically"):
+        method, job = getattr(Engine, name), name.partition("_")[0]
+        monkeypatch.setattr(Engine, name, lambda *a, n=job, m=method: calls.append(n) or m(*a))
     return calls
 
 
 def test_a_step_makes_one_call_for_the_gradients_and_one_for_the_weights(monkeypatch):
     scene = Scene().record()
-    optimizer = scene.attached()
+    optimizer = scene.attached(optim.Adam)
     scene.train(optimizer, steps=1)
     calls = engine_calls(monkeypatch)
     scene.train(optimizer, steps=2)
     assert calls == ["project", "restore"] * 2
 
 
+@pytest.mark.filterwarnings("ignore:.*its own rounding loses")
 @pytest.mark.parametrize("twist", ["none", "momentum", "weight_decay", "hook", "bf16"])
 def test_only_plain_sgd_restores_rarely(twist, monkeypatch):
     dtype = torch.bfloat16 if twist == "bf16" else torch.float32

@@ -37,7 +37,10 @@ def test_a_basis_is_that_of_the_layers_inputs_in_eval_mode():
             net(batch)
     assert torch.is_grad_enabled()
     assert (net.training, net.body.drop.training, net.norm.training) == (True, True, False)
-    basis, expected = gpm.bases["body.down"], update_basis(net.body.up(x), threshold=0.9)
+    basis, expected = (
+        gpm.bases["body.down"],
+        update_basis(net.body.up(x), threshold=0.9, normalize=True),
+    )
     assert torch.allclose(basis @ basis.T, expected @ expected.T, atol=1e-5)
     with pytest.raises(TypeError):
         gpm.bases["head"] = basis
@@ -84,7 +87,7 @@ def test_an_input_by_keyword_and_a_compiled_model():
 @pytest.mark.filterwarnings("ignore::gpm_fast.CoverageWarning")
 def test_the_most_literal_pattern_decides_and_record_overrides():
     net, x = model(), torch.randn(200, 12)
-    gpm = GPM(net, threshold=1.0, max_rank={"body.down": 3, "body": 5, "*": 2})
+    gpm = GPM(net, threshold=1.0, max_rank={"body.down": 3, "body": 5, "*": 2}, rebalance=False)
     with gpm.record(max_rank={"*.up": 4}):
         net(x)
     assert ranks(gpm) == [4, 3, 2]
@@ -164,10 +167,16 @@ def with_outlier():
     ("options", "run", "category", "cause"),
     [
         ({"threshold": 1.0}, lambda net: net(torch.randn(99, 12)), CapacityWarning, "under 5%"),
-        ({"max_rank": 1}, lambda net: net(low_rank(99)), CoverageWarning, "short of"),
+        (
+            {"max_rank": 1, "rebalance": False},
+            lambda net: net(low_rank(99)),
+            CoverageWarning,
+            "short of",
+        ),
         ({}, lambda net: net.body.up(low_rank(99)), CoverageWarning, "body.down, head: no input"),
-        ({}, lambda net: net(with_outlier()), CoverageWarning, "normalize=True"),
+        ({"normalize": False}, lambda net: net(with_outlier()), CoverageWarning, "normalize=True"),
         ({"threshold": 1.0}, lambda net: net(low_rank(3)), PrivacyWarning, "so few samples"),
+        ({"threshold": 1.0}, lambda net: net(low_rank(3).repeat(99, 1)), PrivacyWarning, "so few"),
         (
             {},
             lambda net: net(low_rank(99)) @ net.head.weight,

@@ -28,7 +28,7 @@ def rows(text):
 
 def test_the_summary():
     net = nn.Sequential(nn.Linear(10, 20), nn.Linear(20, 30, bias=False), nn.Linear(30, 6, False))
-    gpm = GPM(net, threshold=1.0, max_rank={"0": 5, "1": 2}, exclude="2")
+    gpm = GPM(net, threshold=1.0, max_rank={"0": 5, "1": 2}, exclude="2", rebalance=False)
     with pytest.warns(gpm_fast.CoverageWarning, match="max_rank"):
         gpm.consolidate([torch.eye(10).repeat(9, 1)])
     first, second = gpm.report().layers

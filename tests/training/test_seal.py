@@ -5,12 +5,12 @@ import copy
 import peft
 import pytest
 import torch
-from support import ROOT, models, relative
+from support import ROOT, models, random_basis, relative
 from support.scene import Scene
 from torch import nn, optim
 from torch.nn.utils import prune
 
-from gpm_fast import GPM, DriftWarning
+from gpm_fast import GPM, AdamW, CoverageWarning, DriftWarning, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")
 
@@ -22,7 +22,8 @@ def trained():
 
 
 def test_there_is_a_drift_for_each_layer_held_parameter_and_buffer():
-    assert Scene().gpm.verify() == {}
+    with pytest.warns(CoverageWarning, match="empty, so nothing is protected"):
+        assert Scene().gpm.verify() == {}
     drifts = trained().gpm.verify()
     held = {"0.bias", "1.weight", "1.bias", "4.bias", "5.weight", "5.bias", "7.bias"}
     assert drifts.keys() == {"0", "4", "7", "1.running_mean", "1.running_var"} | held
@@ -189,3 +190,113 @@ def test_a_sealed_tensor_that_is_gone_or_is_now_computed_has_drifted():
     scene.gpm.load_state_dict(state, strict=False)
     del scene.model[7]
     assert max(scene.gpm.verify().values()) < 1e-6
+
+
+def sealed_layer(dtype=torch.float32):
+    layer, basis = nn.Linear(96, 64, bias=False).to(dtype), random_basis(96, 24)
+    (gpm := GPM(layer)).import_bases([basis])
+    return layer, gpm, basis
+
+
+def change_protected_part(weight, basis, size):
+    response = weight.detach().float() @ basis
+    weight.data += (size * response.std() * torch.randn_like(response) @ basis.T).to(weight.dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "size"),
+    [
+        (torch.bfloat16, "highest", 0.014),
+        (torch.float16, "highest", 0.0025),
+        (torch.float32, "medium", 0.006),
+        (torch.float32, "high", 0.003),
+    ],
+)
+def test_a_few_times_the_rounding_is_drift(dtype, precision, size):
+    layer, gpm, basis = sealed_layer(dtype)
+    gpm.attach(optimizer := optim.AdamW(layer.parameters(), 1e-3, eps=1e-4))
+    torch.set_float32_matmul_precision(precision)
+    try:
+        for _ in range(20):
+            layer.weight.grad = torch.randn_like(layer.weight)
+            optimizer.step()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert gpm.verify()[""] < size / 3
+    change_protected_part(layer.weight, basis, size)
+    with pytest.warns(DriftWarning):
+        gpm.verify()
+
+
+def test_a_bf16_weight_that_is_just_as_it_was_explains_no_drift_of_its_adapter():
+    model = models.llama().bfloat16()
+    gpm = models.recorded(model, models.tokens(1, 6))
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    for name, weight in adapted.named_parameters():
+        if "lora_B" in name:
+            nn.init.normal_(weight, std=3e-4)
+    with pytest.warns(DriftWarning, match="q_proj"):
+        assert max(gpm.verify().values()) < 4e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_growth_in_the_free_directions_hides_no_change_and_is_none(dtype):
+    layer, gpm, basis = sealed_layer(dtype)
+    growth = reference.project(10 * layer.weight.std() * torch.randn(64, 96), basis)
+    layer.weight.data = (layer.weight.data + growth).to(dtype)
+    gpm.verify()
+    change_protected_part(layer.weight, basis, 0.15)
+    with pytest.warns(DriftWarning):
+        assert 0.1 < gpm.verify()[""] < 0.2
+
+
+def test_sound_members_of_a_stack_do_not_hide_one(tmp_path):
+    stack = nn.Conv1d(128 * 24, 128 * 16, 1, groups=128, bias=False).bfloat16()
+    (gpm := GPM(stack)).import_bases([basis := random_basis(24, 6)] * 128)
+    gpm.save(tmp_path / "memory")
+    (gpm := GPM(stack)).load(tmp_path / "memory")
+    change_protected_part(stack.weight[77 * 16 : 78 * 16, :, 0], basis, 0.05)
+    with pytest.warns(DriftWarning):
+        assert 0.03 < max(gpm.verify().values()) < 0.08
+
+
+@pytest.mark.parametrize("rounding", [None, False])
+@pytest.mark.parametrize("lr", [2e-5, 1e-3])
+@pytest.mark.parametrize("shape", ["depthwise", "heads", "wide"])
+def test_rounding_gives_no_false_alarm_in_small_or_uneven_layers(shape, lr, rounding):
+    make, count = {
+        "depthwise": (lambda: nn.Conv1d(200, 200, 9, groups=200), 1),
+        "heads": (lambda: nn.Linear(16, 1), 40),
+        "wide": (lambda: nn.Linear(2048, 16), 1),
+    }[shape]
+    model = nn.ModuleList(make() for _ in range(count))
+    for layer in model if shape == "depthwise" else ():
+        layer.weight.data *= torch.randn(200, 1, 1).mul(1.5).exp()
+    gpm, pushes = GPM(model.bfloat16()), [torch.randn_like(layer.weight) for layer in model]
+    gpm.import_bases([random_basis(len(basis), 1) for basis in gpm.bases.values()])
+    gpm.attach(optimizer := AdamW(model.parameters(), lr, stochastic_rounding=rounding))
+    for step in range(1, 121):
+        for layer, push in zip(model, pushes, strict=True):
+            layer.weight.grad = push + torch.randn_like(push)
+        optimizer.step()
+        if step % 40 == 0:
+            assert max(gpm.verify().values()) > 0
+            gpm.import_bases({})  # The new seal is of rounded weights.
+
+
+def old_stack():
+    """What tests/data/stack_v2.safetensors and stack_v3.safetensors were made from."""
+    stack = nn.Conv1d(6, 12, 2, groups=3, bias=False)
+    stack.weight.data = torch.arange(48.0).sin().view(12, 2, 2).bfloat16()
+    return stack
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_the_stored_seal_of_a_stack_still_checks(version):
+    (gpm := GPM(stack := old_stack())).load(ROOT / f"tests/data/stack_v{version}.safetensors")
+    assert [basis.shape[1] for basis in gpm.bases.values()] == [2, 2, 2]
+    gpm.load_state_dict(gpm.state_dict())
+    assert gpm.verify()[""] < 1e-12
+    stack.weight.data[5] *= 2
+    with pytest.warns(DriftWarning):
+        gpm.verify()

@@ -68,7 +68,7 @@ def test_each_layer_gets_the_basis_of_exactly_its_own_inputs(script, count):
                 seen[step].append(x.clone())
     for basis, report, inputs in zip(gpm.bases.values(), gpm.report().layers, seen, strict=True):
         assert report.samples == len(torch.cat(inputs))
-        assert_same_span(basis, update_basis(torch.cat(inputs), threshold=0.8))
+        assert_same_span(basis, update_basis(torch.cat(inputs), threshold=0.8, normalize=True))
 
 
 def test_on_a_gpu_a_write_that_no_version_shows_is_refused_at_the_end(monkeypatch):

@@ -38,8 +38,8 @@ def two_tasks(backend, form=torch.contiguous_format, dtype=torch.float32, **opti
     "options",
     [
         {},
-        {"normalize": True},
-        {"max_rank": {"0:1": 1}},
+        {"normalize": False},
+        {"max_rank": {"0:1": 1}, "rebalance": False},
         {"form": torch.channels_last},
         {"dtype": torch.float64},
     ],
@@ -54,7 +54,7 @@ def test_a_stack_ends_where_its_members_end(options):
         assert layer["captured"] == pytest.approx(other["captured"], abs=1e-5)
         assert gpm.bases[name].dtype == alone.bases[name].dtype
     assert relative(weight - expected, expected) < 1e-4
-    assert gpm.describe().count("\n") == 0 < alone.describe().count("\n")
+    assert gpm.describe().count("\n") == 1 < alone.describe().count("\n")
     assert gpm.verify().keys() == {"0", "0.bias"}
 
 

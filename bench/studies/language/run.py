@@ -105,7 +105,9 @@ class Start:
     def protect(self, model: Any, memory: Memory) -> gpm_fast.GPM:
         """`model` is a fresh copy of `self.model`, so one recording serves every rate."""
         body = model.model
-        gpm = gpm_fast.GPM(body, memory.threshold, memory.max_rank, normalize=memory.normalize)
+        gpm = gpm_fast.GPM(
+            body, memory.threshold, memory.max_rank, normalize=memory.normalize, rebalance=False
+        )
         if memory in self._memories:
             gpm.load_state_dict(self._memories[memory])
             return gpm

@@ -43,7 +43,7 @@ class Learner:
         rate = LEARNING_RATE * settings.batch / BATCH
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=rate)
         thresholds = dict(zip(LAYERS, settings.thresholds, strict=True))
-        self.gpm = gpm_fast.GPM(self.model, thresholds, rebalance=rebalance)
+        self.gpm = gpm_fast.GPM(self.model, thresholds, normalize=False, rebalance=rebalance)
         self.gpm.attach(self.optimizer)
 
     def learn(self, pixels: Tensor) -> None:

@@ -1,0 +1,84 @@
+"""The anchors that a memory keeps for half-precision weights.
+
+W M differs from its anchor by the weight's rounding. Anchors that were taken anew at each resume
+and each recording would add those errors up, so the first ones are saved and carried on. They are
+whole, on the host and in fp32, so they fit any sharding. With a sharded weight, all its processes
+must call these functions.
+"""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from gpm_fast._distributed.dtensor import sum_terms_, whole_split
+from gpm_fast._linalg import to_fp64
+from gpm_fast._memory.memory import Entry, Memory
+from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sites import Site
+from gpm_fast._model.weights import local_vectors
+
+_ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
+
+
+def keeps_anchor(site: Site, scan: ModelScan) -> bool:
+    """Return whether a site's anchor is kept. Merging an adapter would outdate its base layer's."""
+    is_half = site.is_projected and site.weight.dtype in HALF_TOLERANCES
+    return is_half and not scan.adapted.get(site.weight)
+
+
+def current(site: Site, entry: Entry) -> Tensor:
+    """Return the entry's anchor if only rounding lies between it and the weight, or else W M."""
+    now, scale = _response(site, entry.basis)
+    return (
+        entry.anchor if entry.anchor is not None and _fits(site, entry.anchor, now, scale) else now
+    )
+
+
+def with_anchors(memory: Memory, anchors: Mapping[Site, Tensor | None]) -> Memory:
+    entries = {site: memory.entry(site)._replace(anchor=own) for site, own in anchors.items()}
+    return memory.with_entries(entries)
+
+
+def carried(old: Memory, new: Memory, scan: ModelScan) -> Memory:
+    """Return the new memory with the old one's anchors, turned to the new bases."""
+    anchors: dict[Site, Tensor | None] = {}
+    for site in scan.sites:
+        entry, basis = old.entry(site), new.entry(site).basis
+        if entry.anchor is None:
+            continue
+        anchors[site] = None
+        if keeps_anchor(site, scan) and basis.shape[1]:
+            now, scale = _response(site, entry.basis)
+            if _fits(site, entry.anchor, now, scale):
+                overlaps = (to_fp64(entry.basis).T @ to_fp64(basis)).cpu()
+                excess = (now - entry.anchor).double() @ overlaps
+                anchors[site] = _response(site, basis)[0] - excess.float()
+    return with_anchors(new, anchors)
+
+
+def dropped(memory: Memory, scan: ModelScan) -> Memory:
+    sites = (site for site in scan.sites if memory.entry(site).anchor is not None)
+    return with_anchors(memory, dict.fromkeys(sites))
+
+
+def _fits(site: Site, anchor: Tensor, now: Tensor, scale: float) -> bool:
+    if anchor.shape != now.shape:
+        return False
+    allowed = tolerance(site.weight.dtype) * margin(now.numel())
+    return float((now - anchor).norm()) <= allowed * max(float(anchor.norm()), scale)
+
+
+def _response(site: Site, basis: Tensor) -> tuple[Tensor, float]:
+    """Return W M, and the norm that random directions would have given it."""
+    matrix, rows, columns, count = local_vectors(site.weight, site.region)
+    (width, rank), step = basis.shape, max(1, _ELEMENTS_AT_ONCE // max(1, len(columns)))
+    sums = to_fp64(matrix[:0]).new_zeros(count, rank + 1)
+    own = to_fp64(basis)[columns.to(basis.device)].to(sums.device)
+    for places, part in zip(rows.to(sums.device).split(step), matrix.split(step), strict=True):
+        part = to_fp64(part)
+        sums[places] = torch.cat([part @ own, part.square().sum(dim=1, keepdim=True)], dim=1)
+    if split := whole_split(site.weight):
+        sum_terms_([(split, sums)])
+    return sums[:, :-1].to("cpu", torch.float32), float(sums[:, -1].sum() * rank / width) ** 0.5

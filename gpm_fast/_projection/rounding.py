@@ -1,0 +1,82 @@
+"""Stochastic rounding in plain PyTorch, for the half-precision weights that no kernel rounds."""
+
+from collections.abc import Iterator
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from gpm_fast import reference
+from gpm_fast._backends.precision import full_precision
+from gpm_fast._distributed.dtensor import shard_coordinates
+
+# In ulps of a typical anchor. This leaves the drift near that of one rounding, at any rate.
+_SLACK = 1.5
+# A CPU's slice stays in its caches, and a GPU's is large enough to keep it busy.
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 24
+
+
+def seed_of(name: str, weight: Tensor) -> int:
+    """Return a seed that is the same on all replicas and after a resume, but not on all shards."""
+    return crc32("".join([name, *(f" {at}" for at in shard_coordinates(weight))]).encode())
+
+
+def slack_of(anchors: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the slack for `reference.damp`, for each matrix of anchors."""
+    return anchors.abs().mean(dim=(-2, -1), keepdim=True) * (_SLACK * torch.finfo(dtype).eps)
+
+
+def slices_of(tensor: Tensor) -> Iterator[slice]:
+    """Cut the first axis into parts whose copies in fp32 stay small."""
+    most = _CPU_ELEMENTS if tensor.is_cpu else _GPU_ELEMENTS
+    step = max(1, most // max(1, tensor.shape[1:].numel()))
+    return (slice(first, first + step) for first in range(0, len(tensor), step))
+
+
+class Noise:
+    """Hands out the bits of `reference.round_step`, for one part of a tensor after another."""
+
+    def __init__(self, seed: int, step: Tensor) -> None:
+        self._next = _mixed(step.int() + _signed(reference.mix_bits(seed)))
+
+    @classmethod
+    def of_restore(cls, seed: int, excess: Tensor) -> "Noise":
+        """Take the step's number from the excess, since not every optimiser counts its steps."""
+        return cls(seed, excess.float().view(torch.int32).sum(dtype=torch.int32))
+
+    def draw(self, like: Tensor) -> Tensor:
+        counters = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+        counters += self._next
+        self._next = self._next + like.numel()
+        return _mixed(counters).view(like.shape)
+
+
+def store_rounded(target: Tensor, values: Tensor, bits: Tensor) -> None:
+    """Copy fp32 values, and round them by the low 16 of the bits if the target is narrower."""
+    if target.itemsize == 2:
+        values = reference.round_stochastically(values, target.dtype, bits & 0xFFFF)
+    target.copy_(values)
+
+
+def subtract_rounded(vectors: Tensor, excess: Tensor, basis: Tensor, noise: Noise) -> None:
+    """Subtract `excess` · Mᵀ from vectors along the last axis. A stack has a basis for each row."""
+    excess = excess.view(*vectors.shape[:-1], excess.shape[-1])
+    with full_precision(vectors.device):
+        for part in slices_of(vectors):
+            own = basis[part] if basis.ndim > 2 else basis
+            values = torch.matmul(excess[part], own.mT).neg_().add_(vectors[part])
+            store_rounded(vectors[part], values, noise.draw(values))
+
+
+def _mixed(x: Tensor) -> Tensor:
+    """Do `reference.mix_bits` in place, and in int32, which is several times as fast."""
+    x ^= (x >> 16).bitwise_and_(0xFFFF)
+    x *= _signed(0x85EBCA6B)
+    x ^= (x >> 13).bitwise_and_(0x7FFFF)
+    x *= _signed(0xC2B2AE35)
+    x ^= (x >> 16).bitwise_and_(0xFFFF)
+    return x
+
+
+def _signed(bits: int) -> int:
+    return bits - (bits >> 31 << 32)
