@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
+from gpm_fast._distributed.group import Processes
 from gpm_fast._model.modes import evaluating, input_device
 from gpm_fast._model.names import unwrapped
 from gpm_fast.integrations._examples import (
@@ -32,6 +33,8 @@ from gpm_fast.integrations._text import (
     within_budget,
 )
 
+GENERATED_TOKENS = 16384
+_NEW_TOKENS, _BATCH_SIZE = 128, 32
 _QUESTION_TOKENS = 48
 _PLACEHOLDER = "GPMFASTQUESTION"
 # These override whatever the model's own generation_config would do to its distribution.
@@ -55,9 +58,9 @@ def generated_batches(
     tokenizer: Any,
     prompts: Any = None,
     *,
-    tokens: int = 16384,
-    max_new_tokens: int = 128,
-    batch_size: int = 32,
+    tokens: int = GENERATED_TOKENS,
+    max_new_tokens: int = _NEW_TOKENS,
+    batch_size: int = _BATCH_SIZE,
     seed: int = 0,
     progress: bool = True,
 ) -> list[Batch]:
@@ -67,14 +70,28 @@ def generated_batches(
     and answers them. With such a template, a prompt that is a string is a user's message.
     """
     check_counts(tokens=tokens, max_new_tokens=max_new_tokens, batch_size=batch_size)
-    writer = _Writer(model, bare(tokenizer), seed)
-    if prompts is None:
+    writer = Writer(model, bare(tokenizer), seed)
+    examples = None if prompts is None else examples_in(prompts, "prompts", random.Random(seed))
+    return written_batches(
+        writer, tokenizer, examples, tokens, max_new_tokens, batch_size, progress
+    )
+
+
+def written_batches(
+    writer: "Writer",
+    tokenizer: Any,
+    examples: Iterator[Any] | None = None,
+    tokens: int = GENERATED_TOKENS,
+    max_new_tokens: int = _NEW_TOKENS,
+    batch_size: int = _BATCH_SIZE,
+    progress: bool = True,
+) -> list[Batch]:
+    if examples is None:
         starts = _own_starts(writer, tokenizer, min(batch_size, ceil(tokens / max_new_tokens)))
     else:
-        examples = examples_in(prompts, "prompts", random.Random(seed))
         starts = cycle(filter(None, (_prompt(tokenizer, example) for example in examples)))
     sequences, count = list[Tokens](), 0
-    with evaluating(model), token_bar("generating", tokens, progress) as bar:
+    with evaluating(writer.model), token_bar("generating", tokens, progress) as bar:
         while count < tokens:
             usual_length = count / len(sequences) if sequences else max_new_tokens
             rows = list(islice(starts, min(batch_size, ceil((tokens - count) / usual_length))))
@@ -86,10 +103,16 @@ def generated_batches(
     return padded_batches(within_budget(sequences, tokens), writer.pad)
 
 
-class _Writer:
-    """Samples from the model's unaltered distribution, with a random generator of its own."""
+class Writer:
+    """Samples from the model's unaltered distribution, with a random generator of its own.
 
-    def __init__(self, model: nn.Module, tokenizer: Any, seed: int) -> None:
+    With `processes`, all write the first one's tokens, so that they make the same calls.
+    """
+
+    def __init__(
+        self, model: nn.Module, tokenizer: Any, seed: int, processes: Processes | None = None
+    ) -> None:
+        self._processes = processes
         self.model = cast(Any, unwrapped(model) if isinstance(model, nn.Module) else model)
         if not hasattr(self.model, "generate") or self.model.config.is_encoder_decoder:
             raise TypeError(
@@ -135,6 +158,8 @@ class _Writer:
             raise ValueError("the model's logits have a NaN or inf, so no text can be sampled")
         shares = 1 - torch.rand(len(scores), 1, generator=self._generator, device="cpu")
         drawn = torch.searchsorted(totals, shares.to(totals) * totals[:, -1:])
+        if self._processes:
+            self._processes.broadcast_(0, drawn)
         return torch.zeros_like(scores).scatter_(1, drawn, 1.0)
 
 
@@ -153,7 +178,7 @@ def _prompt(tokenizer: Any, example: Any) -> Tokens:
     return sequences[0] if sequences else []
 
 
-def _own_starts(writer: _Writer, tokenizer: Any, batch_size: int) -> Iterator[Tokens]:
+def _own_starts(writer: Writer, tokenizer: Any, batch_size: int) -> Iterator[Tokens]:
     """Yield the start of a document; with a chat template, every other is a question instead."""
     if not has_template(tokenizer):
         yield from repeat(_document_start(writer, bare(tokenizer), []))
@@ -168,7 +193,7 @@ def _own_starts(writer: _Writer, tokenizer: Any, batch_size: int) -> Iterator[To
             yield document
 
 
-def _document_start(writer: _Writer, tokenizer: Any, chat_opening: Tokens) -> Tokens:
+def _document_start(writer: Writer, tokenizer: Any, chat_opening: Tokens) -> Tokens:
     markers = (tokenizer.bos_token_id, writer.model.generation_config.bos_token_id, *writer.ends)
     start = [marker for marker in markers if marker is not None][:1]
     # Some chat models name their turns' marker as bos, though no document begins with it.

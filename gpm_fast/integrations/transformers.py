@@ -11,8 +11,10 @@ from gpm_fast._memory import file
 from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CoverageWarning, warn
 from gpm_fast.integrations._generation import generated_batches
+from gpm_fast.integrations._protected_text import protected_batches
 from gpm_fast.integrations._text import DEFAULT_TOKENS, check_counts, text_batches
 from gpm_fast.integrations._training_data import training_batches
+from gpm_fast.integrations._uploads import keep_private, warn_of_uploads
 
 __all__ = ["GPMCallback", "generated_batches", "text_batches"]
 
@@ -23,6 +25,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     Callbacks are not told where training resumes from. If that is not the checkpoint of the same
     step in `output_dir`, give its folder, or the memory file, as `resume_from`.
 
+    If the memory is empty, `protect` is recorded before the first step: at most `tokens` tokens of
+    data as `text_batches` takes it, or with `True` of the model's own text.
+
     With `record=True`, about `tokens` tokens of the training data are recorded when training ends,
     and the memory is saved in `output_dir`.
     """
@@ -32,6 +37,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         gpm: GPM,
         resume_from: str | os.PathLike[str] | None = None,
         *,
+        protect: Any = None,
         record: bool = False,
         tokens: int | None = DEFAULT_TOKENS,
     ) -> None:
@@ -40,6 +46,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         if tokens is not None:
             check_counts(tokens=tokens)
         self._gpm = gpm
+        self._protect = None if protect is False else protect
         self._record = record
         self._tokens = tokens
         self._resume_from = resume_from
@@ -53,22 +60,39 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._gpm.load(self._resume_from)
             self._resume_from = None  # a later task must not go back to it
         elif state.global_step:
-            if (path := _path(args, state)).exists():
+            if (path := file.located(folder := _folder(args, state))).is_file():
                 # A task's checkpoints are older than its recording.
                 if file.read(path).memory.recordings >= self._gpm._memory.recordings:
                     self._gpm.load(path)
             elif not self._gpm._memory.recordings:
                 raise FileNotFoundError(
-                    f"training resumes at step {state.global_step}, but there is no {path}, so "
-                    "nothing would be protected; pass resume_from=, or call gpm.load() first"
+                    f"training resumes at step {state.global_step}, but there is no "
+                    f"{folder / file.CHECKPOINT_FILE}, so nothing would be protected; pass "
+                    "resume_from=, or call gpm.load() first"
                 )
         self._gpm.attach(kwargs["optimizer"])
-        if not self._gpm._memory.recordings:
+        if args.push_to_hub:
+            self.on_push_begin(args, state, control)
+        if self._gpm._memory.recordings:
+            return
+        if self._protect is None:
             warn(
                 CoverageWarning,
-                "GPMCallback has an empty memory, so this run protects nothing; call "
-                "gpm.load() or gpm.consolidate() first, with no old data on generated_batches()",
+                "GPMCallback has an empty memory, so this run protects nothing; give it "
+                "protect=data, or protect=True to record generated_batches(), or call gpm.load()",
             )
+            return
+        text = (self._protect, kwargs["model"], kwargs["processing_class"], self._tokens)
+        batches = protected_batches(*text, args, self._gpm._processes)
+        self._gpm.consolidate(batches, progress=not args.disable_tqdm)
+        self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns before a step.
+
+    def on_push_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if args.should_save:
+            keep_private(args)
+            warn_of_uploads(args)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -82,19 +106,24 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        path, is_new = _path(args, state), self._saved_step != state.global_step
+        path = _folder(args, state) / file.CHECKPOINT_FILE
+        is_new, is_empty = self._saved_step != state.global_step, not self._gpm._memory.recordings
         if args.should_save and (is_new or not path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
+            # A memory that is here belongs to the checkpoint that this one replaces.
+            path.with_name(file.FORMER_FILE).unlink(missing_ok=True)
+            if is_empty:
+                path.unlink(missing_ok=True)
             self._gpm.save(path)
         if is_new:  # All processes take part, which `save` cannot ask of them.
             self._saved_step = state.global_step
-            self._gpm.verify()
+            self._verify()
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if not self._record:
-            self._gpm.verify()
+            self._verify()
             return
         loader, model, processes = kwargs["train_dataloader"], kwargs["model"], self._gpm._processes
         with torch.random.fork_rng(devices=[]):  # A loader draws its order from the global one.
@@ -104,8 +133,13 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._gpm.consolidate(batches, progress=not args.disable_tqdm)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
+            keep_private(args)
             self._gpm.save(Path(args.output_dir, file.CHECKPOINT_FILE))
 
+    def _verify(self) -> None:
+        if self._gpm._memory.recordings:  # An empty memory has had its warning.
+            self._gpm.verify()
 
-def _path(args: TrainingArguments, state: TrainerState) -> Path:
-    return Path(args.output_dir, f"checkpoint-{state.global_step}", file.CHECKPOINT_FILE)
+
+def _folder(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir, f"checkpoint-{state.global_step}")

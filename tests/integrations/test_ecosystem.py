@@ -1,6 +1,7 @@
 """The Trainer, Accelerate, Lightning and PEFT, each against the real library."""
 
 import copy
+import os
 import shutil
 import warnings
 
@@ -16,7 +17,7 @@ from gpm_fast import GPM, AdamW, CoverageWarning, DriftWarning
 from gpm_fast.integrations.transformers import GPMCallback
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
-MEMORY = "gpm_memory.safetensors"
+MEMORY = "_gpm_memory.safetensors"
 
 
 def trainer(model, folder, *callbacks, **options):
@@ -71,7 +72,8 @@ def test_the_file_is_there_before_the_old_checkpoint_is_deleted(tmp_path, monkey
 
     def watched(path, *args, **kwargs):
         remove(path, *args, **kwargs)
-        left.append(len(list(tmp_path.glob(f"*/{MEMORY}"))))
+        if "checkpoint-" in os.path.basename(path):
+            left.append(len(list(tmp_path.glob(f"*/{MEMORY}"))))
 
     monkeypatch.setattr(shutil, "rmtree", watched)
     callback = GPMCallback(recorded(model, tokens(2, 5)))

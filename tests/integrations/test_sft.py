@@ -67,7 +67,7 @@ def test_generated_text_then_two_tasks_with_the_memory_beside_the_model(tmp_path
     assert relative(logits(model, old) - kept, kept) < 1e-4
     assert loss(model, later) < before - 0.05
     assert gpm.report().recordings == 2
-    assert not (tmp_path / "next/gpm_memory.safetensors").exists()
+    assert not (tmp_path / "next/_gpm_memory.safetensors").exists()
 
 
 @pytest.mark.parametrize(

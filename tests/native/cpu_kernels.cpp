@@ -150,7 +150,7 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
   const auto seed = draw(0, 1) ? std::optional<std::uint32_t>(random_bits()) : std::nullopt;
   const Job weight{shape, exact.data(), w.at(offset), count, stride, Mode::restore, anchors.data()};
   run_adamw(kernels, {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group,
-                       step, grad_scale, seed}}, 2);
+                       step, grad_scale, seed, seed ? 1e-4f : 0.0f}}, 2);
 
   std::vector<double> expected[3], gradient(width), start(width);
   for (Index vector = 0; vector < count; ++vector) {
