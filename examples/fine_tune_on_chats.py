@@ -3,7 +3,8 @@
     python examples/fine_tune_on_chats.py HuggingFaceTB/SmolLM2-135M-Instruct chats.jsonl
 
 Each line of the file is {"messages": [...]}, and the last message is the answer to learn. GPM
-records only text that the model generates. Every method gets its own best learning rate.
+records only text that the model generates. Every method gets its own best learning rate. The mode
+"full" trains the model as it loads, which is mostly in bf16, and "fp32" is there to compare.
 """
 
 import copy
@@ -26,7 +27,7 @@ from gpm_fast.integrations.transformers import GPMCallback, generated_batches, t
 Batches = list[dict[str, torch.Tensor]]
 
 RATES = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
-FIRST_RATES = {"full": 3e-4, "QLoRA": 3e-3}
+FIRST_RATES = {"full": 3e-4, "fp32": 3e-4, "QLoRA": 3e-3}
 IGNORED = -100
 
 
@@ -47,14 +48,14 @@ def parse() -> Namespace:
     return parser.parse_args()
 
 
-def load(name: str, mode: str, dtype: torch.dtype = torch.float32) -> Any:
+def load(name: str, mode: str) -> Any:
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
     options = {"quantization_config": four_bits} if mode == "QLoRA" else {}
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=dtype, device_map={"": device}, **options
+        name, dtype=torch.float32 if mode == "fp32" else "auto", device_map={"": device}, **options
     )
     for module in model.modules():
         # In eval mode on some CPUs, bitsandbytes would repack a weight so that it cannot train.
@@ -68,9 +69,9 @@ def train(
     tokenizer: Any,
     chats: Any,
     rate: float,
-    gpm: gpm_fast.GPM | None,
+    callbacks: list[GPMCallback],
     options: Namespace,
-) -> None:
+) -> Any:
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     with tempfile.TemporaryDirectory() as folder:
         arguments = SFTConfig(
@@ -79,24 +80,23 @@ def train(
             per_device_train_batch_size=options.batch,
             learning_rate=rate,
             use_cpu=model.device.type == "cpu",
+            bf16=model.dtype == torch.bfloat16,
             activation_checkpointing=False,
             pad_to_multiple_of=None,
             save_strategy="no",
             disable_tqdm=True,
         )
-        # This optimiser projects, updates and restores in one pass; any other is protected too.
-        fused = (gpm_fast.AdamW, {"lr": rate}) if gpm else None
         trainer = SFTTrainer(
             model,
             arguments,
             train_dataset=chats,
             processing_class=tokenizer,
             peft_config=lora if getattr(model, "is_quantized", False) else None,
-            optimizer_cls_and_kwargs=fused,
-            callbacks=[GPMCallback(gpm)] if gpm else [],
+            callbacks=callbacks,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
+    return trainer
 
 
 def answers(tokenizer: Any, chats: Any) -> Batches:
@@ -131,8 +131,7 @@ def loss(model: Any, batches: Batches) -> float:
     total, count = 0.0, 0
     for batch in batches:
         tokens = int((batch["labels"][:, 1:] != IGNORED).sum())
-        with torch.autocast(model.device.type, torch.bfloat16):
-            output = model.eval()(**{key: value.to(model.device) for key, value in batch.items()})
+        output = model.eval()(**{key: value.to(model.device) for key, value in batch.items()})
         total, count = total + output.loss.nan_to_num(torch.inf).item() * tokens, count + tokens
     return total / count
 
@@ -162,18 +161,15 @@ def compare(
 ) -> list[str]:
     """Return the rows of one mode: before training, plain, and with GPM."""
     start = load(options.model, mode)
-    settings = {"max_rank": options.max_rank, "normalize": True, "rebalance": True}
-    recorded = gpm_fast.GPM(start, **settings)
-    recorded.consolidate(own)
 
     def run(name: str, rate: float) -> list[float]:
-        model, gpm = copy.deepcopy(start), None
-        if name == "GPM":
-            gpm = gpm_fast.GPM(model, **settings)
-            gpm.load_state_dict(recorded.state_dict())
-        train(model, tokenizer, chats, rate, gpm, options)
-        losses = [loss(model, batches) for batches in tests]
-        print(row(f"{mode}, {name}", rate, losses), flush=True)
+        model = copy.deepcopy(start)
+        gpm = gpm_fast.GPM(model, max_rank=options.max_rank)
+        callbacks = [GPMCallback(gpm, protect=own)] if name == "GPM" else []
+        trainer = train(model, tokenizer, chats, rate, callbacks, options)
+        losses = [loss(trainer.model, batches) for batches in tests]
+        verdict = gpm.describe().splitlines()[:1] if callbacks else []
+        print(row(f"{mode}, {name}", rate, losses), *verdict, sep="  ", flush=True)
         return losses
 
     plain, protected = (
@@ -202,7 +198,7 @@ def main() -> None:
     for path in options.check:
         batches = text_batches(tokenizer, path, tokens=options.checked, max_length=128)
         tests[path.name] = labelled(batches)
-    writer = load(options.model, "full", torch.bfloat16)
+    writer = load(options.model, "full")
     write = partial(generated_batches, writer, tokenizer, max_new_tokens=64)
     own = write(tokens=options.recorded, batch_size=64)
     tests["own text"] = labelled(write(tokens=options.checked, seed=1))

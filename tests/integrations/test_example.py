@@ -17,9 +17,8 @@ EXAMPLE = ROOT / "examples/fine_tune_on_chats.py"
 def test_gpm_learns_the_chats_and_keeps_what_it_recorded(
     tmp_path, monkeypatch, capsys, fused_steps
 ):
-    models.llama(hidden_size=64, num_hidden_layers=1, initializer_range=0.2).save_pretrained(
-        tmp_path
-    )
+    model = models.llama(hidden_size=64, num_hidden_layers=1, initializer_range=0.2)
+    model.bfloat16().save_pretrained(tmp_path)
     text.tokenizer().save_pretrained(tmp_path)
     chats = [{"messages": text.chat(f"{n} 8", "9 10")} for n in range(11, 31)]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
@@ -30,12 +29,14 @@ def test_gpm_learns_the_chats_and_keeps_what_it_recorded(
     monkeypatch.setattr(sys, "argv", [str(word) for word in (EXAMPLE, *files, *options)])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
     assert fused_steps
-    header, *lines = capsys.readouterr().out.splitlines()[-7:]
+    out = capsys.readouterr().out
+    assert re.search("^full, GPM .* The whole step is fused for all 8 ", out, re.MULTILINE)
+    header, *lines = out.splitlines()[-10:]
     assert re.split("  +", header)[2:] == ["new answers", "old.txt", "own text"]
     rows = {
         name: list(map(float, cells)) for name, _, *cells in (re.split("  +", x) for x in lines)
     }
-    for mode in ("full", "QLoRA"):
+    for mode in ("full", "fp32", "QLoRA"):
         before, plain, protected = (rows[f"{mode}, {name}"] for name in ("before", "plain", "GPM"))
         assert max(plain[0], protected[0]) < before[0] - 0.1
         assert abs(protected[2] - before[2]) < abs(plain[2] - before[2]) / 2
