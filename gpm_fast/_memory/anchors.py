@@ -22,10 +22,12 @@ from gpm_fast._model.weights import local_vectors
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
 
 
-def keeps_anchor(site: Site, scan: ModelScan) -> bool:
+def keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
     """Return whether a site's anchor is kept. Merging an adapter would outdate its base layer's."""
     is_half = site.is_projected and site.weight.dtype in HALF_TOLERANCES
-    return is_half and not scan.adapted.get(site.weight)
+    # Outside a stack, a layer at k = 0 has no anchor, and one at k = d is restored exactly.
+    is_rounded = site.part.member is not None or 0 < basis.shape[1] < len(basis)
+    return is_half and is_rounded and not scan.adapted.get(site.weight)
 
 
 def current(site: Site, entry: Entry) -> Tensor:
@@ -42,20 +44,27 @@ def with_anchors(memory: Memory, anchors: Mapping[Site, Tensor | None]) -> Memor
 
 
 def carried(old: Memory, new: Memory, scan: ModelScan) -> Memory:
-    """Return the new memory with the old one's anchors, turned to the new bases."""
+    """Return the new memory with its anchors: the old ones turned to the new bases, or else W M."""
     anchors: dict[Site, Tensor | None] = {}
     for site in scan.sites:
         entry, basis = old.entry(site), new.entry(site).basis
-        if entry.anchor is None:
-            continue
-        anchors[site] = None
-        if keeps_anchor(site, scan) and basis.shape[1]:
-            now, scale = _response(site, entry.basis)
-            if _fits(site, entry.anchor, now, scale):
-                overlaps = (to_fp64(entry.basis).T @ to_fp64(basis)).cpu()
-                excess = (now - entry.anchor).double() @ overlaps
-                anchors[site] = _response(site, basis)[0] - excess.float()
+        is_wanted = site.weight.requires_grad or entry.anchor is not None
+        if is_wanted and keeps_anchor(site, basis, scan):
+            anchors[site] = _response(site, basis)[0] - _rounding(site, entry, basis)
+        elif entry.anchor is not None:
+            anchors[site] = None
     return with_anchors(new, anchors)
+
+
+def _rounding(site: Site, entry: Entry, basis: Tensor) -> Tensor | float:
+    """Return the part of W · basis that the entry's anchor shows to be rounding."""
+    if entry.anchor is None:
+        return 0.0
+    now, scale = _response(site, entry.basis)
+    if not _fits(site, entry.anchor, now, scale):
+        return 0.0
+    overlaps = (to_fp64(entry.basis).T @ to_fp64(basis)).cpu()
+    return ((now - entry.anchor).double() @ overlaps).float()
 
 
 def dropped(memory: Memory, scan: ModelScan) -> Memory:

@@ -49,7 +49,7 @@ def write(path: FilePath, data: dict[str, Any]) -> None:
 
 def stored_directions(path: Path) -> int | None:
     """Return how many columns a memory file's bases have, or None for any other file."""
-    with suppress(SafetensorError), safe_open(path, "pt") as file:
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
         if (file.metadata() or {}).get("format") == FORMAT:
             bases = [key for key in file.keys() if key.startswith("basis.")]  # noqa: SIM118
             return sum(sum(file.get_slice(key).get_shape()[1:]) for key in bases)

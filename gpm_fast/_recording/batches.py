@@ -55,7 +55,7 @@ def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> i
     for batch in batches:
         batch, count = _moved(batch, device), count + 1
         try:
-            forward(batch) if forward else _call(model, batch)
+            forward(batch) if forward else call_model(model, batch)
         except Exception as error:
             # The model goes first, since one of the user's own may well take strings.
             if forward or not (fault := _fault_of(batch, model)):
@@ -99,7 +99,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
     return batch.to(device) if isinstance(batch, Tensor) else batch
 
 
-def _call(model: nn.Module, batch: Any) -> object:
+def call_model(model: nn.Module, batch: Any) -> object:
     parameters = inspect.signature(unwrapped(model).forward).parameters
     if isinstance(batch, Mapping):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -401,6 +401,12 @@ class GPM:
         self._is_unverified |= seal.needs_completing(memory.seal or {}, scan)
         return step
 
+    def _count_as_added(self, embedding: Tensor, first_row: int) -> None:
+        """Let an embedding's rows from this one on learn, as if they came after the recording."""
+        tables, sizes = self._scan.tokens.tables, self._memory.embedding_sizes
+        own = {n: min(first_row, sizes[n]) for n in sizes if tables.get(n) is embedding}
+        self._update(replace(self._memory, embedding_sizes={**sizes, **own}))
+
     def _follow_parameters(self) -> None:
         """Scan the model again if a parameter has been added, removed or replaced."""
         if _parameter_ids(self._model) != self._parameter_ids:

@@ -212,14 +212,13 @@ class ProtectedStep:
             sites = self.projected.members[at]
             if not sites or anchor.dtype not in HALF_TOLERANCES:
                 continue
-            basis = downs.get(sites[0], self._bases.get(sites[0]))
-            # At k = d the anchor of a single layer is the weight itself.
-            if basis is None or (len(sites) == 1 and basis.shape[1] == len(basis)):
-                continue
-            if sites[0] in downs:
-                if anchor.values is not None:
+            if (basis := downs.get(first := sites[0])) is not None:
+                if anchor.values is not None and (sites[1:] or basis.shape[1] < len(basis)):
                     anchor.values.zero_()
-            elif anchors.keeps_anchor(sites[0], self.scan):  # An empty shard takes part too.
+            # An empty shard takes part too.
+            elif first in self._bases and anchors.keeps_anchor(
+                first, self._bases[first], self.scan
+            ):
                 own = {site: anchors.current(site, memory.entry(site)) for site in sites}
                 self.projected.fill_anchor(at, anchor, [*own.values()])
                 taken |= own

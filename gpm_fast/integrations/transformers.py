@@ -1,6 +1,8 @@
 """GPM for Hugging Face: a callback for the `Trainer`, and text to record."""
 
 import os
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +10,15 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from gpm_fast._memory import file
+from gpm_fast._model.modes import evaluating
+from gpm_fast._recording.batches import call_model
 from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CoverageWarning, warn
 from gpm_fast.integrations._generation import generated_batches
 from gpm_fast.integrations._protected_text import protected_batches
 from gpm_fast.integrations._text import DEFAULT_TOKENS, check_counts, text_batches
 from gpm_fast.integrations._training_data import training_batches
-from gpm_fast.integrations._uploads import keep_private, warn_of_uploads
+from gpm_fast.integrations._uploads import keep_private, set_aside, warn_of_uploads
 
 __all__ = ["GPMCallback", "generated_batches", "text_batches"]
 
@@ -62,9 +66,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         elif state.global_step:
             if (path := file.located(folder := _folder(args, state))).is_file():
                 # A task's checkpoints are older than its recording.
-                if file.read(path).memory.recordings >= self._gpm._memory.recordings:
+                if file.read(path).memory.recordings >= self._recordings:
                     self._gpm.load(path)
-            elif not self._gpm._memory.recordings:
+            elif not self._recordings:
                 raise FileNotFoundError(
                     f"training resumes at step {state.global_step}, but there is no "
                     f"{folder / file.CHECKPOINT_FILE}, so nothing would be protected; pass "
@@ -73,8 +77,11 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self._gpm.attach(kwargs["optimizer"])
         if args.push_to_hub:
             self.on_push_begin(args, state, control)
-        if self._gpm._memory.recordings:
-            return
+        if not self._recordings:
+            self._record_first(args, kwargs["model"], kwargs["processing_class"])
+            self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns in time.
+
+    def _record_first(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
         if self._protect is None:
             warn(
                 CoverageWarning,
@@ -82,10 +89,26 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 "protect=data, or protect=True to record generated_batches(), or call gpm.load()",
             )
             return
-        text = (self._protect, kwargs["model"], kwargs["processing_class"], self._tokens)
-        batches = protected_batches(*text, args, self._gpm._processes)
-        self._gpm.consolidate(batches, progress=not args.disable_tqdm)
-        self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns before a step.
+        source = getattr(model, "name_or_path", None)
+        if source and os.path.isdir(source) and file.located(source).is_file():
+            warn(
+                CoverageWarning,
+                f"the model comes from {source}, whose memory was not loaded, so its earlier tasks "
+                "are not protected; call gpm.load() on that folder first",
+            )
+        text = (self._protect, model, tokenizer, self._tokens)
+        batches, first_new_token = protected_batches(*text, args, self._gpm._processes)
+        self._consolidate(batches, model, args)
+        if first_new_token is not None:
+            self._gpm._count_as_added(model.get_input_embeddings().weight, first_new_token)
+
+    def _consolidate(self, batches: Iterable[Any], model: Any, args: TrainingArguments) -> None:
+        """Record through the Trainer's model if that wraps GPM's, since FSDP2's root must run."""
+        inner = self._gpm._model
+        is_wrapper = model is not inner and inner in model.modules()
+        forward = partial(call_model, model) if is_wrapper else None
+        with evaluating(model):
+            self._gpm.consolidate(batches, forward=forward, progress=not args.disable_tqdm)
 
     def on_push_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -107,7 +130,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         path = _folder(args, state) / file.CHECKPOINT_FILE
-        is_new, is_empty = self._saved_step != state.global_step, not self._gpm._memory.recordings
+        is_new, is_empty = self._saved_step != state.global_step, not self._recordings
         if args.should_save and (is_new or not path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
             # A memory that is here belongs to the checkpoint that this one replaces.
@@ -130,14 +153,25 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             batches = training_batches(
                 loader, model, self._tokens, args.train_batch_size, processes
             )
-            self._gpm.consolidate(batches, progress=not args.disable_tqdm)
+            self._consolidate(batches, model, args)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
             keep_private(args)
-            self._gpm.save(Path(args.output_dir, file.CHECKPOINT_FILE))
+            path = Path(args.output_dir, file.CHECKPOINT_FILE)
+            # This memory does not go on from one that has as many recordings.
+            if (
+                file.stored_directions(path)
+                and self._recordings <= file.read(path).memory.recordings
+            ):
+                set_aside(path)
+            self._gpm.save(path)
+
+    @property
+    def _recordings(self) -> int:
+        return self._gpm._memory.recordings
 
     def _verify(self) -> None:
-        if self._gpm._memory.recordings:  # An empty memory has had its warning.
+        if self._recordings:  # An empty memory has had its warning.
             self._gpm.verify()
 
 

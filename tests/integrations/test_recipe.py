@@ -7,6 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import datasets
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from support import ROOT, models, relative, same_bits, text
 from support.ranks import assert_same_on_all_ranks, on_ranks, parallel
 from support.text import chat
 
-from gpm_fast import GPM, PrivacyWarning
+from gpm_fast import GPM, CoverageWarning, PrivacyWarning
 from gpm_fast._memory import file
 from gpm_fast.integrations.transformers import GPMCallback, text_batches
 
@@ -86,6 +87,43 @@ def test_a_bf16_run_resumes_from_its_checkpoint_bit_for_bit(tmp_path):
     assert all(map(same_bits, fresh.parameters(), model.parameters()))
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("is_protected", [False, True])
+def test_tokens_that_were_added_before_protect_learn_unless_its_text_has_them(
+    tmp_path, tied, is_protected
+):
+    saved = text.tokenizer()
+    saved.add_tokens(["<old>"]), saved.save_pretrained(tmp_path)
+    words, model = (
+        hf.AutoTokenizer.from_pretrained(tmp_path),
+        models.llama(tie_word_embeddings=tied),
+    )
+    words.add_tokens(["<new>"])
+    before = model.resize_token_embeddings(42, mean_resizing=False).weight.detach().clone()
+    kept, gpm = old_logits(model), GPM(model, threshold=1.0)
+    callback = GPMCallback(gpm, protect=OLD + ["<new> 7"] * is_protected)
+    own = trainer(model, tmp_path, callback, lambda: words)
+    own.train_dataset = [dict.fromkeys(["input_ids", "labels"], torch.tensor([5, 40, 41, 6]))] * 2
+    own.train()
+    moved = (model.get_input_embeddings().weight != before).any(dim=1).nonzero()[:, 0].tolist()
+    assert moved == [41] * (not is_protected)
+    assert relative(old_logits(model) - kept, kept) < 1e-4
+
+
+def test_a_memory_that_was_not_loaded_is_named_and_not_lost(tmp_path):
+    def train(model, protect):
+        callback = GPMCallback(GPM(model), protect=protect, record=True)
+        (own := trainer(model, tmp_path, callback, max_steps=1)).train()
+        own.save_model()
+
+    train(models.llama(), OLD)
+    first = (tmp_path / file.CHECKPOINT_FILE).read_bytes()
+    with pytest.warns(CoverageWarning, match="whose memory was not loaded"):
+        train(hf.AutoModelForCausalLM.from_pretrained(tmp_path), OLD[:2])
+    [aside] = tmp_path.glob(f"_*{file.CHECKPOINT_FILE}")
+    assert aside.read_bytes() == first
+
+
 @pytest.fixture
 def uploads(monkeypatch):
     """The files that the Trainer hands to a stand-in for the Hub."""
@@ -120,26 +158,30 @@ def test_nothing_that_is_uploaded_holds_a_memory_even_one_under_the_former_name(
 def test_a_choice_that_uploads_the_memory_is_said_before_training(tmp_path, uploads, choice):
     gpm = models.recorded(model := models.llama(), models.tokens(1, 4))
     options = {"push_to_hub": True} | ({"hub_strategy": "checkpoint"} if choice != "name" else {})
-    gpm.save(tmp_path / ("mine.safetensors" if choice == "name" else "_mine.safetensors"))
-    with pytest.warns(PrivacyWarning, match="^(mine.safetensors|each checkpoint): .*uploads"):
+    gpm.save(tmp_path / ("mine" if choice == "name" else "_mine"))
+    with pytest.warns(PrivacyWarning, match="^(mine|each checkpoint): .*uploads"):
         trainer(model, tmp_path, GPMCallback(gpm), max_steps=1, **options).train()
     assert not uploads
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("protect", [True, OLD], ids=["generated", "given"])
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "tp"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "tp", "fsdp around lora"])
 @on_ranks(2)
 def test_each_process_records_its_own_part_after_sharding(tmp_path, layout, protect):
     rank = str(dist.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
     gpm, seen = GPM(model := models.llama(), max_rank=8), []
+    if "lora" in layout:  # FSDP2's root is then outside GPM's model.
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     if layout != "ddp":
         parallel(model, layout)
+        if layout != "tp":  # The Trainer does this.
+            dist.fsdp.register_fsdp_forward_method(model, "generate")
         model._tp_size = 2 if layout == "tp" else None
     consolidate = gpm.consolidate
-    gpm.consolidate = lambda batches, **_: (seen.extend(batches), consolidate(batches))
+    gpm.consolidate = lambda batches, **own: (seen.extend(batches), consolidate(batches, **own))
     arguments = hf.TrainingArguments(tmp_path, use_cpu=True, ddp_backend="gloo", disable_tqdm=True)
     parts = {"optimizer": torch.optim.AdamW(model.parameters()), "model": model}
     GPMCallback(gpm, protect=protect, tokens=300).on_train_begin(

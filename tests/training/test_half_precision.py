@@ -316,16 +316,18 @@ class Tasks:
         return relative(self.outputs() - self.kept, self.kept)
 
 
-@pytest.mark.parametrize("kind", ["layer", "stack", "lora"])
+@pytest.mark.parametrize("kind", ["layer", "stack", "lora", "saved once"])
 def test_drift_does_not_pile_up_over_resumes(kind, tmp_path):
     def resume(tasks):
-        tasks.gpm.save(tmp_path / "memory")
+        if kind != "saved once":
+            tasks.gpm.save(tmp_path / "memory")
         tasks.gpm = GPM(model := copy.deepcopy(tasks.model))
         tasks.gpm.load(tmp_path / "memory")
         tasks.model = model
         tasks.attach()
 
-    assert Tasks(kind).drift_over(40, resume) < 2 * Tasks(kind).drift_over(40, lambda _: None)
+    (tasks := Tasks(kind)).gpm.save(tmp_path / "memory")
+    assert tasks.drift_over(40, resume) < 2 * Tasks(kind).drift_over(40, lambda _: None)
 
 
 @pytest.mark.filterwarnings("ignore::gpm_fast.CapacityWarning")
