@@ -5,6 +5,7 @@ and hides their gradients, so that torch passes over them. So the optimiser keep
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from inspect import unwrap
 from typing import Any
 
@@ -21,6 +22,7 @@ from gpm_fast._torch_compat import make_adam_state
 
 Closure = Callable[[], Any]
 
+_eager = cache(torch.compiler.disable)  # As a decorator it would import Triton with the package.
 _AVERAGES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _SHIFTS = (0, 8, 16, 16)  # These pick the bits of the weight and of each average.
 _OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
@@ -44,9 +46,12 @@ class Takeover:
         self.updates: list[Callable[[], Iterable[Tensor]]] = []  # Each returns what it updated.
         self._optimizer = optimizer
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._eager_run = _eager(Takeover._run)  # torch.compile cannot trace raw addresses.
 
-    @torch.compiler.disable  # torch.compile cannot trace raw addresses.
     def __call__(self) -> Any:
+        return self._eager_run(self)
+
+    def _run(self) -> Any:
         loss = self.closure() if self.closure else None
         with torch.no_grad():
             for update in self.updates:

@@ -15,7 +15,6 @@ from torch import nn
 import gpm_fast
 from gpm_fast import CoverageWarning, reference
 
-pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")  # `along` repeats.
 GPM = partial(gpm_fast.GPM, normalize=False)  # The samples' sizes set their energies here.
 WIDTH, RANK = 168, 10  # so that the streaming methods really sketch
 METHODS = ["exact", "randomized", "incremental"]
@@ -37,7 +36,9 @@ def task(decay=0.6, rank=24, width=WIDTH):
 
 def along(*axes):
     """Return samples on these axes, each with a quarter of the energy of the one before."""
-    return (torch.eye(WIDTH)[list(axes)] * 0.5 ** torch.arange(len(axes))[:, None]).repeat(9, 1)
+    draws = torch.randn(200, len(axes), generator=torch.Generator().manual_seed(0))
+    mixes = torch.linalg.qr(draws).Q  # The samples differ, and keep the axes' energies.
+    return mixes @ (torch.eye(WIDTH)[list(axes)] * 0.5 ** torch.arange(len(axes))[:, None])
 
 
 def record(gpm, x, **options):

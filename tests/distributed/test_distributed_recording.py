@@ -26,7 +26,7 @@ pytestmark = pytest.mark.host
 @on_ranks(4)
 def test_each_method_with_unequal_amounts_over_two_tasks(method):
     layer, best = nn.Linear(600, 2), None  # so wide that the streaming methods truly stream
-    gpm = GPM(layer, threshold=0.6, max_rank=24, method=method)
+    gpm = GPM(layer, 0.6, 24, method, normalize=False, rebalance=False)
     for task in range(2):
         mixing = torch.randn(600, 600) * 0.9 ** torch.arange(600.0)[:, None]
         parts = [torch.randn(n, 600) @ mixing.roll(n, 0) for n in (700, 0, 3, 300)]

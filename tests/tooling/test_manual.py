@@ -24,7 +24,9 @@ def text_of(page):
 
 def test_the_quick_start_forgets_only_without_attach(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (code,) = re.findall(r"```python\n(import torch\n.*?)```", text_of("README.md"), re.DOTALL)
+    (code,) = re.findall(
+        r"```python\n(import torch\nfrom torch .*?)```", text_of("README.md"), re.DOTALL
+    )
     exec(code, {})
     assert f"# {capsys.readouterr().out.splitlines()[0]};" in code
     assert (tmp_path / "memory.safetensors").exists()
