@@ -6,7 +6,7 @@
 #include <cstring>
 #include <random>
 
-#include "project.h"
+#include "common.h"
 
 using namespace gpm;
 
@@ -112,11 +112,15 @@ double distance(Memory& found, const std::vector<double>& expected, Index width,
   return std::sqrt(error / energy);
 }
 
-// x -= (x - target) M Mt, or x M Mt without a target.
-void restore(double* x, const double* target, const std::vector<float>& basis, Index width, Index rank) {
+// x -= (x - target) M Mt, or x M Mt without a target. Coefficients below `slack` are damped.
+void restore(double* x, const double* target, const std::vector<float>& basis, Index width, Index rank,
+             double slack = 0) {
   std::vector<double> coefficients(rank);
   for (Index i = 0; i < width; ++i) {
     for (Index j = 0; j < rank; ++j) coefficients[j] += (x[i] - (target ? target[i] : 0)) * basis[i * rank + j];
+  }
+  for (double& excess : coefficients) {
+    if (std::fabs(excess) < slack) excess *= std::pow(excess / slack, 2);
   }
   for (Index i = 0; i < width; ++i) {
     for (Index j = 0; j < rank; ++j) x[i] -= coefficients[j] * basis[i * rank + j];
@@ -148,9 +152,10 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
   const Hyperparameters group{2.0, 0.8, 0.9, 0.25, 0.125, draw(0, 1) == 1};
   const double step = draw(1, 20), grad_scale = draw(1, 2);
   const auto seed = draw(0, 1) ? std::optional<std::uint32_t>(random_bits()) : std::nullopt;
+  const float slack = seed ? 1.5f : 0.0f;
   const Job weight{shape, exact.data(), w.at(offset), count, stride, Mode::restore, anchors.data()};
   run_adamw(kernels, {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group,
-                       step, grad_scale, seed, seed ? 1e-4f : 0.0f}}, 2);
+                       step, grad_scale, seed, slack / headroom(width)}}, 2);
 
   std::vector<double> expected[3], gradient(width), start(width);
   for (Index vector = 0; vector < count; ++vector) {
@@ -165,7 +170,7 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
       expected[0].push_back((1 - group.lr * group.weight_decay) * start[i] - group.lr * update);
       expected[1].push_back(mean), expected[2].push_back(square);
     }
-    restore(&expected[0][vector * width], start.data(), basis, width, rank);
+    restore(&expected[0][vector * width], start.data(), basis, width, rank, slack);
   }
   const double bound = dtype == Dtype::bf16 || uses_bf16 ? 1.2e-2 : dtype == Dtype::f32 ? 5e-6 : 1.5e-3;
   Memory* after[] = {&w, &m, &v};
