@@ -212,13 +212,14 @@ class ProtectedStep:
             sites = self.projected.members[at]
             if not sites or anchor.dtype not in HALF_TOLERANCES:
                 continue
-            if (basis := downs.get(first := sites[0])) is not None:
-                if anchor.values is not None and (sites[1:] or basis.shape[1] < len(basis)):
+            first = sites[0]
+            if (basis := downs.get(first, self._bases.get(first))) is None:
+                continue
+            if first in downs:
+                # At k = d the anchor of a single layer is the weight itself.
+                if anchor.values is not None and (len(sites) > 1 or basis.shape[1] < len(basis)):
                     anchor.values.zero_()
-            # An empty shard takes part too.
-            elif first in self._bases and anchors.keeps_anchor(
-                first, self._bases[first], self.scan
-            ):
+            elif anchors.keeps_anchor(first, basis, self.scan):  # An empty shard takes part too.
                 own = {site: anchors.current(site, memory.entry(site)) for site in sites}
                 self.projected.fill_anchor(at, anchor, [*own.values()])
                 taken |= own

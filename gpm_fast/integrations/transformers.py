@@ -77,11 +77,8 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self._gpm.attach(kwargs["optimizer"])
         if args.push_to_hub:
             self.on_push_begin(args, state, control)
-        if not self._recordings:
-            self._record_first(args, kwargs["model"], kwargs["processing_class"])
-            self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns in time.
-
-    def _record_first(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
+        if self._recordings:
+            return
         if self._protect is None:
             warn(
                 CoverageWarning,
@@ -89,6 +86,10 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 "protect=data, or protect=True to record generated_batches(), or call gpm.load()",
             )
             return
+        self._record_first(args, kwargs["model"], kwargs["processing_class"])
+        self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns in time.
+
+    def _record_first(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
         source = getattr(model, "name_or_path", None)
         if source and os.path.isdir(source) and file.located(source).is_file():
             warn(
