@@ -1,4 +1,4 @@
-"""Plain-text tables."""
+"""Tables and sizes as plain text."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,6 +6,12 @@ from collections.abc import Iterable, Sequence
 def printable(text: str) -> str:
     """Return the text with control characters spelt out, so that a terminal obeys none."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def format_bytes(count: float) -> str:
+    """Return a size with three digits, in powers of 1,000."""
+    power = min((len(str(round(count))) - 1) // 3, 4)
+    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGT'[power].strip()}B"
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

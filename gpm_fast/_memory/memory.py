@@ -53,6 +53,9 @@ class Memory:
         empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.basis_device)
         return Entry(empty, site.kind)
 
+    def balance(self, site: Site) -> Balance:
+        return self.entry(site).known_balance()
+
     def bases(self, scan: ModelScan) -> dict[Site, Tensor]:
         return {site: self.entry(site).basis for site in scan.sites}
 

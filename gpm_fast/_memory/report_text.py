@@ -8,7 +8,7 @@ from operator import attrgetter
 from textwrap import TextWrapper
 from typing import TYPE_CHECKING, TypeVar
 
-from gpm_fast._table import format_table, printable
+from gpm_fast._table import format_bytes, format_table, printable
 
 if TYPE_CHECKING:
     from gpm_fast._memory.report import LayerReport, Report
@@ -128,9 +128,9 @@ def _weakened(layers: Layers) -> Iterator[str]:
 def _sizes(report: "Report") -> str:
     held = report.bytes_in_memory or {}
     about = "" if report.bytes_in_memory is None else "about "  # Only a file's size is known.
-    stored, on_disk = _bytes(report.bytes_stored), about + _bytes(report.bytes_on_disk)
+    stored, on_disk = format_bytes(report.bytes_stored), about + format_bytes(report.bytes_on_disk)
     places = {device: "" if list(held) == ["cpu"] else f" on {device}" for device in held}
-    in_memory = (f"{_bytes(size)} in memory{places[device]}" for device, size in held.items())
+    in_memory = (f"{format_bytes(size)} in memory{places[device]}" for device, size in held.items())
     return _listed("Size", [f"{stored} of bases", f"{on_disk} on disk", *in_memory])
 
 
@@ -212,8 +212,3 @@ def _share(part: int, whole: int) -> str:
     if 0 < part < whole and not whole <= 1000 * part <= 999 * whole:
         return "under 0.1%" if 2 * part < whole else "over 99.9%"
     return f"{min(1000, max(0, (2000 * part + whole) // (2 * whole))) / 10:g}%"
-
-
-def _bytes(count: int) -> str:
-    power = min((len(str(count)) - 1) // 3, 4)
-    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGT'[power].strip()}B"

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gpm_fast._bases import settings
-from gpm_fast._model.patterns import setting_for
+from gpm_fast._model.patterns import check_setting, setting_for
+from gpm_fast._model.scan import ModelScan
 
 Threshold = float | Mapping[str, float]
 MaxRank = int | Mapping[str, int | None] | None
@@ -48,6 +49,12 @@ class MemorySettings(NamedTuple):
             self.memory_budget,
             rebalance=bool(self.rebalance),
         )
+
+
+def check_for_layers(scan: ModelScan, threshold: Threshold, max_rank: MaxRank) -> None:
+    """Refuse a wrong value, and a pattern that names no layer."""
+    check_setting("threshold", threshold, scan.site_names(), settings.check_threshold)
+    check_setting("max_rank", max_rank, scan.site_names(), settings.check_max_rank)
 
 
 def _plain(role: str, setting: Any, check: Callable[[object, str], None], kind: type) -> Any:

@@ -1,13 +1,19 @@
 """`RecordingSession`: one recording, from its settings to each layer's outcome."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
 from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.settings import check_weight
 from gpm_fast._distributed.group import Processes
 from gpm_fast._distributed.replicas import Description, check_alike, describe_basis
+from gpm_fast._memory.losses import warn_of_losses
+from gpm_fast._memory.memory import Memory
+from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
+from gpm_fast._model.patterns import setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._recording.hooks import Observer
@@ -16,31 +22,44 @@ from gpm_fast._recording.pooling import pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
 from gpm_fast._recording.stack_sums import StackSums, can_sum
 from gpm_fast._recording.wanted import Wanted
+from gpm_fast._recording.warnings import Recorded, warn_of_recording
 
 
-class Recorded(NamedTuple):
-    outcomes: dict[Site, Outcome]
-    bypassed: set[Site]
-    faults: list[tuple[str, str]]  # Each is a layer and a cause.
-    hidden_heads: set[str]  # These embeddings make logits outside any module.
+class Request(NamedTuple):
+    """The memory's settings, and what one call of `record` puts in their place."""
+
+    settings: MemorySettings
+    backend: str | None
+    threshold: Threshold | None
+    max_rank: MaxRank
+    weight: float
 
 
 class RecordingSession:
     """Owns the hooks and the accumulators. It returns results, and changes no memory.
 
-    `start` gives the scan, the number of recordings so far, and what is wanted. It runs here, so
-    that an error in one process's settings is raised in all.
+    `start` gives the scan and the memory. It runs here, so that an error in one process is raised
+    in all.
     """
 
     def __init__(
-        self,
-        processes: Processes,
-        start: Callable[[], tuple[ModelScan, int, Mapping[Site, Wanted]]],
+        self, processes: Processes, start: Callable[[], tuple[ModelScan, Memory]], request: Request
     ) -> None:
-        self._processes = processes
+        self._processes, self._request = processes, request
         check_alike(processes, processes.each(lambda: self._begin(*start())))
 
-    def finish(self) -> Recorded:
+    def finish(self, memory: Memory) -> Memory:
+        """Warn of what the recording found, and return the memory with its results."""
+        recorded, scan, request = self._solve(), self._scan, self._request
+        warn_of_recording(recorded, scan, memory.recorded())
+        sizes = {
+            n: size for n, size in scan.tokens.sizes().items() if n not in recorded.hidden_heads
+        }
+        new = memory.after_recording(*recorded[:2], float(request.weight))
+        warn_of_losses(memory, new, scan, rebalances=bool(request.settings.rebalance))
+        return replace(new, embedding_sizes=sizes)
+
+    def _solve(self) -> Recorded:
         observer, processes = self.observer, self._processes
         hidden_heads = observer.embeddings.hidden_heads
         if not processes.are_several:
@@ -69,9 +88,9 @@ class RecordingSession:
         solved = (stack.finish(self._processes, counts_here=counts_here) for stack in stacks)
         return {site: outcome for outcomes in solved for site, outcome in outcomes.items()}
 
-    def _begin(
-        self, scan: ModelScan, recordings: int, wanted: Mapping[Site, Wanted]
-    ) -> dict[str, Description]:
+    def _begin(self, scan: ModelScan, memory: Memory) -> dict[str, Description]:
+        self._scan, recordings = scan, memory.recordings
+        wanted = _wanted(scan, memory, self._request)
         for backend, device in {(w.settings.backend, s.input_device) for s, w in wanted.items()}:
             Chooser(backend, device)  # One that cannot run says so before the work.
         self._sites = list(wanted)
@@ -89,3 +108,19 @@ class RecordingSession:
                 wanted.items() if self._processes.are_several else ()
             )
         }
+
+
+def _wanted(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, Wanted]:
+    usual, backend, threshold, max_rank, weight = request
+    check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
+    check_weight(weight)
+    wanted = {}
+    for site, basis in memory.bases(scan).items():
+        balance = memory.balance(site)
+        own = usual.of_layer(site.names, backend)._replace(weight=balance.relative(float(weight)))
+        if threshold is not None:
+            own = own._replace(threshold=setting_for(site.names, threshold, own.threshold))
+        if max_rank is not None:
+            own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
+        wanted[site] = Wanted(basis, own, balance.energies)
+    return wanted

@@ -1,11 +1,11 @@
 """A recording's warnings: one warning for each cause, however many layers share it."""
 
 from collections.abc import Callable, Container
+from typing import NamedTuple
 
 from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import UNRECORDED, stacked
-from gpm_fast._recording.session import Recorded
+from gpm_fast._model.sites import UNRECORDED, Site, stacked
 from gpm_fast._warnings import (
     CapacityWarning,
     CoverageWarning,
@@ -50,6 +50,13 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
         "More would not make the memory anonymous either: guard it as you guard the data",
     ),
 ]
+
+
+class Recorded(NamedTuple):
+    outcomes: dict[Site, Outcome]
+    bypassed: set[Site]
+    faults: list[tuple[str, str]]  # Each is a layer and a cause.
+    hidden_heads: set[str]  # These embeddings make logits outside any module.
 
 
 def warn_of_recording(recorded: Recorded, scan: ModelScan, known: Container[str] | None) -> None:

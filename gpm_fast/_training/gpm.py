@@ -23,20 +23,16 @@ from gpm_fast._memory.load import imported, loaded
 from gpm_fast._memory.losses import warn_of_losses
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.report import Report, make_report
-from gpm_fast._memory.report_sizes import bytes_held
-from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold
+from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
 from gpm_fast._memory.tolerances import product_tolerance
-from gpm_fast._model.patterns import check_patterns, check_setting, setting_for
+from gpm_fast._model.patterns import check_patterns, setting_for
 from gpm_fast._model.scan import ModelScan, excludable_names, scan_model
-from gpm_fast._model.sites import Site
 from gpm_fast._model.tokens import NewTokens, named_rows
 from gpm_fast._model.unsupported import check_holds_model, check_model
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
-from gpm_fast._recording.session import RecordingSession
-from gpm_fast._recording.wanted import Wanted
-from gpm_fast._recording.warnings import warn_of_recording
+from gpm_fast._recording.session import RecordingSession, Request
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.module_hooks import ModuleHooks
 from gpm_fast._training.optimizer_checks import check_fp16_eps
@@ -44,6 +40,7 @@ from gpm_fast._training.optimizer_hooks import Attachment
 from gpm_fast._training.optimizer_watch import OptimizerWatch
 from gpm_fast._training.optimizers import is_rehearsal, stepping_optimizer
 from gpm_fast._training.projected import Selection
+from gpm_fast._training.sizes import bytes_held
 from gpm_fast._training.step import ProtectedStep
 from gpm_fast._warnings import CoverageWarning, warn
 
@@ -106,7 +103,7 @@ class GPM:
         self._memory = Memory()
         self._new_tokens = named_rows(model, new_tokens)
         self._scan = scan_model(model, exclude, (), new_tokens=self._new_tokens)
-        self._check_settings(threshold, max_rank)
+        check_for_layers(self._scan, threshold, max_rank)
         self._stats = GradientStats()
         self._is_unverified = False  # The next step must see to the seal, as after a load.
         self._start_unattached()
@@ -160,19 +157,12 @@ class GPM:
         """
         self._refuse_while_recording("record")
         self._finish_open_step()
-        session = RecordingSession(
-            self._processes, lambda: self._start_recording(threshold, max_rank, weight)
-        )
+        request = Request(self._settings, self._backend, threshold, max_rank, weight)
+        session = RecordingSession(self._processes, self._start_recording, request)
         self._check_seal()
         with self._watching(session.observer) as recording:
             yield recording
-        recorded = session.finish()
-        warn_of_recording(recorded, self._scan, self._memory.recorded())
-        sizes = self._scan.tokens.sizes()
-        sizes = {n: size for n, size in sizes.items() if n not in recorded.hidden_heads}
-        memory = self._memory.after_recording(*recorded[:2], float(weight))
-        warn_of_losses(self._memory, memory, self._scan, rebalances=bool(self._settings.rebalance))
-        self._replace_memory(replace(memory, embedding_sizes=sizes), reseal=True)
+        self._replace_memory(session.finish(self._memory), reseal=True)
 
     def consolidate(
         self,
@@ -201,7 +191,7 @@ class GPM:
         self._refuse_while_recording("shrink")
         self._finish_open_step()
         self._scan, self._memory = self._current()
-        self._processes.each(lambda: self._check_settings(1.0, max_rank))
+        self._processes.each(lambda: check_for_layers(self._scan, 1.0, max_rank))
         caps = {site: setting_for(site.names, max_rank, None) for site in self._scan.sites}
         own = {site.label: Description({"max_rank": cap}) for site, cap in caps.items()}
         check_alike(self._processes, self._processes.each(lambda: own))
@@ -483,29 +473,10 @@ class GPM:
         if self._is_recording:
             raise RuntimeError(f"a recording is running, and {name}() cannot be nested in it")
 
-    def _check_settings(self, threshold: Threshold, max_rank: MaxRank) -> None:
-        names = self._scan.site_names()
-        check_setting("threshold", threshold, names, settings.check_threshold)
-        check_setting("max_rank", max_rank, names, settings.check_max_rank)
-
-    def _start_recording(
-        self, threshold: Threshold | None, max_rank: MaxRank, weight: float
-    ) -> tuple[ModelScan, int, dict[Site, Wanted]]:
+    def _start_recording(self) -> tuple[ModelScan, Memory]:
         self._scan, self._memory = self._current()
-        self._check_settings(1.0 if threshold is None else threshold, max_rank)
-        settings.check_weight(weight)
         check_model(self._model)
-        wanted, usual = {}, self._settings
-        for site, basis in self._memory.bases(self._scan).items():
-            own = usual.of_layer(site.names, self._backend)
-            balance = self._memory.entry(site).known_balance()
-            own = own._replace(weight=balance.relative(float(weight)))
-            if threshold is not None:
-                own = own._replace(threshold=setting_for(site.names, threshold, own.threshold))
-            if max_rank is not None:
-                own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
-            wanted[site] = Wanted(basis, own, balance.energies)
-        return self._scan, self._memory.recordings, wanted
+        return self._scan, self._memory
 
     def _detach(self, attachment: Attachment) -> None:
         for optimizer in [o for o, known in self._attachments.items() if known is attachment]:
