@@ -45,7 +45,7 @@ class Layer:
     """A weight, its gradient and its two averages, as count × width views between guard zones."""
 
     def __init__(self, target, shape, dtype, dim=-1, *, gap=0, group=0, seed=None):
-        count, width, rank = *shape[:2], target.fitting_step(shape[2], dtype)
+        count, width, rank = *shape[:2], target.fitting_step(shape[2])
         self.backend = make_backend(target.backend, torch.device(target.device))
         rows, columns = (width, count) if dim == 0 else (count, width)
         layout, first = Layout(count, width, columns + gap, transposed=dim == 0), 64 + gap

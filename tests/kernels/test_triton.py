@@ -25,7 +25,7 @@ from gpm_fast._backends.adamw import AdamWJob, AdamWStep, Hyperparameters
 from gpm_fast._backends.interface import Job, Layout, Mode, Problem, packed_rows
 from gpm_fast._backends.registry import make_backend
 from gpm_fast._backends.triton import grid, launcher
-from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_adamw_config, choose_config
+from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config
 from gpm_fast._backends.triton.table import Phase
 from gpm_fast._cli.bench.workloads import ON_GPU
 
@@ -35,7 +35,6 @@ KERNELS = {
     "kernel": ["project_kernel", "write_kernel"],
     "products": ["coefficients_kernel", "update_kernel"],
     "adamw": ["adamw_kernel"],
-    "adamw_products": ["patch_kernel"],
 }
 
 
@@ -237,75 +236,13 @@ def test_the_step_at_its_largest_rank(backend, dtype, transposed):
         (67, 65, "up to rank 64 for rows not aligned"),
     ],
 )
-def test_a_larger_rank_is_refused_in_fp32_and_advised_against_in_16_bits(
-    backend, width, rank, cause
-):
+@each_dtype
+def test_a_larger_rank_is_refused(backend, width, rank, cause, dtype):
     with pytest.raises(ValueError, match=cause):
-        stepper(backend, [Weight(backend, 8, width, rank)])
+        stepper(backend, [Weight(backend, 8, width, rank, dtype)])
     problem = Weight(backend, 8, width, rank, torch.bfloat16).job.problem
-    assert backend.adamw_refusal(problem) is None
-    assert re.search(cause, backend.adamw_advice(problem, "highest"))
-    assert backend.adamw_advice(problem._replace(rank=rank - 1), "highest") is None
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a skipped step multiplies stale scratch
-def test_the_step_of_large_ranks_goes_in_rounds_and_heeds_a_loss_scaler(
-    backend, launches, monkeypatch
-):
-    monkeypatch.setattr(grid, "_SCRATCH_BYTES", (400_000, 400_000))  # eight patches: bands of two
-    weights = [Weight(backend, *shape, torch.half) for shape in [(264, 200, 130), (8, 136, 129)]]
-    for weight in weights:
-        weight.matrices[0].add_(torch.randn_like(weight.matrices[0]))
-    expected = [weight.expected(n) for weight, n in zip(weights, (3, 50), strict=True)]
-    for weight in weights:
-        weight.matrices[1].mul_(8)
-    before = [weight.buffer.clone() for weight in weights]
-    step, (eight, yes, no) = stepper(backend, weights), torch.tensor([8.0, 1, 0]).to(TRITON.device)
-    step(3, 50, grad_scale=eight, found_inf=yes)
-    assert all(same_bits(weight.buffer, old) for weight, old in zip(weights, before, strict=True))
-    launches.clear()
-    step(3, 50, grad_scale=eight, found_inf=no)
-    assert len(launches["patch_kernel"]) == 2 * 2
-    for weight, wanted in zip(weights, expected, strict=True):
-        assert max(weight.errors(wanted)) <= BOUNDS[torch.half]
-
-
-@pytest.mark.parametrize(
-    ("dtype", "transposed", "width", "seed"),
-    [
-        (torch.bfloat16, False, 200, 0),
-        (torch.half, True, 200, 2**32 - 1),
-        (torch.bfloat16, False, 203, None),
-    ],
-)
-def test_a_large_rank_is_rounded_once_and_with_the_references_noise(
-    backend, dtype, transposed, width, seed
-):
-    weight = Weight(backend, 16, width, 130, dtype, transposed)
-    weight.matrices[1].div_(64)
-    # Against the basis as it is packed, only the rounding of small coefficients is left.
-    weight.basis = weight.basis.to(dtype).double()
-    weight.anchor = weight.matrices[0].cpu().double() @ weight.basis
-    weight.job.anchors.copy_(weight.anchor / backend.anchor_unit(weight.job.problem))
-    exact = weight.expected(1000)
-    nearest = [x.to(dtype) for x in exact]
-    expected = nearest if seed is None else reference.round_step(exact, dtype, seed=seed, step=1000)
-    stepper(backend, [weight], seed=seed)(1000)
-    for position, wanted, plain in zip((0, 2, 3), expected, nearest, strict=True):
-        assert (weight.matrices[position].cpu() == wanted).float().mean() > 0.99
-        assert seed is None or (wanted == plain).float().mean() < 0.97
-
-
-@pytest.mark.parametrize("shapes", [[(4096, 14_336)], [(14_336, 4096), (4096, 14_336)] * 32])
-def test_the_scratch_of_a_large_ranks_step_stays_within_the_limit(shapes):
-    config = choose_adamw_config(1600, torch.bfloat16, False, aligned=True, exact=True)
-    problems = [Problem(packed_rows(*s), config.dtype, True, 1600, Mode.RESTORE) for s in shapes]
-    plan = grid.plan_tiled(config, problems)
-    tiles, patches = ([len(own) for own in kind] for kind in zip(*plan.rounds, strict=True))
-    assert (sum(tiles), sum(patches)) == (sum(plan.tiles), sum(plan.patches))
-    per_row = max(tiles) * (2 * config.block_k + 4) + max(patches) * 4 * config.block_k
-    assert per_row * config.tiling.block_m <= grid.scratch_limit(problems)
+    assert re.search(cause, backend.adamw_refusal(problem))
+    assert backend.adamw_refusal(problem._replace(rank=rank - 1)) is None
 
 
 def test_tf32_rounds_the_gradients_products_and_lets_no_drift_grow(backend):

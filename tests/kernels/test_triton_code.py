@@ -40,9 +40,7 @@ class Case(NamedTuple):
         layer = (self.rank, getattr(torch, self.dtype), self.transposed, self.aligned)
         if self.kind == "project":
             return choose_config(*layer, self.arch)
-        if self.dtype == "float32" and self.rank > largest_adamw_rank(
-            layer[1], self.aligned, self.arch
-        ):
+        if self.rank > largest_adamw_rank(layer[1], self.aligned, self.arch):
             return None
         return choose_adamw_config(*layer, self.precision == "highest", self.arch)
 
@@ -98,8 +96,6 @@ def test_the_rotation_covers_every_configuration_and_each_dtype_on_each_toolchai
 def expected_loads(case, config):
     """Return each kernel's name, and the number of loads in each of its sweeps."""
     patch = [2 + (case.dtype == "float16")]  # in fp16 a patch also loads its rows' scales
-    if config.tiled and config.adamw:
-        return [("coefficients", [2]), ("patch", patch), ("excess", [2]), ("patch", patch)]
     if config.tiled:
         return [("coefficients", [2]), ("update", patch)]
     if not config.adamw:
@@ -124,7 +120,7 @@ def check_layer_kernels(case, kernels):
         if case.aligned:
             assert kernel["sweeps"] == [{"async": n, "waiting": 0} for n in loads]
             # Narrower accesses remain for the tables, the anchors and fp16's scales.
-            has_scales = kind in ("update", "patch") and case.dtype == "float16"
+            has_scales = kind == "update" and case.dtype == "float16"
             # The smallest blocks of the basis have only 8 bytes for each thread.
             basis_bytes = config.tiling.block_d * config.block_k * config.dtype.itemsize
             sizes = {16, min(16, basis_bytes // (32 * config.tiling.num_warps))}

@@ -48,9 +48,9 @@ class Target(NamedTuple):
         """The rank itself, or the largest that the backend takes."""
         return min(rank, MAX_RANK) if self.backend == "cuda" else rank
 
-    def fitting_step(self, rank, dtype):
+    def fitting_step(self, rank):
         """The rank itself, or the largest at which the backend takes the step of any layer."""
-        return min(rank, 64) if (self.backend, dtype) == ("triton", torch.float32) else rank
+        return min(rank, 64) if self.backend == "triton" else rank
 
     def projector(self, bases, dims=None):
         bases = [basis.to(self.device) for basis in bases]

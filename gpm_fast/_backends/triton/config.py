@@ -75,10 +75,6 @@ def choose_adamw_config(
     rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, exact: bool, arch: int = 0
 ) -> Config:
     """Return the whole step's configuration. Unless it must be `exact`, it may use TF32."""
-    if rank > largest_adamw_rank(dtype, aligned, arch):
-        # A patch of all four matrices must fit in registers.
-        tiling = Tiling(128, 64, 8, 3) if aligned else Tiling(64, 32, 8, 3)
-        return _tuned(Config(dtype, transposed, aligned, 64, True, tiling, adamw=True), arch)
     block_k = rank_block(rank, dtype) if aligned else 64
     # Elsewhere the products are a small part of the time, and keep their accuracy.
     tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64

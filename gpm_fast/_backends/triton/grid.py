@@ -3,7 +3,6 @@
 Only run-time arguments come from here, so no plan changes which compiled kernel a layer gets.
 """
 
-import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -76,24 +75,14 @@ def plan_tiled(config: Config, problems: Sequence[Problem]) -> TiledGrid:
     tiles_across = [cdiv(p.rank, config.block_k) for p in problems]
     patches_across = [cdiv(p.layout.width, config.block_k) for p in problems]
     tile_bytes = config.tiling.block_m * (config.block_k * config.dtype.itemsize + 4)  # and scales
-    limit = scratch_limit(problems)
-    if config.adamw:  # the unrounded weights take two thirds
-        patch_bytes = 4 * config.tiling.block_m * config.block_k
-        most_patches = max(2 * limit // 3 // patch_bytes, *patches_across)
-        limit //= 3
-    else:
-        most_patches = sys.maxsize
-    most_tiles = max(limit // tile_bytes, *tiles_across)
-    band = min(_TALLEST_BAND, most_tiles // max(tiles_across), most_patches // max(patches_across))
+    most_tiles = max(scratch_limit(problems) // tile_bytes, *tiles_across)
+    band = min(_TALLEST_BAND, most_tiles // max(tiles_across))
     rounds: list[Round] = []
     first_tile = first_patch = tile = patch = 0
     for count, own_tiles, own_patches in zip(panels, tiles_across, patches_across, strict=True):
         for top in range(0, count, band):
             height = min(band, count - top)
-            if (
-                tile + height * own_tiles - first_tile > most_tiles
-                or patch + height * own_patches - first_patch > most_patches
-            ):
+            if tile + height * own_tiles - first_tile > most_tiles:
                 rounds.append(Round(range(first_tile, tile), range(first_patch, patch)))
                 first_tile, first_patch = tile, patch
             tile += height * own_tiles

@@ -106,14 +106,6 @@ class TritonBackend(AdamWBackend):
         return launch
 
     def adamw_refusal(self, problem: Problem) -> str | None:
-        # Only a weight that must be rounded once has a use for the tiled step.
-        return self._past_one_block(problem) if problem.dtype == torch.float32 else None
-
-    def adamw_advice(self, problem: Problem, precision: str) -> str | None:
-        limit = self._past_one_block(problem)
-        return limit and f"backend 'triton' {limit}"
-
-    def _past_one_block(self, problem: Problem) -> str | None:
         limit = largest_adamw_rank(problem.dtype, problem.aligned, self._arch)
         if problem.rank <= limit:
             return None
@@ -127,10 +119,7 @@ class TritonBackend(AdamWBackend):
                 raise ValueError(f"backend 'triton' {refusal}")
         configs = grouped(restores, lambda problem: self.adamw_config(problem, precision))
         with torch.cuda.device_of(restores[0].packed):
-            groups = [
-                (_prepare_tiled_adamw if config.tiled else _prepare_adamw)(config, restores, own)
-                for config, own in configs.items()
-            ]
+            groups = [_prepare_adamw(config, restores, own) for config, own in configs.items()]
         uploads = _Upload(), _Upload(), _Upload()
 
         def launch(step: AdamWStep) -> None:
@@ -167,8 +156,7 @@ class TritonBackend(AdamWBackend):
     def describe_adamw(self, problem: Problem, precision: str) -> str:
         config = self.adamw_config(problem, precision)
         notes = ", TF32" * config.tf32 + ", interpreted" * bool(_kernel().INTERPRETED)
-        kind = "whole step in four products" if config.tiled else "whole step"
-        return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{notes})"
+        return f"triton (whole step, {config.tiling.block_m} × {config.block_k} tiles{notes})"
 
     def adamw_config(self, problem: Problem, precision: str) -> Config:
         (*_, transposed), dtype, aligned, rank, _ = problem
@@ -222,34 +210,6 @@ def _prepare_adamw(config: Config, jobs: Sequence[Job], positions: Sequence[int]
     table = _to_device(build_table(jobs, positions, tiles, tiles), device)
     kernel, settings = _kernel("adamw").adamw_kernel[(sum(tiles),)], _kernel().settings(config)
     return lambda *tables: kernel(table, *tables, len(positions), **settings)
-
-
-def _prepare_tiled_adamw(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
-    jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
-    # The first product reads the mode, and must not subtract the anchors from G M.
-    jobs = [job._replace(problem=job.problem._replace(mode=Mode.REMOVE)) for job in jobs]
-    grid = plan_tiled(config, [job.problem for job in jobs])
-    table = _to_device(build_table(jobs, positions, grid.tiles, grid.patches), device)
-    first, kernels = _kernel("products").coefficients_kernel, _kernel("adamw_products")
-    settings, (block_m, *_) = _kernel().settings(config), config.tiling
-    rows = max(len(tiles) for tiles, _ in grid.rounds) * block_m
-    floats = max(len(patches) for _, patches in grid.rounds) * block_m * config.block_k
-
-    def launch(gradients: Tensor, *tables: Tensor) -> None:
-        exact = table.new_empty(floats, dtype=torch.float32)
-        scratch = table.new_empty(rows * config.block_k, dtype=config.dtype)
-        scales = table.new_empty(rows, dtype=torch.float32)
-        for tiles, patches in grid.rounds:
-            shared = (scratch, scales, len(positions), tiles.start)
-            on_patches = kernels.patch_kernel[(len(patches),)]
-            given = (table, gradients, *tables, exact, *shared, patches.start, grid.band)
-            first[(len(tiles),)](table, gradients, *shared, **settings)
-            on_patches(*given, RESTORES=False, **settings)
-            on_tiles = kernels.excess_kernel[(len(tiles),)]
-            on_tiles(table, tables[0], exact, *shared, patches.start, **settings)
-            on_patches(*given, RESTORES=True, **settings)
-
-    return launch
 
 
 def _with_fp32_rate(group: Hyperparameters, device: torch.device) -> Hyperparameters:

@@ -34,7 +34,7 @@ from gpm_fast._backends.triton.panels import (
 
 
 @triton.jit
-def locate_tile(
+def _locate_tile(
     layer: tl.tensor, tile: tl.tensor, BLOCK_K: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the number of the tile's panel, and its first direction."""
@@ -44,7 +44,7 @@ def locate_tile(
 
 
 @triton.jit
-def store_tile(
+def _store_tile(
     scratch: tl.tensor, scales: tl.tensor, slot: tl.tensor, coefficients: tl.tensor
 ) -> None:
     DTYPE: tl.constexpr = scratch.dtype.element_ty
@@ -58,7 +58,7 @@ def store_tile(
 
 
 @triton.jit
-def locate_patch(
+def _locate_patch(
     layer: tl.tensor,
     patch: tl.tensor,
     band: tl.tensor,
@@ -75,7 +75,7 @@ def locate_patch(
 
 
 @triton.jit
-def patch_product(
+def _patch_product(
     layer: tl.tensor,
     scratch: tl.tensor,
     scales: tl.tensor,
@@ -128,7 +128,7 @@ def coefficients_kernel(
     slot = tl.program_id(0)
     layer = find_layer(table, layers, first_tile + slot, FIRST_TILE)
     data = load_pointer(addresses + tl.load(layer + POSITION), DTYPE, ALIGNED)
-    own_panel, first = locate_tile(layer, first_tile + slot, BLOCK_K)
+    own_panel, first = _locate_tile(layer, first_tile + slot, BLOCK_K)
     panel = open_panel(layer, own_panel, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, BLOCK_D)
     basis = open_basis(layer, DTYPE, 0)
     blocks = (panel.width - 1) // BLOCK_D + 1
@@ -142,7 +142,7 @@ def coefficients_kernel(
     if mode == RESTORE:
         anchors, real = anchors_of(layer, panel, first, BLOCK_K)
         coefficients -= tl.load(anchors, real, other=0.0)
-    store_tile(scratch, scales, slot, coefficients)
+    _store_tile(scratch, scales, slot, coefficients)
 
 
 @triton.jit(do_not_specialize=["layers", "first_tile", "first_patch", "band"])
@@ -168,8 +168,8 @@ def update_kernel(
     mode = tl.load(layer + MODE)
     if mode == ANCHOR:
         return
-    own_panel, start = locate_patch(layer, patch, band, BLOCK_M, BLOCK_K)
-    total = patch_product(
+    own_panel, start = _locate_patch(layer, patch, band, BLOCK_M, BLOCK_K)
+    total = _patch_product(
         layer, scratch, scales, first_tile, own_panel, start, BLOCK_M, BLOCK_D, BLOCK_K, STAGES
     )
     data = load_pointer(addresses + tl.load(layer + POSITION), DTYPE, ALIGNED)
