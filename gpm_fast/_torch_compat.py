@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+foreach_add_ = torch._foreach_add_
+
 
 def memory_view(address: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return a tensor over memory that it does not own. Only living tensors' parts may be read."""
@@ -46,13 +48,6 @@ def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) ->
 def make_adam_state(optimizer: torch.optim.AdamW, group: dict[str, Any], weight: Tensor) -> None:
     """Give a parameter that has a gradient the state that its first step would give it."""
     optimizer._init_group(group | {"params": [weight]}, [], [], [], [], [], [])
-
-
-def add_to_each(tensors: list[Tensor], number: Tensor) -> None:
-    """Add a number to many small tensors, with one launch on each GPU."""
-    for device in {tensor.device for tensor in tensors}:
-        own = [tensor for tensor in tensors if tensor.device == device]
-        torch._foreach_add_(own, [number.to(device, non_blocking=True).view(())] * len(own))
 
 
 def steps_during_backward(optimizer: object) -> bool:

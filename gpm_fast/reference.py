@@ -86,7 +86,7 @@ def round_step(
     bits = mix_bits(mix_bits(mix_bits(seed) + step) + index).movedim(-1, dim)
     return [
         round_stochastically(x, dtype, bits >> shift & 0xFFFF)
-        for x, shift in zip(results, (0, 8, 16), strict=True)
+        for x, shift in zip(results, (0, 8, 16), strict=False)
     ]
 
 

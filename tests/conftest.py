@@ -10,7 +10,7 @@ from support.twin import TwinBackend
 
 from gpm_fast._backends import pytorch as torch_ops
 from gpm_fast._backends import registry
-from gpm_fast._projection.adamw_plan import AdamWPlan
+from gpm_fast._backends.interface import Backend
 
 # Triton fixes its mode when it is imported, which nothing above does.
 if not torch.cuda.is_available():
@@ -49,14 +49,15 @@ def cache_folder(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def fused_steps(monkeypatch):
-    """The number of layers in each step that a fused AdamW kernel serves."""
-    steps, run = [], AdamWPlan.run
+    """The number of layers in each launch of a fused step, on any backend."""
+    steps = []
+    for backend in Backend.__subclasses__():
 
-    def counted(plan, step):
-        run(plan, step)
-        steps.append(len(plan.positions))
+        def counted(self, jobs, kind, prepare=backend.prepare_update):
+            launch = prepare(self, jobs, kind)
+            return lambda update: (launch(update), steps.append(len(jobs)))
 
-    monkeypatch.setattr(AdamWPlan, "run", counted)
+        monkeypatch.setattr(backend, "prepare_update", counted)
     return steps
 
 

@@ -26,7 +26,7 @@ class AdamWPanel {
 
   AdamWPanel(const Panel& panel, const Products& bf16)
       : panel_(panel),
-        job_(static_cast<const AdamWJob&>(*panel.job)),
+        job_(static_cast<const UpdateJob&>(*panel.job)),
         shape_(job_.basis),
         fast_(job_.packed_bf16 ? bf16 : kProducts),
         fast_basis_(job_.packed_bf16 ? job_.packed_bf16 : job_.packed),
@@ -190,7 +190,7 @@ class AdamWPanel {
   }
 
   const Panel& panel_;
-  const AdamWJob& job_;
+  const UpdateJob& job_;
   const BasisShape& shape_;
   const Products& fast_;  // for all products but W M
   const float* fast_basis_;

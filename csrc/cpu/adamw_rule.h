@@ -17,7 +17,7 @@ class AdamWRule {
  public:
   static constexpr Index kStepsPerVec = 2;  // about what a vector costs, in steps of the micro-kernel
 
-  explicit AdamWRule(const AdamWJob& job)
+  explicit AdamWRule(const UpdateJob& job)
       : job_(job),
         numbers_{static_cast<float>((job.group.maximize ? -1 : 1) / job.grad_scale),
                  static_cast<float>(1 - job.group.beta1),
@@ -135,6 +135,6 @@ class AdamWRule {
     return pending;
   }
 
-  const AdamWJob& job_;
+  const UpdateJob& job_;
   Numbers numbers_;
 };

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <stdexcept>
 #include <tuple>
 
 #include "project.h"
@@ -18,7 +19,7 @@ using ShapeRow = std::tuple<Index, Index, bool, int>;
 // shape, packed, count, stride, mode, anchors
 using JobRow = std::tuple<ShapeRow, Address, Index, Index, int, Address>;
 // the weight's restore, packed_bf16, group, seed, slack
-using AdamWRow = std::tuple<JobRow, Address, std::size_t, std::optional<std::uint32_t>, float>;
+using UpdateRow = std::tuple<JobRow, Address, std::size_t, std::optional<std::uint32_t>, float>;
 // lr, beta1, beta2, eps, weight_decay, maximize
 using GroupRow = std::tuple<double, double, double, double, double, bool>;
 
@@ -66,9 +67,12 @@ void run(const std::string& isa, const std::vector<JobRow>& rows, const std::vec
 }
 
 // `data` has the addresses of the weights, the gradients, the exp_avgs and the exp_avg_sqs.
-void run_adamw(const std::string& isa, const std::vector<AdamWRow>& rows, const std::array<std::vector<Address>, 4>& data,
-               const std::vector<double>& steps, const std::vector<GroupRow>& groups, double grad_scale, int threads) {
-  std::vector<gpm::AdamWJob> jobs;
+void run_update(const std::string& isa, const std::string& name, const std::vector<UpdateRow>& rows,
+                const std::array<std::vector<Address>, 4>& data, const std::vector<double>& steps,
+                const std::vector<GroupRow>& groups, double grad_scale, int threads) {
+  const gpm::RuleKernel* rule = gpm::rule_named(gpm::kernels_named(isa), name);
+  if (!rule) throw std::invalid_argument("there is no C++ kernel for " + name);
+  std::vector<gpm::UpdateJob> jobs;
   jobs.reserve(rows.size());
   for (const auto& [restore, packed_bf16, group, seed, slack] : rows) {
     const std::size_t at = jobs.size();
@@ -78,7 +82,7 @@ void run_adamw(const std::string& isa, const std::vector<AdamWRow>& rows, const 
                     reinterpret_cast<void*>(data[3].at(at)), {lr, beta1, beta2, eps, weight_decay, maximize},
                     steps.at(at), grad_scale, seed, slack});
   }
-  gpm::run_adamw(gpm::kernels_named(isa), jobs, threads);
+  gpm::run_update(gpm::kernels_named(isa), *rule, jobs, threads);
 }
 
 void add_gram(const std::string& isa, Address rows, int dtype, Index count, Index width, Index stride,
@@ -101,6 +105,9 @@ PYBIND11_MODULE(_native, module) {
   module.def("pack", pack, without_gil);
   module.def("unpack", unpack, without_gil);
   module.def("run", run, without_gil);
-  module.def("run_adamw", run_adamw, without_gil);
+  module.def("has_rule", [](const std::string& isa, const std::string& name) {
+    return gpm::rule_named(gpm::kernels_named(isa), name) != nullptr;
+  });
+  module.def("run_update", run_update, without_gil);
   module.def("add_gram", add_gram, without_gil);
 }

@@ -95,14 +95,14 @@ constexpr Products kProducts{Slots::kDepth, block_depth, stage_floats, sum_block
 #include "adamw_rule.h"
 #include "adamw.h"
 
+constexpr RuleKernel kRules[] = {{"adamw", AdamWPanel::size, adamw_scratch_floats, run_adamw_panel}, {}};
+
 constexpr Kernels kernels(const char* name) {
-  return {name,      nullptr,   packed_floats, pack,       unpack,           panel_size,           scratch_floats,
-          run_panel, Gram::run, &kProducts,    AdamWPanel::size, adamw_scratch_floats, run_adamw_panel};
+  return {name, nullptr, packed_floats, pack, unpack, panel_size, scratch_floats, run_panel, Gram::run, &kProducts, kRules};
 }
 #else
 // Bases and the whole step need fp32 sums of fp32 values, which `other_dtypes` has.
 constexpr Kernels kernels(const char* name, const Kernels* other_dtypes) {
-  return {name,      other_dtypes, packed_floats, pack,    unpack,  panel_size, scratch_floats,
-          run_panel, nullptr,      &kProducts,    nullptr, nullptr, nullptr};
+  return {name, other_dtypes, packed_floats, pack, unpack, panel_size, scratch_floats, run_panel, nullptr, &kProducts, nullptr};
 }
 #endif

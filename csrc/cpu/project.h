@@ -43,9 +43,9 @@ struct Hyperparameters {
   bool maximize;
 };
 
-// A weight's restore, with a projection of its gradient and a step of AdamW before it. All four
-// matrices have the weight's dtype and layout. `packed` is in the form that fp32 matrices get.
-struct AdamWJob : Job {
+// A weight's restore, with a projection of its gradient and a step of an optimiser's rule before it.
+// The matrices have the weight's dtype and layout. `packed` is in the form that fp32 matrices get.
+struct UpdateJob : Job {
   const float* packed_bf16;  // if set, the form that bf16 matrices get, for all products but W M
   const void* gradient;
   void* exp_avg;
@@ -82,6 +82,14 @@ struct GramJob {
 
 struct Products;  // see products.h
 
+// The fused step of one optimiser's rule. Its panels belong to an UpdateJob.
+struct RuleKernel {
+  const char* name;
+  Index (*panel_size)(const Job&, Index share);
+  Index (*scratch_floats)(const Panel&, const Products& bf16);
+  void (*run_panel)(const Panel&, const Panel* next, const Products& bf16, float* scratch);
+};
+
 // One instruction set's build of the kernels.
 struct Kernels {
   const char* name;
@@ -95,10 +103,7 @@ struct Kernels {
   void (*run_panel)(const Panel&, const Panel* next, float* scratch);
   void (*run_gram)(const GramJob&, const Index* kept_rows, Index count, float* scratch);
   const Products* products;
-  // The panels of these three belong to an AdamWJob.
-  Index (*adamw_panel_size)(const Job&, Index share);
-  Index (*adamw_scratch_floats)(const Panel&, const Products& bf16);
-  void (*run_adamw)(const Panel&, const Panel* next, const Products& bf16, float* scratch);
+  const RuleKernel* rules;  // the last one has no name
 
   const Kernels& serving(Dtype dtype) const {
     return other_dtypes && dtype != Dtype::bf16 ? *other_dtypes : *this;
@@ -111,9 +116,12 @@ const std::vector<const Kernels*>& supported_kernels();
 // Throws std::invalid_argument for a name that is not among them.
 const Kernels& kernels_named(const std::string& name);
 
+// Null if there is no kernel for the rule.
+const RuleKernel* rule_named(const Kernels& kernels, const std::string& name);
+
 // All jobs in one parallel region. The result's bits do not depend on `threads`.
 void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads);
-void run_adamw(const Kernels& kernels, const std::vector<AdamWJob>& jobs, int threads);
+void run_update(const Kernels& kernels, const RuleKernel& rule, const std::vector<UpdateJob>& jobs, int threads);
 
 void add_gram(const Kernels& kernels, const GramJob& job, int threads);
 

@@ -15,7 +15,7 @@ GPM_INLINE U hash(U x) {
 class Noise {
  public:
   // For the rectangle that begins at entry `entry` of vector `vector`.
-  Noise(const AdamWJob& job, Index vector, Index entry) {
+  Noise(const UpdateJob& job, Index vector, Index entry) {
     const auto step = static_cast<std::uint32_t>(static_cast<Index>(job.step));
     const auto width = static_cast<std::uint32_t>(job.basis.width);
     const auto first = static_cast<std::uint32_t>(vector * job.basis.width + entry);

@@ -112,12 +112,17 @@ void run(const Kernels& kernels, const std::vector<Job>& jobs, int threads) {
       });
 }
 
-void run_adamw(const Kernels& kernels, const std::vector<AdamWJob>& jobs, int threads) {
-  const Kernels& own = kernels.serving(Dtype::f32);
+const RuleKernel* rule_named(const Kernels& kernels, const std::string& name) {
+  const RuleKernel* rule = kernels.serving(Dtype::f32).rules;
+  while (rule->name && name != rule->name) ++rule;
+  return rule->name ? rule : nullptr;
+}
+
+void run_update(const Kernels& kernels, const RuleKernel& rule, const std::vector<UpdateJob>& jobs, int threads) {
   const Products& bf16 = *kernels.serving(Dtype::bf16).products;
   run_panels(
-      jobs, threads, own.adamw_panel_size, [&](const Panel& panel) { return own.adamw_scratch_floats(panel, bf16); },
-      [&](const Panel& panel, const Panel* next, float* scratch) { own.run_adamw(panel, next, bf16, scratch); });
+      jobs, threads, rule.panel_size, [&](const Panel& panel) { return rule.scratch_floats(panel, bf16); },
+      [&](const Panel& panel, const Panel* next, float* scratch) { rule.run_panel(panel, next, bf16, scratch); });
 }
 
 void add_gram(const Kernels& kernels, const GramJob& job, int threads) {

@@ -8,10 +8,14 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.rule import Update, UpdateKind
+
 C = TypeVar("C")
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """In the order of `Dtype` in csrc."""
+
+NO_FUSED_STEP = "has no kernel for the whole step"
 
 
 class Mode(IntEnum):
@@ -66,6 +70,19 @@ class Job(NamedTuple):
 
 Launch = Callable[[Sequence[Tensor]], None]
 """Takes a tensor for each job. Whoever calls it keeps the jobs alive."""
+
+
+class UpdateJob(NamedTuple):
+    """What stays the same for one weight from one fused step to the next."""
+
+    restore: Job  # This is the weight's job for Mode.RESTORE on this backend, with its anchors.
+    group: int  # This is a position in `Update.groups`.
+    seed: int | None  # It is below 2³², for `reference.round_step`. None rounds to nearest.
+    slack: float = 0.0  # This is for `reference.damp`, in the anchors' unit; 0 without a seed.
+
+
+UpdateLaunch = Callable[[Update], None]
+"""Runs one step. Whoever calls it keeps the jobs alive, and may rewrite their anchors in place."""
 
 
 class GramJob(NamedTuple):
@@ -134,7 +151,23 @@ class Backend(ABC):
 
     @abstractmethod
     def describe(self, problem: Problem) -> str:
-        """The kernel that the problem gets."""
+        """Return the name of the kernel that the problem gets."""
+
+    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
+        """Return why the backend cannot fuse the step of a Mode.RESTORE problem, or None."""
+        return NO_FUSED_STEP
+
+    def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
+        """Return why three separate steps are known to be faster than the fused one, or None."""
+        return None
+
+    def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
+        """Do as `prepare`, for fused steps that the backend does not refuse."""
+        raise NotImplementedError
+
+    def describe_update(self, problem: Problem, kind: UpdateKind) -> str:
+        """Return the name of the fused step's kernel."""
+        return self.describe(problem)
 
 
 class BackendUnavailableError(RuntimeError):

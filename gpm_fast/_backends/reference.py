@@ -7,12 +7,22 @@ import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWLaunch, AdamWStep
-from gpm_fast._backends.interface import KERNEL_DTYPES, GramJob, Job, Launch, Mode, Problem
+from gpm_fast._backends.interface import (
+    KERNEL_DTYPES,
+    Backend,
+    GramJob,
+    Job,
+    Launch,
+    Mode,
+    Problem,
+    UpdateJob,
+    UpdateLaunch,
+)
+from gpm_fast._backends.rule import Rule, Update, UpdateKind
 from gpm_fast._backends.torch_gram import add_gram_in_torch
 
 
-class ReferenceBackend(AdamWBackend):
+class ReferenceBackend(Backend):
     name = "reference"
     dtypes = (*KERNEL_DTYPES, torch.float64)
     gram_dtype = torch.float64
@@ -32,8 +42,11 @@ class ReferenceBackend(AdamWBackend):
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         return partial(_run, jobs)
 
-    def prepare_adamw(self, jobs: Sequence[AdamWJob], precision: str) -> AdamWLaunch:
-        return partial(_run_adamw, jobs)
+    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
+        return None
+
+    def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
+        return partial(_run_update, jobs, kind.rule)
 
     def add_gram(self, job: GramJob) -> None:
         add_gram_in_torch(job)
@@ -55,25 +68,29 @@ def _run(jobs: Sequence[Job], tensors: Sequence[Tensor]) -> None:
             matrix.copy_(reference.restore(wide, basis, anchors))
 
 
-def _run_adamw(jobs: Sequence[AdamWJob], step: AdamWStep) -> None:
-    if step.found_inf is not None and step.found_inf.item():
+def _run_update(jobs: Sequence[UpdateJob], rule: Rule, update: Update) -> None:
+    if update.found_inf is not None and update.found_inf.item():
         return
-    for job, *tensors, number in zip(jobs, *step[:5], strict=True):
-        (problem, basis, anchors), group = job.restore, step.groups[job.group]
-        assert anchors is not None
-        weight, g, exp_avg, exp_avg_sq = map(problem.layout.view, tensors)
-        results: Sequence[Tensor] = reference.adamw_step(
+    for at, ((problem, basis, anchors), group, seed, slack) in enumerate(jobs):
+        weight, g = map(problem.layout.view, (update.weights[at], update.gradients[at]))
+        state = [
+            own[at].view(-1, 1) if name in rule.row_state else problem.layout.view(own[at])
+            for name, own in zip(rule.state, update.state, strict=True)
+        ]
+        step, numbers = int(update.steps[at]), update.groups[group]
+        results = rule.reference(
             weight.double(),
-            g.double() if step.grad_scale is None else g.double() / step.grad_scale,
-            exp_avg.double(),
-            exp_avg_sq.double(),
+            g.double() if update.grad_scale is None else g.double() / update.grad_scale,
+            *(tensor.double() for tensor in state),
             basis,
             anchors,
-            step=float(number),
-            slack=job.slack,
-            **group._replace(lr=float(group.lr))._asdict(),
+            step=step,
+            slack=slack,
+            **numbers._replace(lr=float(numbers.lr))._asdict(),
         )
-        if job.seed is not None and problem.dtype.itemsize == 2:
-            results = reference.round_step(results, problem.dtype, seed=job.seed, step=int(number))
-        for matrix, result in zip((weight, exp_avg, exp_avg_sq), results, strict=True):
-            matrix.copy_(result)
+        if seed is not None and problem.dtype.itemsize == 2:
+            halves = [x for x in results if x.shape == weight.shape]
+            rounded = reference.round_step(halves, problem.dtype, seed=seed, step=step)
+            results = [*rounded, *results[len(halves) :]]
+        for target, result in zip((weight, *state), results, strict=True):
+            target.copy_(result)

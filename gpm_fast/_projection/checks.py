@@ -7,7 +7,7 @@ from gpm_fast._linalg import to_fp64
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 ORTHONORMAL_ENOUGH = 9e-6  # Results promise 1e-5, after they are rounded to fp32.
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def check_dense(label: str, tensor: object, role: str = "tensor") -> None:
@@ -15,7 +15,7 @@ def check_dense(label: str, tensor: object, role: str = "tensor") -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{label}: {role} is a {type(tensor).__name__}; expected a torch.Tensor")
     kind = type(tensor)
-    if kind not in _PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{label}: {role} is a {kind.__name__}; expected a plain tensor")
     if tensor.layout is not torch.strided or tensor.is_nested:
         found = "nested" if tensor.is_nested else f"sparse or blocked ({tensor.layout})"

@@ -1,19 +1,21 @@
 """`Engine`: the packed bases, chosen backends and launch plans of many layers."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpm_fast._backends.autotune import Choice
+from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._backends.select import Chooser
 from gpm_fast._distributed.dtensor import Split, Term, are_alike, sum_terms_
 from gpm_fast._distributed.group import Processes
 from gpm_fast._distributed.replicas import check_alike, describe_basis
-from gpm_fast._projection.adamw_plan import AdamWPlan
-from gpm_fast._projection.layer import Layer
+from gpm_fast._projection.adamw_choice import choose_fusions
+from gpm_fast._projection.layer import Layer, Route
 from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
 from gpm_fast._projection.sharded import ShardedCall, has_shards
@@ -35,8 +37,8 @@ class Anchors(HasHandle):
     def __init__(self, engine: "Engine", entries: Mapping[int, Anchor]) -> None:
         self.engine = engine
         self.entries = entries
-        self.plans = PlanCache[Plan]()
-        self.adamw_plans = PlanCache[AdamWPlan]()
+        self.plans = PlanCache()
+        self.update_plans = PlanCache()
         layers = enumerate(engine.layers)
         restored = (at for at, layer in layers if at in entries and layer.basis.needs_kernel)
         self.halves = [at for at in restored if entries[at].dtype.itemsize == 2]
@@ -52,7 +54,7 @@ class Engine:
         self.layers: list[Layer] = []
         self._choosers: dict[torch.device, Chooser] = {}
         self._bases: dict[str, PackedBasis] = {}  # A shared one stands under its first layer.
-        self._plans = PlanCache[Plan]()
+        self._plans = PlanCache()
         known: dict[Hashable, PackedBasis] = {}
         for label, basis, dim, device, split, seed in specs:
             if device not in self._choosers:
@@ -78,7 +80,9 @@ class Engine:
         layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
         anchors = plan.anchor(layers, call.tensors, choices)
         plan.run(call.tensors)
-        return {at: anchor._replace(split=call.splits.get(at)) for at, anchor in anchors.items()}
+        for at, split in call.splits.items():
+            anchors[at].split = split
+        return anchors
 
     def restore(self, weights: Sequence[Any], anchors: Anchors) -> None:
         if has_shards(weights):
@@ -100,6 +104,39 @@ class Engine:
             self._check_anchored(anchors, at, call.splits.get(at))
         layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
         call.restore_stochastically(layers, anchors.entries)
+
+    def plan_update(
+        self, kind: UpdateKind, update: Update, groups: Sequence[int], anchors: Anchors
+    ) -> tuple[Plan, Callable[[], None]]:
+        """Return the plan of a fused step, which says what it serves, and a call that runs it.
+
+        `groups` has each layer's place in the update's. The weights must just have been restored.
+        """
+
+        def make() -> Plan:
+            plan = Plan(kind)
+            plan.fused = self.fused_routes(kind, update, autotune=True)
+            routes = {at: route for at, route in plan.fused.items() if isinstance(route, Route)}
+            self._move_anchors(anchors, update.weights, routes)
+            for at, route in routes.items():
+                plan.update(at, self.layers[at], route, update, anchors.entries[at], groups[at])
+            return plan
+
+        operands = list(chain(update.weights, update.gradients, *update.state))
+        plan = self._find(anchors.update_plans, operands, make, (kind, groups))
+        return plan, partial(plan.run, operands, update)
+
+    def fused_routes(
+        self, kind: UpdateKind, update: Update, *, autotune: bool
+    ) -> dict[int, Route | str]:
+        """Return each layer's route to a fused step, or why it has none."""
+        layers = self._present(update.weights)
+        problems = {at: layer.shared_problem(kind.rule, update, at) for at, layer in layers.items()}
+        work = {at: (layers[at], p) for at, p in problems.items() if not isinstance(p, str)}
+        found: dict[int, Any] = problems | choose_fusions(work, kind, autotune=autotune)
+        # The layers that share a count of steps are one parameter, which torch updates as a whole.
+        unfused = {id(update.steps[at]): why for at, why in found.items() if isinstance(why, str)}
+        return {at: unfused.get(id(update.steps[at]), route) for at, route in found.items()}
 
     def drifts(
         self, weights: Sequence[Any], old: Mapping[int, Anchor], new: Mapping[int, Anchor]
@@ -152,6 +189,26 @@ class Engine:
 
     def describe(self) -> str:
         return "\n".join(layer.describe() for layer in self.layers)
+
+    def _move_anchors(
+        self, anchors: Anchors, weights: Sequence[Any], routes: Mapping[int, Route]
+    ) -> None:
+        """Take anchors again on the backends of these routes, where another backend took them."""
+        choices = {
+            at: route.choice
+            for at, route in routes.items()
+            if (old := anchors.entries[at].route)
+            and old.choice.backend.name != route.choice.backend.name
+        }
+        for at, choice in choices.items():
+            self.layers[at].basis.keep_only(choice.backend)
+        moving = [weights[at] if at in choices else None for at in range(len(self.layers))]
+        taken: dict[int, Any] = self.anchor(moving, choices)
+        for at, new in taken.items():
+            anchor: Any = anchors.entries[at]
+            if new.dtype.itemsize == 2:  # It has been restored only to within its rounding.
+                new.values.copy_(anchor.values * (anchor.unit / new.unit))
+            anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()
 
     def _present(self, tensors: Sequence[Any]) -> Layers:
         return {at: self.layers[at] for at, tensor in enumerate(tensors) if tensor is not None}

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.interface import Mode, Problem, packed_rows
+from gpm_fast._backends.rule import Rule, Update
 from gpm_fast._backends.select import Chooser, Request
 from gpm_fast._distributed.dtensor import Split, are_alike
 from gpm_fast._projection import checks
@@ -76,6 +77,28 @@ class Layer:
             layout, address, through_copies = packed_rows(tensor.numel() // width, width), 0, True
         aligned = layout.is_aligned(address, dtype)
         return Problem(layout, dtype, aligned, self._rank(mode), mode), through_copies
+
+    def shared_problem(self, rule: Rule, update: Update, at: int) -> Problem | str:
+        """Return the one problem of a weight, its gradient and its state, or why there is none."""
+        state = {name: own[at] for name, own in zip(rule.state, update.state, strict=False)}
+        per_row = [state.pop(name) for name in rule.row_state if name in state]
+        weight, *_ = matrices = [update.weights[at], update.gradients[at], *state.values()]
+        if self.basis.rank == self.basis.width:
+            return "the weight cannot move"
+        if any(type(m) not in checks.PLAIN_TYPES or m.is_sparse for m in (*matrices, *per_row)):
+            return "its gradient or state is no plain dense tensor"
+        rows = (weight.numel() // self.basis.width, torch.float32, weight.device, True)
+        if len({(m.shape, m.dtype, m.device) for m in matrices}) > 1 or any(
+            (t.numel(), t.dtype, t.device, t.is_contiguous()) != rows for t in per_row
+        ):
+            return "its gradient or state differs from it in dtype, shape or device"
+        if not all(map(self.check, matrices)):
+            return "this process holds none of it"
+        problems, need_copies = zip(*(self.problem(m, Mode.RESTORE) for m in matrices), strict=True)
+        if any(need_copies) or len({problem.layout for problem in problems}) > 1:
+            return "its gradient and state do not lie in memory as one kind of matrix"
+        problem: Problem = problems[0]._replace(aligned=all(p.aligned for p in problems))
+        return problem
 
     def route(self, tensor: Tensor, mode: Mode, choice: Choice) -> Route:
         problem, through_copies = self.problem(tensor, mode)

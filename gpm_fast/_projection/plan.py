@@ -6,36 +6,42 @@ A plan holds none of the call's tensors, only their positions, so later calls ca
 import pickle
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.capture import is_capturing
-from gpm_fast._backends.interface import Backend, Job, Launch, Mode, packed_rows
+from gpm_fast._backends.interface import Backend, Job, Mode, UpdateJob, UpdateLaunch, packed_rows
+from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._distributed.dtensor import Split
 from gpm_fast._projection.checks import check_writable, extent
 from gpm_fast._projection.layer import Layer, Route, choose_routes
 from gpm_fast._projection.layout import pieces
 from gpm_fast._projection.overlap import Span, check_disjoint
+from gpm_fast._projection.rounding import slack_of
+from gpm_fast._torch_compat import foreach_add_
 
-P = TypeVar("P")
 Layers = Mapping[int, Layer]
 """The layers that a call brings tensors for, by the tensors' positions."""
 
 _CACHED_PLANS = 8  # This many optimisers can take turns.
 _FORM = attrgetter("shape", "dtype", "device", "requires_grad")
-_SHAPE, _DTYPE, _POSITION = map(attrgetter, ("shape", "dtype", "position"))
+_SHAPE, _DTYPE, _DEVICE, _POSITION = map(attrgetter, ("shape", "dtype", "device", "position"))
 
 
-class Anchor(NamedTuple):
+@dataclass(eq=False)
+class Anchor:
+    """W M as it was when it was taken. At k = d it is the weight itself, and at k = 0 nothing."""
+
     shape: torch.Size
     dtype: torch.dtype
     route: Route | None  # Only the same kernel on the same packed basis reproduces the values.
-    values: Tensor | None  # This is W M; at k = d the weight itself, and at k = 0 nothing.
+    values: Tensor | None
     split: Split | None = None
 
     @property
@@ -43,27 +49,28 @@ class Anchor(NamedTuple):
         """The factor that turns `values` into W M, since kernels may store it scaled."""
         return self.route.choice.backend.anchor_unit(self.route.problem) if self.route else 1.0
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, object]:
         """Hand out the values as bytes, for the reason that a `PackedBasis` does."""
-        return _unpickled_anchor, (self[:3], pickle.dumps(self.values), self.split)
+        return vars(self) | {"values": pickle.dumps(self.values)}
 
-
-def _unpickled_anchor(
-    form: tuple[torch.Size, torch.dtype, Route | None], values: bytes, split: Split | None
-) -> Anchor:
-    return Anchor(*form, pickle.loads(values), split)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, values=pickle.loads(state["values"]))
 
 
 class Plan:
-    def __init__(self) -> None:
+    """Projections, anchors and restores; or, if it has a `kind`, fused steps."""
+
+    def __init__(self, kind: UpdateKind | None = None) -> None:
         self.spans: list[Span] = []
+        self.fused: dict[int, Route | str] = {}  # For each layer: its fused step, or why none.
+        self._kind = kind
         self._written: list[int] = []
         self._routes: list[tuple[Layer, Route]] = []
-        self._jobs: defaultdict[tuple[Backend, torch.device], dict[int, Job]] = defaultdict(dict)
+        self._jobs: defaultdict[tuple[Backend, torch.device], dict[int, Any]] = defaultdict(dict)
         self._other_steps: dict[int, Callable[[Tensor], object]] = {}
         self._operands: list[Tensor] = []  # Launches hold the addresses of these.
         self._addresses: list[int] = []
-        self._launches: list[tuple[Launch, list[int]]] = []
+        self._launches: list[tuple[Callable[[Any], None], torch.device, list[int]]] = []
         self._disjoint: list[int] | None = None  # Tensors at these addresses do not overlap.
 
     def project(self, layers: Layers, tensors: Sequence[Any]) -> "Plan":
@@ -115,6 +122,25 @@ class Plan:
                 self._other_steps[at] = partial(Tensor.copy_, other=anchor.values)
         return self
 
+    def update(
+        self, at: int, layer: Layer, route: Route, update: Update, anchor: Anchor, group: int
+    ) -> None:
+        """Add a layer's fused step. `run` takes the update's operands one list after another."""
+        assert self._kind
+        assert anchor.values is not None
+        check_anchor(layer.label, weight := update.weights[at], anchor)
+        for number, tensors in enumerate((update.weights, update.gradients, *update.state)):
+            check_writable(layer.label, tensors[at], may_require_grad=True)
+            self.keep_clear_of(number * len(tensors) + at, layer.label, tensors[at])
+        backend, seed, slack = route.choice.backend, None, 0.0
+        if self._kind.stochastic_rounding and weight.itemsize == 2:
+            seed, slack = layer.seed, float(slack_of(anchor.values, weight.dtype))
+        packed = layer.basis.packed(layer.label, backend, route.problem)
+        job = Job(route.problem, packed, anchor.values)
+        self._jobs[backend, weight.device][at] = UpdateJob(job, group, seed, slack)
+        self._operands += [packed, anchor.values]
+        self._written.append(at)
+
     def measure(self, at: int, layer: Layer, tensor: Tensor, restoring: Route) -> Tensor:
         """Return where `run` will put the tensor's coefficients, as anchors for that route."""
         shape = (tensor.numel() // layer.basis.width, layer.basis.rank)
@@ -136,7 +162,7 @@ class Plan:
         return busy
 
     def keep_clear_of(self, at: int, label: str, tensor: Tensor) -> None:
-        """Refuse the call if it would write to `tensor`."""
+        """Refuse the call if another of its tensors overlaps this one."""
         if nbytes := extent(tensor):
             self.spans.append(Span(at, nbytes, label))
 
@@ -150,15 +176,17 @@ class Plan:
             self._jobs[backend, job.packed.device][at] = job
             self._operands += [job.packed] if anchors is None else [job.packed, anchors]
 
-    def run(self, tensors: Sequence[Any]) -> None:
+    def run(self, tensors: Sequence[Any], update: Update | None = None) -> None:
         """Launch on tensors that differ from the planned ones only in addresses and values."""
         given = list(map(tensors.__getitem__, map(_POSITION, self.spans)))
         if (places := list(map(Tensor.data_ptr, given))) != self._disjoint:
             check_disjoint(self.spans, tensors)
             self._disjoint = places
         if (addresses := list(map(Tensor.data_ptr, self._operands))) != self._addresses:
-            groups = self._jobs.items()
-            self._launches = [(b.prepare([*jobs.values()]), [*jobs]) for (b, _), jobs in groups]
+            self._launches = [
+                (self._prepare(backend, [*jobs.values()]), device, [*jobs])
+                for (backend, device), jobs in self._jobs.items()
+            ]
             self._addresses = addresses
         while self._routes:
             layer, route = self._routes.pop()
@@ -166,26 +194,32 @@ class Plan:
         # Kernels write behind torch's back.
         torch.autograd.graph.increment_version(list(map(tensors.__getitem__, self._written)))
         with torch.no_grad():
-            for launch, positions in self._launches:
-                launch(list(map(tensors.__getitem__, positions)))
+            for launch, device, positions in self._launches:
+                if update is None:
+                    launch(list(map(tensors.__getitem__, positions)))
+                else:
+                    _launch_update(launch, update, positions, device)
             for at, step in self._other_steps.items():
                 step(tensors[at])
 
+    def _prepare(self, backend: Backend, jobs: Sequence[Any]) -> Callable[[Any], None]:
+        return backend.prepare_update(jobs, self._kind) if self._kind else backend.prepare(jobs)
 
-class PlanCache(Generic[P]):
+
+class PlanCache:
     """Training repeats its calls, so one that looks like a recent one skips the checks."""
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[object, P]] = deque(maxlen=_CACHED_PLANS)
-        self._last: tuple[object, P] | None = None
+        self._recent: deque[tuple[object, Plan]] = deque(maxlen=_CACHED_PLANS)
+        self._last: tuple[object, Plan] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         """Start a copy empty, since launches cannot be copied."""
         return PlanCache, ()
 
     def find_for_parameters(
-        self, tensors: Sequence[Tensor | None], make: Callable[[], P], key: object = None
-    ) -> P:
+        self, tensors: Sequence[Tensor | None], make: Callable[[], Plan], key: object = None
+    ) -> Plan:
         """Do as `find`, but sooner where parameters or gradients lie just as in the last call."""
         given = [tensor for tensor in tensors if tensor is not None]
         reads = (Tensor.data_ptr, _SHAPE, _DTYPE, Tensor.stride)
@@ -205,8 +239,8 @@ class PlanCache(Generic[P]):
         return self._last[1]
 
     def find(
-        self, tensors: Sequence[Tensor | None], make: Callable[[], P], key: object = None
-    ) -> P:
+        self, tensors: Sequence[Tensor | None], make: Callable[[], Plan], key: object = None
+    ) -> Plan:
         """Return the plan for tensors like these, and for an equal `key`."""
         # A CUDA graph outlives any plan here, so it gets tables of its own.
         signature = None if is_capturing() else _signature(tensors, key)
@@ -244,6 +278,30 @@ def check_anchor(label: str, weight: Tensor, anchor: Anchor) -> None:
             f"but its anchor was taken from {tuple(anchor.shape)} and {anchor.dtype}; "
             "take the anchors again"
         )
+
+
+def _launch_update(
+    launch: UpdateLaunch, update: Update, positions: Sequence[int], device: torch.device
+) -> None:
+    """Count the step, as torch's fused optimisers do, and launch it on these layers."""
+    weights, gradients, steps, *state = (
+        list(map(tensors.__getitem__, positions))
+        for tensors in (update.weights, update.gradients, update.steps, *update.state)
+    )
+    scaler = (update.grad_scale, update.found_inf)
+    scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in scaler)
+    counts = list({id(count): count for count in steps}.values())  # A weight's parts share one.
+    _add_to_each(counts, torch.ones((), device="cpu"))
+    launch(Update(weights, gradients, state, steps, update.groups, scale, found_inf))
+    if found_inf is not None:
+        _add_to_each(counts, -found_inf)
+
+
+def _add_to_each(tensors: list[Tensor], number: Tensor) -> None:
+    """Add a number to many small tensors, with one launch on each GPU."""
+    for device in set(map(_DEVICE, tensors)):
+        own = [tensor for tensor in tensors if tensor.device == device]
+        foreach_add_(own, [number.to(device, non_blocking=True).view(())] * len(own))
 
 
 def _clear(tensor: Tensor) -> None:

@@ -1,10 +1,47 @@
-"""`gpm_fast.AdamW`: torch's optimiser, with a switch for stochastic rounding."""
+"""The optimisers whose step is fused: their rules, and `gpm_fast.AdamW`."""
 
+from collections.abc import Mapping
+from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
+
+from gpm_fast import reference
+from gpm_fast._backends.rule import Rule, Update
+from gpm_fast._torch_compat import make_adam_state
+
+
+def _adamw_step(update: Update, group: Mapping[str, Any]) -> None:
+    """Take torch's own step. Under amsgrad the state has a third list."""
+    exp_avgs, exp_avg_sqs, *largest = map(list, update.state)
+    tensors = (list(update.weights), list(update.gradients), exp_avgs, exp_avg_sqs)
+    options = {name: group[name] for name in ("amsgrad", "capturable", "decoupled_weight_decay")}
+    options |= {"fused": bool(group["fused"]) or update.weights[0].is_cpu, "foreach": False}
+    options |= {"grad_scale": update.grad_scale, "found_inf": update.found_inf}
+    options |= update.groups[0]._asdict()
+    adam(*tensors, largest[0] if largest else [], list(update.steps), **options)
+
+
+ADAMW = Rule(
+    "AdamW",
+    torch.optim.AdamW,
+    state=("exp_avg", "exp_avg_sq"),
+    options={"amsgrad": False, "differentiable": False, "decoupled_weight_decay": True},
+    reference=reference.adamw_step,
+    unfused_step=_adamw_step,
+    make_state=make_adam_state,
+)
+RULES = [ADAMW]
+
+
+def rule_of(optimizer: torch.optim.Optimizer) -> Rule | None:
+    """Return the rule whose very step an optimiser takes, if there is one."""
+    rules = (rule for rule in RULES if isinstance(optimizer, rule.optimizer))
+    step = type(optimizer).step
+    return next((rule for rule in rules if unwrap(step) is unwrap(rule.optimizer.step)), None)
 
 
 class AdamW(torch.optim.AdamW):

@@ -7,8 +7,8 @@ from torch.optim import Optimizer
 from gpm_fast._memory.memory import Memory
 from gpm_fast._model.fsdp import own_parameters
 from gpm_fast._model.scan import ModelScan
+from gpm_fast._training.adamw import rule_of
 from gpm_fast._training.optimizers import held_optimizers, parameters_of
-from gpm_fast._training.takeover import is_adamw
 from gpm_fast._warnings import CoverageWarning, GPMWarning, some, warn
 
 _DIVIDING = (optim.Adagrad, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop)
@@ -31,7 +31,7 @@ def check_fp16_eps(optimizer: Optimizer) -> None:
 
 def rounds_to_nearest(optimizer: Optimizer) -> bool:
     """Return whether neither GPM nor, by its options, the optimiser itself keeps small updates."""
-    if any(map(is_adamw, (optimizer, *held_optimizers(optimizer)))):
+    if any(map(rule_of, (optimizer, *held_optimizers(optimizer)))):
         return False
     options = vars(optimizer) | optimizer.defaults
     cures = (on for name, on in options.items() if "stochastic" in name or "kahan" in name)

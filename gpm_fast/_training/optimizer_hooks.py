@@ -13,10 +13,11 @@ from gpm_fast._model.unsupported import check_holds_model
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import optimizer_checks as checks
 from gpm_fast._training import optimizers
+from gpm_fast._training.adamw import rule_of
 from gpm_fast._training.fused_update import FusedUpdate
 from gpm_fast._training.projected import WholeStep
 from gpm_fast._training.step import ProtectedStep
-from gpm_fast._training.takeover import Closure, Takeover, is_adamw, wants_nearest
+from gpm_fast._training.takeover import Closure, Takeover, wants_nearest
 
 if TYPE_CHECKING:
     from gpm_fast._training.gpm import GPM
@@ -48,7 +49,7 @@ class Attachment:
             self._hooks.append(stepping.register_step_post_hook(disable(self._after_step)))
             self._hooks.append(register_first_post_hook(stepping, disable(self._reveal)))
         # An AdamW with some of the parameters, as in ZeroRedundancyOptimizer, is only rounded.
-        for part in filter(is_adamw, optimizers.held_optimizers(optimizer)):
+        for part in filter(rule_of, optimizers.held_optimizers(optimizer)):
             if part not in whole and fires_step_hooks(part):
                 self._hooks.append(part.register_step_pre_hook(disable(self._before_part)))
                 self._hooks.append(register_first_post_hook(part, disable(self._reveal)))
@@ -98,7 +99,7 @@ class Attachment:
             self._stepped, self._recordings = step, gpm._memory.recordings
         self._projected = self._restored = self._selection
         given = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if is_adamw(optimizer):
+        if rule_of(optimizer):
             return _with_closure(args, kwargs, self._take_over(optimizer, step, given))
         # A closure may add to the gradients and clip them, which must come before the projection.
         waits = callable(given) and optimizers.calls_closure_first(optimizer)
@@ -147,7 +148,7 @@ class Attachment:
         """Tell `describe` how the next step is going to serve each weight."""
         if (outer := self._optimizer()) is None:
             return
-        adamws: list[Any] = list(filter(is_adamw, [outer, *optimizers.inner_optimizers(outer)]))
+        adamws: list[Any] = list(filter(rule_of, [outer, *optimizers.inner_optimizers(outer)]))
         if adamws:
             self._fused_update(step).forecast(adamws[0], is_observed=self._is_observed(adamws[0]))
         else:

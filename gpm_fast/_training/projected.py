@@ -3,11 +3,10 @@
 from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._distributed.dtensor import is_dtensor, local_part
 from gpm_fast._distributed.group import Processes
@@ -97,7 +96,11 @@ class ProjectedWeights:
         anchors = self.anchors.entries
         matrices = self.matrices(self.only(anchors))
         now = {at: values_of(matrices[at]) for at in anchors}
-        return {at for at, m in now.items() if (m.shape, m.dtype) != anchors[at][:2]}
+        return {
+            at
+            for at, m in now.items()
+            if (m.shape, m.dtype) != (anchors[at].shape, anchors[at].dtype)
+        }
 
     def trainable(self, selection: Selection) -> list[Tensor | None]:
         weights = [w if w.requires_grad or w.grad is not None else None for w in self.weights]
@@ -158,25 +161,8 @@ class ProjectedWeights:
             self._whole_steps.pop(at, None)
         self.anchors = Anchors(self.engine, self.anchors.entries)
 
-    def move_anchors(self, choices: Mapping[int, Choice]) -> None:
-        """Have these backends take over the anchors. The weights must just have been restored."""
-        routes = {at: self.anchors.entries[at].route for at in choices}
-        moved = {
-            at for at, r in routes.items() if r and r.choice.backend is not choices[at].backend
-        }
-        for at in moved:
-            self.engine.layers[at].basis.keep_only(choices[at].backend)
-        old, new = self.anchors.entries, self.take_anchors(moved, choices)
-        for at, anchor in new.items():
-            # A half-precision weight has been restored only to within its rounding.
-            if anchor.dtype.itemsize == 2 and anchor.values is not None:
-                anchor.values.copy_(cast(Tensor, old[at].values) * (old[at].unit / anchor.unit))
-        self.set_anchors(new)
-
-    def take_anchors(
-        self, positions: Container[int], choices: Mapping[int, Choice] | None = None
-    ) -> dict[int, Anchor]:
-        anchors = self.engine.anchor(self._for_engine(positions), choices)
+    def take_anchors(self, positions: Container[int]) -> dict[int, Anchor]:
+        anchors = self.engine.anchor(self._for_engine(positions))
         for at, batched in self._batched.items():
             if at in positions:
                 weight = local_part(batched.weight)

@@ -4,38 +4,40 @@ The step gets a closure, which torch calls before it reads any gradient. That up
 and hides their gradients, so that torch passes over them. So the optimiser keeps its class.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
-from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import AdamW, Optimizer
-from torch.optim.adam import adam
+from torch.optim import Optimizer
 
+from gpm_fast._backends.rule import Hyperparameters, Update
 from gpm_fast._distributed.dtensor import is_dtensor, local_part
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
 from gpm_fast._model.layers.parts import is_plain
 from gpm_fast._projection.rounding import Noise, seed_of, slices_of, store_rounded
-from gpm_fast._torch_compat import make_adam_state
+from gpm_fast._training.adamw import rule_of
 
 Closure = Callable[[], Any]
 
 _eager = cache(torch.compiler.disable)  # As a decorator it would import Triton with the package.
-_AVERAGES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-_SHIFTS = (0, 8, 16, 16)  # These pick the bits of the weight and of each average.
-_OPTIONS = ("amsgrad", "lr", "weight_decay", "eps", "maximize", "decoupled_weight_decay")
-
-
-def is_adamw(optimizer: object) -> bool:
-    """Return whether an optimiser takes the very step of torch's AdamW."""
-    return isinstance(optimizer, AdamW) and unwrap(type(optimizer).step) is unwrap(AdamW.step)
+_SHIFTS = (0, 8, 16, 16)  # These pick the bits of the weight and of each tensor of its state.
 
 
 def wants_nearest(optimizer: Optimizer) -> bool:
     """Return whether the user has turned stochastic rounding off."""
-    return is_adamw(optimizer) and getattr(optimizer, "stochastic_rounding", None) is False
+    return bool(rule_of(optimizer)) and getattr(optimizer, "stochastic_rounding", None) is False
+
+
+def hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
+    beta1, beta2, eps, decay = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+    return Hyperparameters(group["lr"], beta1, beta2, eps, decay, group["maximize"])
+
+
+def loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """Return what a `GradScaler` has left for this step of a fused optimiser."""
+    return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
 
 
 class Takeover:
@@ -84,24 +86,23 @@ def _update_halves(optimizer: Any) -> Iterator[Tensor]:
 
 def _update_in_fp32(optimizer: Any, group: dict[str, Any], weight: Any, seed: int) -> None:
     """Take torch's own step on slices in fp32, and round the results stochastically."""
+    rule = rule_of(optimizer)
+    assert rule
     if not (state := optimizer.state[weight]):
-        make_adam_state(optimizer, group, weight)
+        rule.make_state(optimizer, group, weight)
     gradient, before = weight.grad, state["step"]
     if is_dtensor(gradient):  # It may be a partial sum.
         gradient = gradient.redistribute(placements=weight.placements)
-    tensors = [gradient, weight, *(state[name] for name in _AVERAGES[: 2 + bool(group["amsgrad"])])]
+    names = [*rule.state, *["max_exp_avg_sq"] * bool(group["amsgrad"])]
+    tensors = [gradient, weight, *(state[name] for name in names)]
     gradient, *targets = (torch.atleast_1d(local_part(t).detach()) for t in tensors)
-    scale, found_inf = (getattr(optimizer, name, None) for name in ("grad_scale", "found_inf"))
-    is_fused = bool(group["fused"]) or gradient.is_cpu
-    options = {name: group[name] for name in _OPTIONS} | {"capturable": group["capturable"]}
-    options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "fused": is_fused}
-    options |= {"foreach": False, "grad_scale": scale, "found_inf": found_inf}
-    noise = Noise(seed, before + 1)
+    (scale, found_inf), noise = loss_scaling(optimizer), Noise(seed, before + 1)
     for part in slices_of(gradient):
-        g, w, m, v, *largest = (_widened(tensor[part]) for tensor in (gradient, *targets))
-        adam([w], [g], [m], [v], largest, [before.clone()], **options)
-        bits = noise.draw(w)
-        for target, values, shift in zip(targets, (w, m, v, *largest), _SHIFTS, strict=False):
+        g, w, *own = ([_widened(tensor[part])] for tensor in (gradient, *targets))
+        numbers = [before.clone()], [hyperparameters(group)]
+        rule.unfused_step(Update(w, g, own, *numbers, scale, found_inf), group)
+        bits = noise.draw(w[0])
+        for target, (values,), shift in zip(targets, (w, *own), _SHIFTS, strict=False):
             store_rounded(target[part], values, bits >> shift)
     before += 1 if found_inf is None else 1 - found_inf.to(before.device).view(())
     torch.autograd.graph.increment_version(weight)

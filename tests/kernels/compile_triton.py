@@ -18,9 +18,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gpm_fast._backends.adamw import AdamWJob, AdamWStep, Hyperparameters
-from gpm_fast._backends.interface import GramJob, Job, Layout, Mode, Problem
+from gpm_fast._backends.interface import GramJob, Job, Layout, Mode, Problem, UpdateJob
+from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton import launcher
+from gpm_fast._training.adamw import ADAMW
 
 # Layers, vectors and width: one layer that is cut along d, one whole panel, and many layers.
 CALLS = [(1, 8, 2048), (1, 64, 512), (16, 72, 520)]
@@ -54,8 +55,10 @@ def launch_steps(*layer, precision):
     groups = [Hyperparameters(1e-3, 0.9, 0.999, 1e-8, 0.0, False)]
     for call, seed in product(CALLS, (None, 1)):
         jobs, tensors = jobs_and_tensors(call, *layer, Mode.RESTORE)
-        launch = backend.prepare_adamw([AdamWJob(job, 0, seed) for job in jobs], precision)
-        launch(AdamWStep(*[tensors] * 4, [torch.ones(())] * len(jobs), groups))
+        launch = backend.prepare_update(
+            [UpdateJob(job, 0, seed) for job in jobs], UpdateKind(ADAMW, precision)
+        )
+        launch(Update(tensors, tensors, [tensors] * 2, [torch.ones(())] * len(jobs), groups))
 
 
 def launch_sums(dtype, *_, precision):

@@ -15,9 +15,10 @@ from support import (
 from torch.optim.adamw import adamw
 
 from gpm_fast import reference
-from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWStep, Hyperparameters
-from gpm_fast._backends.interface import Job, Layout, Mode, Problem
+from gpm_fast._backends.interface import Backend, Job, Layout, Mode, Problem, UpdateJob
 from gpm_fast._backends.registry import find_backend, make_backend
+from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
+from gpm_fast._training.adamw import ADAMW
 
 USUAL = Hyperparameters(0.05, 0.9, 0.999, 1e-8, 0.3, maximize=False)
 OTHER = Hyperparameters(0.2, 0.4, 0.8, 0.5, 0.0, maximize=True)
@@ -27,7 +28,7 @@ GUARD = 7.0
 def fuses(target):
     """A backend that is missing stays in the list, so that its fixture reports it."""
     found = find_backend(target.backend, torch.device(target.device))
-    return isinstance(found, (str, AdamWBackend))
+    return isinstance(found, str) or type(found).prepare_update is not Backend.prepare_update
 
 
 FUSING = list(filter(fuses, targets()))
@@ -64,8 +65,8 @@ class Layer:
         sums = {"dtype": self.backend.sum_dtype(dtype), "device": target.device}
         packed = self.backend.pack(self.basis.to(**sums), problem)
         restore = Job(problem, packed, torch.empty(count, rank, **sums))
-        self.job = AdamWJob(restore, group, seed)
-        assert self.backend.adamw_refusal(problem) is None
+        self.job = UpdateJob(restore, group, seed)
+        assert self.backend.update_refusal(problem, UpdateKind(ADAMW)) is None
         self.take_anchors()
 
     def take_anchors(self):
@@ -92,12 +93,14 @@ class Layer:
 
 
 def stepper(layers, precision="highest"):
-    launch = layers[0].backend.prepare_adamw([layer.job for layer in layers], precision)
+    launch = layers[0].backend.prepare_update(
+        [layer.job for layer in layers], UpdateKind(ADAMW, precision)
+    )
 
     def step(groups=(USUAL,), **scaler):
         steps = [layer.step.add_(1) for layer in layers]
-        matrices = zip(*(layer.matrices for layer in layers), strict=True)
-        launch(AdamWStep(*matrices, steps, groups, **scaler))
+        weights, gradients, *state = zip(*(layer.matrices for layer in layers), strict=True)
+        launch(Update(weights, gradients, state, steps, groups, **scaler))
 
     return step
 

@@ -5,6 +5,8 @@ import torch
 
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import Mode, Problem, packed_rows
+from gpm_fast._backends.rule import UpdateKind
+from gpm_fast._training.adamw import ADAMW
 
 pytestmark = pytest.mark.host
 
@@ -30,10 +32,10 @@ def test_the_advice_names_what_makes_three_steps_faster(
     monkeypatch.setenv("GPM_FAST_CPU_ISA", isa)
     backend = CpuBackend(torch.device("cpu"))
     problem = Problem(packed_rows(3072, 768), dtype, True, rank, Mode.RESTORE)
-    advice = backend.adamw_advice(problem, precision)
+    advice = backend.update_advice(problem, UpdateKind(ADAMW, precision))
     wanted = with_bf16_products if isa == "avx512bf16" else in_fp32
     assert advice is None if wanted is None else wanted in advice
-    assert backend.adamw_refusal(problem) is None  # stochastic rounding needs the kernel anyway
+    assert backend.update_refusal(problem, UpdateKind(ADAMW)) is None
 
 
 @pytest.mark.parametrize("isa", CpuBackend(torch.device("cpu")).instruction_sets)
@@ -42,5 +44,8 @@ def test_only_a_lower_precision_gives_fp32_weights_the_bf16_products(monkeypatch
     backend = CpuBackend(torch.device("cpu"))
     problem = Problem(packed_rows(8, 64), torch.float32, True, 4, Mode.RESTORE)
     exact = isa.removesuffix("bf16")
-    assert backend.describe_adamw(problem, "highest") == f"cpu (fused C++, {exact})"
-    assert backend.describe_adamw(problem, "high") == f"cpu (fused C++, {isa})"
+    assert (
+        backend.describe_update(problem, UpdateKind(ADAMW, "highest"))
+        == f"cpu (fused C++, {exact})"
+    )
+    assert backend.describe_update(problem, UpdateKind(ADAMW, "high")) == f"cpu (fused C++, {isa})"

@@ -11,6 +11,7 @@ import torch
 from support import assert_projected, assert_restored, random_basis, same_bits
 
 from gpm_fast import Projector
+from gpm_fast._backends.registry import make_backend
 from gpm_fast._projection.layer import Layer
 
 
@@ -100,13 +101,18 @@ def test_a_used_projector_and_its_anchors_serve_a_spawned_process_and_the_parent
 
 
 @pytest.mark.parametrize("how", ["sent to a process", "moved in place"])
-def test_no_launch_keeps_an_address_that_has_gone_stale(target, how):
+def test_no_launch_keeps_an_address_that_has_gone_stale(target, how, monkeypatch):
+    jobs, backend = [], type(make_backend(target.backend, torch.device(target.device)))
+    prepare = backend.prepare
+    monkeypatch.setattr(backend, "prepare", lambda b, own: jobs.extend(own) or prepare(b, own))
     basis, g = random_basis(64, 3), torch.randn(8, 64)
     projector, weight = target.projector([basis]), g.to(target.device, copy=True)
     anchors = projector.anchors([weight])
     projector.project_([weight.clone()])
     projector.restore_([weight], anchors)
-    operands = [*projector._engine.layers[0].basis._packed.values(), anchors.entries[0].values]
+    operands = {
+        tensor for job in jobs for tensor in (job.packed, job.anchors) if tensor is not None
+    }
     if how == "moved in place":
         for tensor in operands:
             moved, old = tensor.clone(), tensor.detach()

@@ -21,13 +21,14 @@ from support import (
 )
 
 from gpm_fast import reference
-from gpm_fast._backends.adamw import AdamWJob, AdamWStep, Hyperparameters
-from gpm_fast._backends.interface import Job, Layout, Mode, Problem, packed_rows
+from gpm_fast._backends.interface import Job, Layout, Mode, Problem, UpdateJob, packed_rows
 from gpm_fast._backends.registry import make_backend
+from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton import grid, launcher
-from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config
+from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config, largest_adamw_rank
 from gpm_fast._backends.triton.table import Phase
 from gpm_fast._cli.bench.workloads import ON_GPU
+from gpm_fast._training.adamw import ADAMW
 
 TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 GROUP = Hyperparameters(1e-3, 0.9, 0.999, 1e-8, 0.01, maximize=False)
@@ -192,11 +193,13 @@ class Weight:
 
 
 def stepper(backend, weights, precision="highest", seed=None):
-    launch = backend.prepare_adamw([AdamWJob(w.job, 0, seed) for w in weights], precision)
+    launch = backend.prepare_update(
+        [UpdateJob(w.job, 0, seed) for w in weights], UpdateKind(ADAMW, precision)
+    )
     matrices = list(zip(*(weight.matrices for weight in weights), strict=True))
     # Counts that are not fp32 stay on the host, also where the kernel runs on the CPU.
     return lambda *steps, **scaler: launch(
-        AdamWStep(*matrices, list(torch.tensor(steps)), [GROUP], **scaler)
+        Update(*matrices[:2], matrices[2:], list(torch.tensor(steps)), [GROUP], **scaler)
     )
 
 
@@ -221,7 +224,7 @@ def test_a_steady_step_is_one_launch_for_each_configuration_and_one_for_its_numb
 @each_dtype
 @pytest.mark.parametrize("transposed", [False, True], ids=["rows", "columns"])
 def test_the_step_at_its_largest_rank(backend, dtype, transposed):
-    rank = launcher.largest_adamw_rank(dtype, True, backend._arch)
+    rank = largest_adamw_rank(dtype, True, backend._arch)
     weight = Weight(backend, 8, 136, rank, dtype, transposed)
     weight.matrices[0].add_(torch.randn_like(weight.matrices[0]))
     expected = weight.expected(3)
@@ -241,13 +244,13 @@ def test_a_larger_rank_is_refused(backend, width, rank, cause, dtype):
     with pytest.raises(ValueError, match=cause):
         stepper(backend, [Weight(backend, 8, width, rank, dtype)])
     problem = Weight(backend, 8, width, rank, torch.bfloat16).job.problem
-    assert re.search(cause, backend.adamw_refusal(problem))
-    assert backend.adamw_refusal(problem._replace(rank=rank - 1)) is None
+    assert re.search(cause, backend.update_refusal(problem, UpdateKind(ADAMW)))
+    assert backend.update_refusal(problem._replace(rank=rank - 1), UpdateKind(ADAMW)) is None
 
 
 def test_tf32_rounds_the_gradients_products_and_lets_no_drift_grow(backend):
     weight = Weight(backend, 16, 48, 40)
-    assert "TF32" in backend.describe_adamw(weight.job.problem, "high")
+    assert "TF32" in backend.describe_update(weight.job.problem, UpdateKind(ADAMW, "high"))
     step, expected = stepper(backend, [weight], "high"), weight.expected(1000)
     step(1000)
     assert 5e-6 < weight.errors(expected)[1] <= 3e-3 * (1 - GROUP.beta1)
@@ -260,9 +263,11 @@ def test_tf32_rounds_the_gradients_products_and_lets_no_drift_grow(backend):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
 def test_a_zero_eps_spreads_no_nan_from_past_the_edge(backend):
     weight = Weight(backend, 8, 20, 3)
-    launch = backend.prepare_adamw([AdamWJob(weight.job, 0, None)], "highest")
-    matrices = ([matrix] for matrix in weight.matrices)
-    launch(AdamWStep(*matrices, [torch.tensor(1)], [GROUP._replace(eps=0.0, beta1=0.0)]))
+    launch = backend.prepare_update([UpdateJob(weight.job, 0, None)], UpdateKind(ADAMW, "highest"))
+    matrices = [[matrix] for matrix in weight.matrices]
+    launch(
+        Update(*matrices[:2], matrices[2:], [torch.tensor(1)], [GROUP._replace(eps=0.0, beta1=0.0)])
+    )
     assert weight.buffer.isfinite().all()
 
 

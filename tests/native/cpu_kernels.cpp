@@ -154,8 +154,9 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
   const auto seed = draw(0, 1) ? std::optional<std::uint32_t>(random_bits()) : std::nullopt;
   const float slack = seed ? 1.5f : 0.0f;
   const Job weight{shape, exact.data(), w.at(offset), count, stride, Mode::restore, anchors.data()};
-  run_adamw(kernels, {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group,
-                       step, grad_scale, seed, slack / headroom(width)}}, 2);
+  run_update(kernels, *rule_named(kernels, "adamw"),
+             {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group, step,
+               grad_scale, seed, slack / headroom(width)}}, 2);
 
   std::vector<double> expected[3], gradient(width), start(width);
   for (Index vector = 0; vector < count; ++vector) {
@@ -185,10 +186,10 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
 
 // A thread's scratch memory stays at a few megabytes, here for a weight of 206 million elements.
 bool adamw_scratch_is_small(const Kernels& kernels, Dtype dtype, bool transposed) {
-  const Kernels& own = kernels.serving(Dtype::f32);
-  const AdamWJob job{{{4096, 128, transposed, dtype}, nullptr, nullptr, 50257}};
-  const Panel panel{&job, 0, own.adamw_panel_size(job, job.count)};
-  return own.adamw_scratch_floats(panel, *kernels.products) * sizeof(float) <= 4 << 20;
+  const RuleKernel& own = *rule_named(kernels, "adamw");
+  const UpdateJob job{{{4096, 128, transposed, dtype}, nullptr, nullptr, 50257}};
+  const Panel panel{&job, 0, own.panel_size(job, job.count)};
+  return own.scratch_floats(panel, *kernels.products) * sizeof(float) <= 4 << 20;
 }
 
 bool gram_passes(const Kernels& kernels, Dtype dtype, Index count, Index width, Index probe_columns) {

@@ -45,7 +45,7 @@ def test_the_parts_of_adamws_step():
     compat.make_adam_state(optimizer, optimizer.param_groups[0], weight)
     state = optimizer.state[weight]
     assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
-    compat.add_to_each([state["step"]], torch.tensor([2.0]))
+    compat.foreach_add_([state["step"]], [torch.tensor(2.0)])
     calls = []
     optimizer.register_step_post_hook(lambda *_: calls.append("usual"))
     compat.register_first_post_hook(optimizer, lambda *_: calls.append("first"))

@@ -85,11 +85,11 @@ def test_all_groups_share_one_launch_and_nothing_else_is_launched(monkeypatch):
 
         monkeypatch.setattr(CpuBackend, name, prepare)
 
-    counting("prepare"), counting("prepare_adamw")
+    counting("prepare"), counting("prepare_update")
     scene, optimizer = trained(AdamW, groups=lambda m: [{"params": [p]} for p in m.parameters()])
     launches.clear()
     scene.train(optimizer, steps=2)
-    assert launches == ["prepare_adamw"] * 2
+    assert launches == ["prepare_update"] * 2
 
 
 def test_it_allocates_nothing_of_a_weights_size():
@@ -203,7 +203,7 @@ def test_whoever_watches_the_step_sees_what_they_would_see_under_torchs():
     def tracked(scene, optimizer):
         scene.gpm.track_gradients()
         scene.train(optimizer, steps=3)
-        assert 0 < scene.gpm._stats.shares(scene.gpm._scan)["0"] < 1
+        assert 0 < scene.gpm.report().layers[0].gradient_kept < 1
 
     for loop in (hooked, tracked):
         assert "other step hooks" in assert_as_torch(loop, layers=0)

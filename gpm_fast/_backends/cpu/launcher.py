@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from functools import cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWLaunch, AdamWStep
 from gpm_fast._backends.interface import (
     KERNEL_DTYPES,
+    NO_FUSED_STEP,
+    Backend,
     BackendUnavailableError,
     GramJob,
     Job,
     Launch,
     Problem,
+    UpdateJob,
+    UpdateLaunch,
     headroom,
 )
 from gpm_fast._backends.native import load_native
+from gpm_fast._backends.rule import Update, UpdateKind
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
 _COST_OF_SEPARATE_PASSES = 24  # their extra memory traffic, in multiply-adds for each element
@@ -30,7 +33,7 @@ def _native() -> ModuleType:
     return load_native("gpm_fast._backends.cpu", "a C++17 compiler with OpenMP")
 
 
-class CpuBackend(AdamWBackend):
+class CpuBackend(Backend):
     name = "cpu"
 
     def __init__(self, device: torch.device) -> None:
@@ -66,19 +69,23 @@ class CpuBackend(AdamWBackend):
 
         return launch
 
-    def adamw_advice(self, problem: Problem, precision: str) -> str | None:
+    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
+        return None if _native().has_rule(self.isa, kind.rule.name.lower()) else NO_FUSED_STEP
+
+    def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
         # Both sides are counted in fp32 multiply-adds for each element. One in bf16 costs half.
         rank, projected = problem.rank, min(problem.rank, problem.layout.width - problem.rank)
-        cost = 0.5 if self._uses_bf16_products(problem, precision) else 1.0
-        fused = rank + 3 * rank * cost
-        separate = 2 * (projected + rank) * (cost if problem.dtype == torch.bfloat16 else 1.0)
+        cost = 0.5 if self._uses_bf16_products(problem, kind.precision) else 1.0
+        restored = rank if kind.rule.restores else 0
+        fused = 2 * rank * cost + restored * (1 + cost)
+        separate = 2 * (projected + restored) * (cost if problem.dtype == torch.bfloat16 else 1.0)
         if fused <= separate + _COST_OF_SEPARATE_PASSES:
             return None
         if projected < rank:
             return f"a separate projection needs only the complement, of rank {projected}"
         return f"at rank {rank} a separate restore is faster, since it sums W M in bf16"
 
-    def prepare_adamw(self, jobs: Sequence[AdamWJob], precision: str) -> AdamWLaunch:
+    def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         repacked: dict[tuple[int, torch.dtype], Tensor] = {}
 
         def packed_for(dtype: torch.dtype, job: Job) -> Tensor:
@@ -93,10 +100,21 @@ class CpuBackend(AdamWBackend):
         table = []
         for job, *numbers in jobs:
             exact = job._replace(packed=packed_for(torch.float32, job))
-            uses_bf16 = self._uses_bf16_products(job.problem, precision)
+            uses_bf16 = self._uses_bf16_products(job.problem, kind.precision)
             rounded = packed_for(torch.bfloat16, job).data_ptr() if uses_bf16 else 0
             table.append((_job_row(exact), rounded, *numbers))
-        return _AdamWLaunch(self.isa, table, list(repacked.values()))
+
+        def launch(update: Update, keeps_alive: object = repacked) -> None:
+            if update.found_inf is not None and update.found_inf.item():
+                return
+            operands = (update.weights, update.gradients, *update.state)
+            addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in operands]
+            scale = 1.0 if update.grad_scale is None else update.grad_scale.item()
+            numbers = (list(map(Tensor.item, update.steps)), update.groups, scale)
+            name, threads = kind.rule.name.lower(), torch.get_num_threads()
+            _native().run_update(self.isa, name, table, addresses, *numbers, threads)
+
+        return launch
 
     def add_gram(self, job: GramJob) -> None:
         _native().add_gram(self.isa, *job.as_numbers(), torch.get_num_threads())
@@ -104,8 +122,8 @@ class CpuBackend(AdamWBackend):
     def describe(self, problem: Problem) -> str:
         return f"cpu (fused C++, {self._build(problem.dtype)})"
 
-    def describe_adamw(self, problem: Problem, precision: str) -> str:
-        uses_bf16 = self._uses_bf16_products(problem, precision)
+    def describe_update(self, problem: Problem, kind: UpdateKind) -> str:
+        uses_bf16 = self._uses_bf16_products(problem, kind.precision)
         return f"cpu (fused C++, {self._build(torch.bfloat16 if uses_bf16 else torch.float32)})"
 
     def _build(self, dtype: torch.dtype) -> str:
@@ -123,22 +141,6 @@ class CpuBackend(AdamWBackend):
         shape = _basis_shape(job.problem)
         _native().unpack(self.isa, shape, job.packed.data_ptr(), basis.data_ptr())
         return basis
-
-
-@dataclass(frozen=True)
-class _AdamWLaunch:
-    isa: str
-    table: Sequence[tuple[object, ...]]
-    bases: Sequence[Tensor]  # the table points at these, and no job keeps them alive
-
-    def __call__(self, step: AdamWStep) -> None:
-        if step.found_inf is not None and step.found_inf.item():
-            return
-        addresses = [list(map(Tensor.data_ptr, matrices)) for matrices in step[:4]]
-        numbers = list(map(Tensor.item, step.steps))
-        scale = 1.0 if step.grad_scale is None else step.grad_scale.item()
-        threads = torch.get_num_threads()
-        _native().run_adamw(self.isa, self.table, addresses, numbers, step.groups, scale, threads)
 
 
 def _job_row(job: Job) -> tuple[object, ...]:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from gpm_fast._backends.triton.adamw_rule import (
     Matrices,
-    Rule,
+    Numbers,
     damp,
     is_skipped,
     load_rule,
@@ -32,6 +32,7 @@ from gpm_fast._backends.triton.arithmetic import (
     round_stochastically,
     round_to,
 )
+from gpm_fast._backends.triton.config import choose_adamw_config, largest_adamw_rank
 from gpm_fast._backends.triton.panels import (
     FIRST_TILE,
     GAIN,
@@ -48,6 +49,12 @@ from gpm_fast._backends.triton.panels import (
     open_panel,
     sum_coefficients,
 )
+
+largest_rank, choose_config = largest_adamw_rank, choose_adamw_config
+
+
+def launch(panels: int, settings: dict[str, object], layers: int, *tables: object) -> None:
+    adamw_kernel[(panels,)](*tables, layers, **settings)
 
 
 @triton.jit
@@ -75,7 +82,7 @@ def _update_and_sum(
     basis: Basis,
     coefficients: tl.tensor,
     gain: tl.tensor,
-    rule: Rule,
+    rule: Numbers,
     TRANSPOSED: tl.constexpr,
     SUM: tl.constexpr,
     TF32: tl.constexpr,
@@ -116,7 +123,7 @@ def _update_and_restore(
     coefficients: tl.tensor,
     excess: tl.tensor,
     gain: tl.tensor,
-    rule: Rule,
+    rule: Numbers,
     state: tl.tensor,
     step: tl.tensor,
     TRANSPOSED: tl.constexpr,

@@ -37,7 +37,7 @@ _GRAD_SCALE_ADDRESS = tl.constexpr(StepWords._fields.index("grad_scale_address")
 _LATEST = tl.constexpr(StepWords._fields.index("latest"))
 
 
-class Rule(NamedTuple):
+class Numbers(NamedTuple):
     """AdamW's numbers for one layer at this step."""
 
     unscale: tl.tensor  # multiplies the gradient
@@ -102,13 +102,13 @@ def load_step(state: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_rule(state: tl.tensor, numbers: tl.tensor, step: tl.tensor) -> Rule:
+def load_rule(state: tl.tensor, numbers: tl.tensor, step: tl.tensor) -> Numbers:
     group = numbers + _STEP_WORDS + tl.load(state + _GROUP) * _GROUP_WORDS
     grad_scale = _follow(numbers + _GRAD_SCALE_ADDRESS, 1.0)
     lr = _follow(group + _LR_ADDRESS, _load_float(group + _LR))
     bias1 = _bias(step, _load_float(group + _LOG_BETA1))
     bias2 = _bias(step, _load_float(group + _LOG_BETA2))
-    return Rule(
+    return Numbers(
         _load_float(group + _SIGN) / grad_scale,
         _load_float(group + _RATE1),
         _load_float(group + _RATE2),
@@ -125,7 +125,7 @@ def update(
     offsets: tl.tensor,
     inside: tl.tensor,
     protected: tl.tensor,
-    rule: Rule,
+    rule: Numbers,
     TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return one block's new weight and averages in fp32, given the gradient's `protected` part."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -10,9 +10,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.adamw import AdamWBackend, AdamWJob, AdamWLaunch, AdamWStep, Hyperparameters
 from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import (
+    NO_FUSED_STEP,
+    Backend,
     BackendBrokenError,
     BackendUnavailableError,
     GramJob,
@@ -20,15 +21,16 @@ from gpm_fast._backends.interface import (
     Launch,
     Mode,
     Problem,
+    UpdateJob,
+    UpdateLaunch,
     basis_divisor,
     grouped,
 )
+from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
-    choose_adamw_config,
     choose_config,
-    largest_adamw_rank,
     rank_block,
 )
 from gpm_fast._backends.triton.grid import panel_counts, plan_fused, plan_tiled
@@ -61,7 +63,12 @@ def _kernel(module: str = "kernel") -> ModuleType:
         raise BackendBrokenError(f"it needs Triton 3.6 or newer ({error})") from error
 
 
-class TritonBackend(AdamWBackend):
+def _rule_kernel(kind: UpdateKind) -> ModuleType:
+    """Return the rule's module, which has `largest_rank`, `choose_config` and `launch`."""
+    return _kernel(kind.rule.name.lower())
+
+
+class TritonBackend(Backend):
     name = "triton"
 
     def __init__(self, device: torch.device) -> None:
@@ -105,28 +112,30 @@ class TritonBackend(AdamWBackend):
 
         return launch
 
-    def adamw_refusal(self, problem: Problem) -> str | None:
-        limit = largest_adamw_rank(problem.dtype, problem.aligned, self._arch)
+    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
+        if find_spec(f"{__package__}.{kind.rule.name.lower()}") is None:
+            return NO_FUSED_STEP
+        limit = _rule_kernel(kind).largest_rank(problem.dtype, problem.aligned, self._arch)
         if problem.rank <= limit:
             return None
         layer = "this dtype on this GPU" if problem.aligned else "rows not aligned to 16 bytes"
         return f"fuses the whole step up to rank {limit} for {layer}, and this is {problem.rank:,}"
 
-    def prepare_adamw(self, jobs: Sequence[AdamWJob], precision: str) -> AdamWLaunch:
+    def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         restores, device = [job.restore for job in jobs], jobs[0].restore.packed.device
         for restore in restores:
-            if refusal := self.adamw_refusal(restore.problem):
+            if refusal := self.update_refusal(restore.problem, kind):
                 raise ValueError(f"backend 'triton' {refusal}")
-        configs = grouped(restores, lambda problem: self.adamw_config(problem, precision))
+        configs = grouped(restores, lambda problem: self.update_config(problem, kind))
         with torch.cuda.device_of(restores[0].packed):
-            groups = [_prepare_adamw(config, restores, own) for config, own in configs.items()]
+            groups = [_prepare_update(kind, c, restores, own) for c, own in configs.items()]
         uploads = _Upload(), _Upload(), _Upload()
 
-        def launch(step: AdamWStep) -> None:
-            with torch.cuda.device_of(step.weights[0]):
-                # A converted rate must live until the launch, so `step` holds it.
-                step = step._replace(groups=[_with_fp32_rate(g, device) for g in step.groups])
-                words = zip(uploads, _adamw_words(jobs, step, device), strict=True)
+        def launch(update: Update) -> None:
+            with torch.cuda.device_of(update.weights[0]):
+                # A converted rate must live until the launch, so `update` holds it.
+                update = update._replace(groups=[_with_fp32_rate(g, device) for g in update.groups])
+                words = zip(uploads, _update_words(jobs, update, device), strict=True)
                 tables = [upload(values, device) for upload, values in words]
                 for group in groups:
                     group(*tables)
@@ -153,15 +162,16 @@ class TritonBackend(AdamWBackend):
         where = ", interpreted" if _kernel().INTERPRETED else ""
         return f"triton ({kind}, {config.tiling.block_m} × {config.block_k} tiles{where})"
 
-    def describe_adamw(self, problem: Problem, precision: str) -> str:
-        config = self.adamw_config(problem, precision)
+    def describe_update(self, problem: Problem, kind: UpdateKind) -> str:
+        config = self.update_config(problem, kind)
         notes = ", TF32" * config.tf32 + ", interpreted" * bool(_kernel().INTERPRETED)
         return f"triton (whole step, {config.tiling.block_m} × {config.block_k} tiles{notes})"
 
-    def adamw_config(self, problem: Problem, precision: str) -> Config:
+    def update_config(self, problem: Problem, kind: UpdateKind) -> Config:
         (*_, transposed), dtype, aligned, rank, _ = problem
-        exact = precision == "highest"
-        return choose_adamw_config(rank, dtype, transposed, aligned, exact, self._arch)
+        layer = (rank, dtype, transposed, aligned, kind.precision == "highest", self._arch)
+        config: Config = _rule_kernel(kind).choose_config(*layer)
+        return config
 
     def config(self, problem: Problem) -> Config:
         layout, dtype, aligned, rank, _ = problem
@@ -204,12 +214,15 @@ def _prepare_tiled(config: Config, jobs: Sequence[Job], positions: Sequence[int]
     return launch
 
 
-def _prepare_adamw(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
+def _prepare_update(
+    kind: UpdateKind, config: Config, jobs: Sequence[Job], positions: Sequence[int]
+) -> _Group:
     jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
     tiles = panel_counts(config, [job.problem for job in jobs])
     table = _to_device(build_table(jobs, positions, tiles, tiles), device)
-    kernel, settings = _kernel("adamw").adamw_kernel[(sum(tiles),)], _kernel().settings(config)
-    return lambda *tables: kernel(table, *tables, len(positions), **settings)
+    return partial(
+        _rule_kernel(kind).launch, sum(tiles), _kernel().settings(config), len(jobs), table
+    )
 
 
 def _with_fp32_rate(group: Hyperparameters, device: torch.device) -> Hyperparameters:
@@ -217,8 +230,8 @@ def _with_fp32_rate(group: Hyperparameters, device: torch.device) -> Hyperparame
     return group._replace(lr=torch.as_tensor(group.lr).float() if on_device else float(group.lr))
 
 
-def _adamw_words(
-    jobs: Sequence[AdamWJob], step: AdamWStep, device: torch.device
+def _update_words(
+    jobs: Sequence[UpdateJob], step: Update, device: torch.device
 ) -> tuple[list[int], list[int], list[int]]:
     """Return the kernel's `gradients`, `states` and `numbers`. Nothing is read from the device."""
     counts = [
@@ -226,7 +239,7 @@ def _adamw_words(
     ]
     latest = max(count or 0 for count in counts)
     states: list[int] = []
-    per_job = zip(jobs, step.weights, step.exp_avgs, step.exp_avg_sqs, step.steps, strict=True)
+    per_job = zip(jobs, step.weights, step.state[0], step.state[1], step.steps, strict=True)
     for (job, w, m, v, tensor), count in zip(per_job, counts, strict=True):
         where = (tensor.data_ptr(), 0) if count is None else (0, latest - count)
         rounding = (0 if job.seed is None else job.seed + 1, fp32_bits(job.slack))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from gpm_fast._backends.adamw import Hyperparameters
 from gpm_fast._backends.interface import Job, basis_divisor
+from gpm_fast._backends.rule import Hyperparameters
 
 WORD_COUNTS = (8, 32, 128)  # the sizes in which values are sent to the device
 WORD_MARK = 1 << 62
