@@ -28,11 +28,6 @@ class Candidate(NamedTuple):
     check: Callable[[], Step]  # raises if it disagrees with the reference; returns the step to time
 
 
-class Choice(NamedTuple):
-    backend: Backend
-    reason: str
-
-
 class Autotuner:
     """The choices for one kind of work on one device. `work` names the kind in warnings."""
 
@@ -54,15 +49,20 @@ class Autotuner:
         return found
 
     def fastest(
-        self, key: str, candidates: Mapping[str, Candidate], fallback: str = "torch"
+        self,
+        key: str,
+        candidates: Mapping[str, Candidate],
+        fallback: str = "torch",
+        why_untimed: str = "",
     ) -> tuple[str, str]:
         """Return the name of the candidate to use, and the reason.
 
         Work with equal keys gets one answer, in all of a job's processes. Candidates come in order
-        of preference: with deterministic algorithms on, the first sound one wins and none is timed.
-        `fallback` serves where there is no memory for the checks.
+        of preference: with deterministic algorithms on, or another reason in `why_untimed`, the
+        first sound one wins. `fallback` serves where there is no memory for the checks.
         """
-        by_rule = torch.are_deterministic_algorithms_enabled()
+        is_deterministic = torch.are_deterministic_algorithms_enabled()
+        by_rule = "as deterministic algorithms are on" if is_deterministic else why_untimed
         question = f"autotune/{self._device.type} {self._work} {by_rule} {key}"
         if question not in self._answers:
             tune = partial(self._tune, key, candidates, by_rule)
@@ -74,9 +74,7 @@ class Autotuner:
         name, reason = self._answers[question]
         return name, "; ".join([reason, *(f"{failed} failed" for failed in self._failed)])
 
-    def _tune(
-        self, key: str, candidates: Mapping[str, Candidate], by_rule: bool
-    ) -> tuple[str, str]:
+    def _tune(self, key: str, candidates: Mapping[str, Candidate], by_rule: str) -> tuple[str, str]:
         def usable() -> list[str]:
             if names := [name for name in candidates if name not in self._failed]:
                 return names
@@ -88,7 +86,7 @@ class Autotuner:
         with torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             while by_rule:
                 if self._check(name := usable()[0], candidates[name]):
-                    return name, "checked, and chosen by rule as deterministic algorithms are on"
+                    return name, f"checked, and chosen by rule {by_rule}"
             disk = TimingCache(self._device)
             if list(seconds := disk.get(disk_key())) == usable():
                 name, listed = _ranked(seconds)

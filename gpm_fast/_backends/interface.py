@@ -8,14 +8,12 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.rule import Update, UpdateKind
+from gpm_fast._backends.rule import Rule, Update, UpdateKind
 
 C = TypeVar("C")
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 """In the order of `Dtype` in csrc."""
-
-NO_FUSED_STEP = "has no kernel for the whole step"
 
 
 class Mode(IntEnum):
@@ -153,9 +151,13 @@ class Backend(ABC):
     def describe(self, problem: Problem) -> str:
         """Return the name of the kernel that the problem gets."""
 
+    def fuses(self, rule: Rule) -> bool:
+        """Return whether there is a kernel for the rule's whole step, on Mode.RESTORE problems."""
+        return False
+
     def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
-        """Return why the backend cannot fuse the step of a Mode.RESTORE problem, or None."""
-        return NO_FUSED_STEP
+        """Return the limit of that kernel that a problem passes, if any."""
+        return None
 
     def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
         """Return why three separate steps are known to be faster than the fused one, or None."""

@@ -42,8 +42,8 @@ class ReferenceBackend(Backend):
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         return partial(_run, jobs)
 
-    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
-        return None
+    def fuses(self, rule: Rule) -> bool:
+        return True
 
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         return partial(_run_update, jobs, kind.rule)

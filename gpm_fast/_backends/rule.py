@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -69,3 +70,7 @@ class UpdateKind(NamedTuple):
     rule: Rule
     precision: str = "highest"
     stochastic_rounding: bool = False
+
+    def rounds_stochastically(self, dtype: torch.dtype) -> bool:
+        """Return whether weights of a dtype round so, which is far slower in three steps."""
+        return self.stochastic_rounding and dtype.itemsize == 2

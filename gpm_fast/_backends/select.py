@@ -1,15 +1,14 @@
 """Which backend serves a layer, and why."""
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from gpm_fast._backends.autotune import Candidate, autotuner
-from gpm_fast._backends.autotune import Choice as Choice
 from gpm_fast._backends.capture import refuse_during_capture
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import (
@@ -19,21 +18,30 @@ from gpm_fast._backends.interface import (
     Problem,
     packed_rows,
 )
-from gpm_fast._backends.pytorch import TorchBackend, allows_tf32, matrix_unit_dtypes
+from gpm_fast._backends.pytorch import TorchBackend, matrix_unit_dtypes
 from gpm_fast._backends.registry import check_backend_name, find_backend
-from gpm_fast._backends.self_check import Scratch
+from gpm_fast._backends.rule import UpdateKind
+from gpm_fast._backends.trials import (
+    SMALLEST_RANK_FOR_BLAS,
+    GramTrial,
+    ProjectionTrial,
+    Request,
+    Trial,
+    UpdateTrial,
+    cpu_work,
+    group_of,
+)
 from gpm_fast._machine import hardware
-from gpm_fast._timing import Step
 
 _TYPICAL = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE)
-_LARGEST_FUSED_RANK = 128  # past it arithmetic limits a GPU, and the vendor's GEMM is at its peak
-_VECTORS_THAT_FILL_A_GPU = 1 << 16
+_LARGEST_FUSED_RANK = 128  # Past it arithmetic limits a GPU, and the vendor's GEMM is at its peak.
+_LEAST_TUNED_WORK = 1 << 26  # This takes a CPU a few milliseconds; less would not repay the timing.
+_NARROW_SKETCH = 256
 
-# On a CPU the work is counted in multiply-adds of one product.
-_SMALLEST_RANK_FOR_BLAS = 32  # below it memory limits, and BLAS makes one more pass
-_LEAST_TUNED_WORK = 1 << 26  # a few milliseconds; less would not repay the timing
-_SAMPLE_WORK = 1 << 30
-_SAMPLE_VECTORS = 1024  # BLAS is slower on fewer
+
+class Choice(NamedTuple):
+    backend: Backend
+    reason: str
 
 
 def requested_backend(name: str | None) -> tuple[str, str] | None:
@@ -60,14 +68,6 @@ class Offer(NamedTuple):
     processor: str  # with its number of threads
 
 
-class Request(NamedTuple):
-    """A layer that needs a backend."""
-
-    label: str
-    problem: Problem
-    columns: Callable[[], torch.Tensor]  # returns what a kernel would pack, in fp32
-
-
 class Chooser:
     """Chooses the backends for the layers on one device."""
 
@@ -75,7 +75,8 @@ class Chooser:
         self._named: Choice | None = None
         self._torch = TorchBackend(device)
         self._device = device
-        self._chosen: dict[tuple[str, bool], Choice] = {}
+        self._chosen: dict[Hashable, Choice] = {}
+        self._loaded: list[Backend] | None = None
         self._blas_agrees = True  # whether it gives all processes the same bits
         self._request = request = requested_backend(name)
         uses_cpu = request is None or request[0] == "cpu"
@@ -123,24 +124,40 @@ class Chooser:
         for label, problem, _ in requests:
             if self._named and (limit := self._named.backend.refusal(problem)):
                 raise ValueError(f"{label}: backend {self._named.backend.name!r} {limit}")
-        choices = [self.untuned(request.problem) for request in requests]
+        choices = [self._untuned(request.problem) for request in requests]
         tuned = [at for at, r in enumerate(requests) if autotune and self._is_tuned(r.problem)]
-        backends = self._backends_to_tune() if tuned else []
-        groups: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for at in tuned:
-            problem = requests[at].problem
-            takers = [b.name for b in backends if _takes(b, problem)]
-            groups[_kind(problem), *takers].append(at)
-        for positions in groups.values():
-            choice = self._for_group([requests[at] for at in positions], backends)
+        for positions in self._groups(requests, tuned):
+            choice = self._for_projection([requests[at] for at in positions])
             for at in positions:
                 choices[at] = choice
         return choices
 
+    def choose_fused(
+        self, requests: Sequence[Request], kind: UpdateKind, *, autotune: bool
+    ) -> list[Choice | str]:
+        """Do as `choose` for the fused step. A layer that takes three steps gets the reason."""
+        choices = [self._fused_by_rule(request.problem, kind) for request in requests]
+        tuned = [at for at, choice in enumerate(choices) if isinstance(choice, Choice)]
+        for positions in self._groups(requests, tuned if autotune and self._tunes_all else ()):
+            group, fusing = [requests[at] for at in positions], self._fusing_backends(kind)[:1]
+            trial = UpdateTrial(group, self._device, kind, partial(self._separate, group))
+            choice = self._race(trial, [*fusing, self._torch])
+            for at in positions:
+                choices[at] = choice if choice.backend.fuses(kind.rule) else choice.reason
+        return choices
+
+    def for_bases(self, width: int, columns: int) -> Backend:
+        """Return the backend that adds samples to a Gram matrix or a sketch, of width × columns."""
+        if not self._tunes_all:
+            return self.usual_backend()
+        problem = _TYPICAL._replace(layout=packed_rows(1, width))
+        trial = GramTrial(self._device, is_narrow=columns <= _NARROW_SKETCH)
+        return self._race(trial, self._takers(problem)).backend
+
     def forecast(self, problem: Problem) -> tuple[str, str]:
         """Return the kernel and the reason, as far as they are known before any tensor has come."""
-        backend, reason = self.untuned(problem)
-        if self._is_tuned(problem) and gpu_backends(self._device):
+        backend, reason = self._untuned(problem)
+        if self._is_tuned(problem) and self._tunes_all:
             return "not chosen yet", "the first call checks each kernel and keeps the fastest"
         if self._is_tuned(problem):
             reason += ", unless the first call finds BLAS faster"
@@ -152,9 +169,9 @@ class Chooser:
 
     def usual_backend(self) -> Backend:
         """Return the backend that serves fp32 without autotuning."""
-        return self.untuned(_TYPICAL).backend
+        return self._untuned(_TYPICAL).backend
 
-    def untuned(self, problem: Problem) -> Choice:
+    def _untuned(self, problem: Problem) -> Choice:
         """Return the backend that is named, or else the one that serves without autotuning."""
         if self._named:
             return self._named
@@ -168,9 +185,19 @@ class Chooser:
             return Choice(self._torch, "the C++ kernels have no SIMD for this processor")
         return Choice(self._cpu, "the default on a CPU")
 
-    @property
-    def is_named(self) -> bool:
-        return self._named is not None
+    def _fused_by_rule(self, problem: Problem, kind: UpdateKind) -> Choice | str:
+        backend, reason = self._untuned(problem)
+        if self._tunes_all and problem.dtype != torch.float64:
+            backend = next(iter(self._fusing_backends(kind)), backend)
+            reason = "the first step checks this kernel, and keeps it if it is faster"
+        if not backend.fuses(kind.rule):
+            return f"backend {backend.name!r} has no kernel for the whole step"
+        if limit := backend.update_refusal(problem, kind):
+            return f"backend {backend.name!r} {limit}"
+        if advice := backend.update_advice(problem, kind):
+            is_needed = kind.rounds_stochastically(problem.dtype)
+            return Choice(backend, "for stochastic rounding") if is_needed else advice
+        return Choice(backend, reason)
 
     def _backend(self, name: str) -> Backend:
         found = self._cpu if name == "cpu" else find_backend(name, self._device)
@@ -178,103 +205,75 @@ class Chooser:
             raise BackendUnavailableError(f"backend {name!r} cannot run on {self._device}: {found}")
         return found
 
+    @property
+    def _tunes_all(self) -> bool:
+        """Whether this is a GPU's default, which trusts no kernel before it has checked it."""
+        return not self._named and bool(gpu_backends(self._device))
+
     def _is_tuned(self, problem: Problem) -> bool:
         if self._named or problem.dtype == torch.float64:
             return False
-        if gpu_backends(self._device):
-            return True
-        return (
-            self.untuned(problem).backend is self._cpu
-            and self._blas_agrees
-            and not torch.are_deterministic_algorithms_enabled()
-            and (
-                problem.rank >= _SMALLEST_RANK_FOR_BLAS
-                or problem.dtype in matrix_unit_dtypes(self._device)
-            )
+        suits_blas = problem.rank >= SMALLEST_RANK_FOR_BLAS or problem.dtype in matrix_unit_dtypes(
+            self._device
+        )
+        may_time = self._blas_agrees and not torch.are_deterministic_algorithms_enabled()
+        return self._tunes_all or (
+            suits_blas and may_time and self._untuned(problem).backend is self._cpu
         )
 
-    def _backends_to_tune(self) -> list[Backend]:
-        if names := gpu_backends(self._device):
-            return autotuner(self._device, "the projection").load([*names, "torch"])
-        return [self.usual_backend(), self._torch]
+    def _candidates(self) -> list[Backend]:
+        """Return the backends to tune among, in order of preference. The last is `torch`."""
+        if not self._tunes_all:
+            return [self.usual_backend(), self._torch]
+        if self._loaded is None:
+            tuner = autotuner(self._device, ProjectionTrial.work)
+            self._loaded = [*tuner.load(gpu_backends(self._device)), self._torch]
+        return self._loaded
 
-    def _for_group(self, requests: Sequence[Request], backends: Sequence[Backend]) -> Choice:
-        problems = [request.problem for request in requests]
-        costliest = max(problems, key=lambda problem: problem.rank)
-        backends = [backend for backend in backends if _takes(backend, costliest)]
-        if len(backends) == 1:
+    def _takers(self, problem: Problem) -> list[Backend]:
+        return [
+            b for b in self._candidates() if problem.dtype in b.dtypes and not b.refusal(problem)
+        ]
+
+    def _fusing_backends(self, kind: UpdateKind) -> list[Backend]:
+        return [backend for backend in self._candidates() if backend.fuses(kind.rule)]
+
+    def _groups(self, requests: Sequence[Request], positions: Iterable[int]) -> list[list[int]]:
+        groups: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for at in positions:
+            problem = requests[at].problem
+            groups[group_of(problem), *self._takers(problem)].append(at)
+        return list(groups.values())
+
+    def _separate(self, group: Sequence[Request], mode: Mode) -> Backend:
+        own = [request._replace(problem=request.problem._replace(mode=mode)) for request in group]
+        return self._for_projection(own).backend
+
+    def _for_projection(self, group: Sequence[Request]) -> Choice:
+        trial = ProjectionTrial(group, self._device, self._tunes_all)
+        if len(backends := self._takers(trial.costliest)) == 1:
             return Choice(self._torch, "no fused kernel takes this layer")
-        on_gpu = bool(gpu_backends(self._device))
-        if not on_gpu and sum(map(_work, problems)) < _LEAST_TUNED_WORK:
-            return self.untuned(costliest)
-        if on_gpu and costliest.rank > _LARGEST_FUSED_RANK:
+        if not self._tunes_all and cpu_work([r.problem for r in group]) < _LEAST_TUNED_WORK:
+            return self._untuned(trial.costliest)
+        if self._tunes_all and trial.costliest.rank > _LARGEST_FUSED_RANK:
             backends.insert(0, backends.pop())
-        key = f"{_kind(costliest)} tf32={allows_tf32(self._device)}, {_size(problems, on_gpu)}"
-        by_rule = torch.are_deterministic_algorithms_enabled()
-        if (key, by_rule) not in self._chosen:
-            refuse_during_capture(requests[0].label, self._device)
-            scratch = cache(partial(_scratch, requests, on_gpu))
+        return self._race(trial, backends, group[0].label)
 
-            def check(backend: Backend) -> Step:
-                return scratch().checked_step(backend)
-
-            name, reason = autotuner(self._device, "the projection").fastest(
-                key, {b.name: Candidate(b.describe(costliest), partial(check, b)) for b in backends}
+    def _race(self, trial: Trial, backends: Sequence[Backend], label: str = "") -> Choice:
+        """Return the fastest of the backends that pass the trial, as an object of its own."""
+        named = {trial.name(backend): backend for backend in backends}
+        key = f"{trial.key}, among {sorted(named)}"
+        question = (trial.work, key, torch.are_deterministic_algorithms_enabled())
+        if question not in self._chosen:
+            refuse_during_capture(label or trial.work, self._device)
+            candidates = {
+                n: Candidate(trial.kernel(b), partial(trial.checked_step, b))
+                for n, b in named.items()
+            }
+            fallback = trial.name(self._torch)
+            name, reason = autotuner(self._device, trial.work).fastest(
+                key, candidates, fallback, trial.why_untimed
             )
-            winner = self._torch if name == "torch" else self._backend(name)
-            self._chosen[key, by_rule] = Choice(winner, reason)
-        return self._chosen[key, by_rule]
-
-
-def _takes(backend: Backend, problem: Problem) -> bool:
-    return problem.dtype in backend.dtypes and not backend.refusal(problem)
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def _work(problem: Problem) -> int:
-    return problem.layout.count * problem.layout.width * max(problem.rank, _SMALLEST_RANK_FOR_BLAS)
-
-
-def _kind(problem: Problem) -> str:
-    """Return what the layers of a group have in common. Their shapes may differ."""
-    (_, _, _, transposed), dtype, aligned, rank, mode = problem
-    job = "restore" if mode in (Mode.RESTORE, Mode.ANCHOR) else "project"
-    return f"{job} k≤{max(16, _power_of_two(rank))} {dtype} {transposed=} {aligned=}"
-
-
-def _size(problems: Sequence[Problem], on_gpu: bool) -> str:
-    """Return a group's size in words. It is exact only where it can change the launch's form.
-
-    Otherwise a model that skips other layers at each step would be tuned at each step.
-    """
-    vectors = Counter[int]()
-    for problem in problems:
-        vectors[problem.layout.width] += problem.layout.count
-    layers = f"up to {_power_of_two(len(problems))} layers"
-    if on_gpu and vectors.total() < _VECTORS_THAT_FILL_A_GPU:
-        return f"{layers}, vectors by width {sorted(vectors.items())}"
-    return f"{layers}, up to {_power_of_two(vectors.total())} vectors of widths {sorted(vectors)}"
-
-
-def _scratch(requests: Sequence[Request], on_gpu: bool) -> Scratch:
-    """Return scratch data for a group. Each width takes the basis of its largest rank."""
-    problems = [request.problem for request in requests]
-    problems = problems if on_gpu else _sample(problems)
-    largest = {r.problem.layout.width: r for r in sorted(requests, key=lambda r: r.problem.rank)}
-    widths = {problem.layout.width for problem in problems}
-    return Scratch(problems, {width: largest[width].columns() for width in widths})
-
-
-def _sample(problems: Sequence[Problem]) -> list[Problem]:
-    """Return a part of a CPU's work that is quick to time. Its kernels have only one form."""
-    share, sample = min(1, _SAMPLE_WORK / sum(map(_work, problems))), []
-    by_shape = Counter(problem.layout[:2] for problem in problems)
-    for (count, width), problem in {problem.layout[:2]: problem for problem in problems}.items():
-        vectors = max(_SAMPLE_VECTORS, round(share * count * by_shape[count, width]))
-        layout = problem.layout._replace(count=min(count, vectors + -vectors % 8))
-        layers = min(by_shape[count, width], max(1, vectors // count))
-        sample += [problem._replace(layout=layout)] * layers
-    return sample
+            winner = self._torch if name == fallback else self._backend(name)
+            self._chosen[question] = Choice(winner, reason)
+        return self._chosen[question]

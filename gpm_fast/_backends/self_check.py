@@ -5,21 +5,34 @@ the step. Its memory stays bounded, because the matrices take turns in one buffe
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._backends.interface import Backend, Job, Layout, Mode, Problem
+from gpm_fast._backends.interface import Backend, Job, Launch, Layout, Mode, Problem
 from gpm_fast._backends.pytorch import allows_tf32
 from gpm_fast._timing import Step
 
+# These bound a kernel's relative error: by dtype, in fp32 at a lower precision, and for bases.
 ERROR_BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3}
-_TF32_BOUND = 3e-3
+_LOWERED_BOUNDS = {"high": 3e-3, "medium": 1.2e-2}
+GRAM_BOUND = 2e-6
 _SCRATCH_BYTES = 320 << 20  # half of it is still more than three times an H100's L2
 _TILE_MULTIPLE = 256  # every kernel's tile of vectors divides this
 _ALIGNMENT = 128  # elements; matrices start on these boundaries, as PyTorch's allocations do
 _CHECKED_VECTORS = 97
+
+
+def error_bound(dtype: torch.dtype, precision: str) -> float:
+    bound = ERROR_BOUNDS[dtype]
+    return _LOWERED_BOUNDS.get(precision, bound) if dtype == torch.float32 else bound
+
+
+def require_close(found: Sequence[Tensor], expected: Sequence[Tensor], bound: float) -> None:
+    for ours, exact in zip(found, expected, strict=True):
+        require_within(((ours - exact).norm() / exact.norm()).item(), bound)
 
 
 def require_within(error: float, bound: float) -> None:
@@ -57,37 +70,36 @@ class Scratch:
             for problem in problems
             for part in stand_ins(problem, bases[problem.layout.width].shape[1], most_bytes)
         ]
-        self._bases = bases
+        self.bases = bases
         self._sizes = [p.layout.count * p.layout.width for p in self.problems]
         self._rooms = [(size // _ALIGNMENT + 1) * _ALIGNMENT for size in self._sizes]
         dtype, device = problems[0].dtype, next(iter(bases.values())).device
         length = min(sum(self._rooms), max(scratch_bytes // dtype.itemsize, 2 * max(self._rooms)))
         self.buffer = torch.empty(length, dtype=dtype, device=device)
-        self._generator: torch.Generator | None = None
+        self.generator = torch.Generator(device).manual_seed(0)
         most = max(p.layout.count * p.rank * (p.mode is Mode.RESTORE) for p in self.problems)
         self._anchors = self.buffer.new_zeros(most, dtype=torch.float32)
 
     def checked_step(self, backend: Backend) -> Step:
         """Return the backend's launch on the scratch data, or raise if its result is wrong."""
-        if self._generator is None:
-            self._generator = torch.Generator(self.buffer.device).manual_seed(0)
-            self.buffer.normal_(generator=self._generator)
-        jobs = self.jobs(backend)
-        in_tf32 = self.buffer.dtype == torch.float32 and allows_tf32(self.buffer.device)
-        is_rounded = in_tf32 and backend.name == "torch"
+        self.buffer.normal_(generator=self.generator)
+        in_tf32 = backend.name == "torch" and allows_tf32(self.buffer.device)
+        bound, jobs = (
+            error_bound(self.buffer.dtype, "high" if in_tf32 else "highest"),
+            self.jobs(backend),
+        )
         for watched in self.passes():
-            error = self._error(backend, jobs, watched)
-            require_within(error, _TF32_BOUND if is_rounded else ERROR_BOUNDS[self.buffer.dtype])
-        launch, tensors = backend.prepare(jobs), self.tensors()
-        return lambda keeps_the_jobs_alive=jobs: launch(tensors)  # type: ignore[misc]
+            require_within(self._error(backend, jobs, watched), bound)
+        return partial(prepared(backend, jobs), self.tensors())
 
-    def jobs(self, backend: Backend) -> list[Job]:
-        """Return the backend's job for each problem. Restores share their anchors."""
-        examples = {(p.layout.width, backend.pack_key(p)): p for p in self.problems}
-        packed = {key: backend.pack(self._bases[key[0]], p) for key, p in examples.items()}
+    def jobs(self, backend: Backend, mode: Mode | None = None) -> list[Job]:
+        """Return the backend's job for each problem, in `mode` if given. Restores share anchors."""
+        problems = [p if mode is None else p._replace(mode=mode) for p in self.problems]
+        examples = {(p.layout.width, backend.pack_key(p)): p for p in problems}
+        packed = {key: backend.pack(self.bases[key[0]], p) for key, p in examples.items()}
         return [
-            Job(p, packed[p.layout.width, backend.pack_key(p)], self.shared_anchors(p))
-            for p in self.problems
+            Job(p, packed[p.layout.width, backend.pack_key(p)], self._shared_anchors(p))
+            for p in problems
         ]
 
     def passes(self) -> list[list[int]]:
@@ -102,7 +114,7 @@ class Scratch:
             passes[-1].append(at)
         return passes
 
-    def tensors(self, watched: Sequence[int] = ()) -> list[Tensor]:
+    def tensors(self, watched: Sequence[int] = (), buffer: Tensor | None = None) -> list[Tensor]:
         """Return a tensor for each problem. Those in `watched` overlap no other."""
         starts, start = {}, 0
         reserved = sum(self._rooms[at] for at in watched)
@@ -110,9 +122,10 @@ class Scratch:
             start = start if start + self._rooms[at] <= len(self.buffer) else reserved
             starts[at] = start + (not self.problems[at].aligned)
             start += self._rooms[at]
-        return [self.buffer.narrow(0, starts[at], size) for at, size in enumerate(self._sizes)]
+        buffer = self.buffer if buffer is None else buffer
+        return [buffer.narrow(0, starts[at], size) for at, size in enumerate(self._sizes)]
 
-    def shared_anchors(self, problem: Problem) -> Tensor | None:
+    def _shared_anchors(self, problem: Problem) -> Tensor | None:
         if problem.mode is not Mode.RESTORE:
             return None
         return self._anchors[: problem.layout.count * problem.rank].view(-1, problem.rank)
@@ -121,14 +134,14 @@ class Scratch:
         """Run the whole launch once, and return the largest error among the watched matrices."""
         tensors = self.tensors(watched)
         matrices = {at: self.problems[at].layout.view(tensors[at]) for at in watched}
-        first = start = {at: self._randomize(matrix) for at, matrix in matrices.items()}
+        first = start = {at: self.randomize(matrix) for at, matrix in matrices.items()}
         if self._anchors.numel():
             jobs = anchored(backend, jobs, tensors, watched)
-            start = {at: self._randomize(matrix, first[at]) for at, matrix in matrices.items()}
+            start = {at: self.randomize(matrix, first[at]) for at, matrix in matrices.items()}
         backend.prepare(jobs)(tensors)
         errors = []
         for at, matrix in matrices.items():
-            basis, mode = self._bases[matrix.shape[1]].double(), self.problems[at].mode
+            basis, mode = self.bases[matrix.shape[1]].double(), self.problems[at].mode
             if mode is Mode.RESTORE:
                 expected = reference.restore(start[at], basis, reference.anchor(first[at], basis))
             else:
@@ -137,19 +150,25 @@ class Scratch:
             errors.append((matrix[checked_vectors(matrix)] - expected).norm() / start[at].norm())
         return torch.stack(errors).max().item()
 
-    def _randomize(self, matrix: Tensor, old: Tensor | None = None) -> Tensor:
+    def randomize(self, matrix: Tensor, old: Tensor | None = None) -> Tensor:
         """Give the checked vectors random values, or move them a little from `old`; return them.
 
         Half of their energy lies in the span, so a kernel that does nothing fails.
         """
-        picked, basis = checked_vectors(matrix), self._bases[matrix.shape[1]]
+        picked, basis = checked_vectors(matrix), self.bases[matrix.shape[1]]
         width, rank = basis.shape
-        noise = basis.new_empty(len(picked), width + rank).normal_(generator=self._generator)
+        noise = basis.new_empty(len(picked), width + rank).normal_(generator=self.generator)
         values = noise[:, :width].addmm(noise[:, width:], basis.T, alpha=(width / rank) ** 0.5)
         if old is not None:
             values = old + values * (old.norm() / values.norm() / 4)
         matrix[picked] = values.to(matrix.dtype)
         return matrix[picked].double()
+
+
+def prepared(backend: Backend, jobs: Sequence[Job]) -> Launch:
+    """Return the jobs' launch, which keeps them alive."""
+    launch = backend.prepare(jobs)
+    return lambda tensors, keeps_the_jobs_alive=jobs: launch(tensors)  # type: ignore[misc]
 
 
 def anchored(

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.rule import Update, UpdateKind
-from gpm_fast._backends.select import Chooser
+from gpm_fast._backends.select import Choice, Chooser
 from gpm_fast._distributed.dtensor import Split, Term, are_alike, sum_terms_
 from gpm_fast._distributed.group import Processes
 from gpm_fast._distributed.replicas import check_alike, describe_basis
-from gpm_fast._projection.adamw_choice import choose_fusions
-from gpm_fast._projection.layer import Layer, Route
+from gpm_fast._projection.layer import Layer, Route, choose_fused_routes
 from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
 from gpm_fast._projection.sharded import ShardedCall, has_shards
@@ -115,7 +113,9 @@ class Engine:
 
         def make() -> Plan:
             plan = Plan(kind)
-            plan.fused = self.fused_routes(kind, update, autotune=True)
+            plan.fused = choose_fused_routes(
+                self._present(update.weights), kind, update, autotune=True
+            )
             routes = {at: route for at, route in plan.fused.items() if isinstance(route, Route)}
             self._move_anchors(anchors, update.weights, routes)
             for at, route in routes.items():
@@ -126,17 +126,9 @@ class Engine:
         plan = self._find(anchors.update_plans, operands, make, (kind, groups))
         return plan, partial(plan.run, operands, update)
 
-    def fused_routes(
-        self, kind: UpdateKind, update: Update, *, autotune: bool
-    ) -> dict[int, Route | str]:
-        """Return each layer's route to a fused step, or why it has none."""
-        layers = self._present(update.weights)
-        problems = {at: layer.shared_problem(kind.rule, update, at) for at, layer in layers.items()}
-        work = {at: (layers[at], p) for at, p in problems.items() if not isinstance(p, str)}
-        found: dict[int, Any] = problems | choose_fusions(work, kind, autotune=autotune)
-        # The layers that share a count of steps are one parameter, which torch updates as a whole.
-        unfused = {id(update.steps[at]): why for at, why in found.items() if isinstance(why, str)}
-        return {at: unfused.get(id(update.steps[at]), route) for at, route in found.items()}
+    def forecast_update(self, kind: UpdateKind, update: Update) -> dict[int, Route | str]:
+        """Return what the plan would say it serves, as far as that is known without a trial."""
+        return choose_fused_routes(self._present(update.weights), kind, update, autotune=False)
 
     def drifts(
         self, weights: Sequence[Any], old: Mapping[int, Anchor], new: Mapping[int, Anchor]

@@ -1,17 +1,17 @@
 """One basis and axis, and the route that its tensors take to a kernel."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import ItemsView, Mapping
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.interface import Mode, Problem, packed_rows
-from gpm_fast._backends.rule import Rule, Update
-from gpm_fast._backends.select import Chooser, Request
+from gpm_fast._backends.rule import Rule, Update, UpdateKind
+from gpm_fast._backends.select import Choice, Chooser
+from gpm_fast._backends.trials import Request
 from gpm_fast._distributed.dtensor import Split, are_alike
 from gpm_fast._projection import checks
 from gpm_fast._projection.layout import matrix_layout
@@ -139,14 +139,33 @@ class Layer:
 def choose_routes(work: Mapping[int, tuple[Layer, Tensor, Mode]]) -> dict[int, Route]:
     """Route all of a call's tensors at once, since a launch's speed depends on all that it has."""
     problems = {at: layer.problem(tensor, mode) for at, (layer, tensor, mode) in work.items()}
-    requests: defaultdict[Chooser, dict[int, Request]] = defaultdict(dict)
-    for at, (layer, _, _) in work.items():
-        problem = problems[at][0]
-        columns = partial(layer.basis.columns, problem)
-        requests[layer.chooser][at] = Request(layer.label, problem, columns)
     autotune = not any(layer.basis.one_off for layer, _, _ in work.values())
     return {
         at: Route(problems[at][0], choice, problems[at][1])
-        for chooser, own in requests.items()
+        for chooser, own in _requests({at: (work[at][0], p) for at, (p, _) in problems.items()})
         for at, choice in zip(own, chooser.choose([*own.values()], autotune=autotune), strict=True)
     }
+
+
+def choose_fused_routes(
+    layers: Mapping[int, Layer], kind: UpdateKind, update: Update, *, autotune: bool
+) -> dict[int, Route | str]:
+    """Return each layer's route to a fused step, or why it takes three steps."""
+    problems = {at: layer.shared_problem(kind.rule, update, at) for at, layer in layers.items()}
+    found: dict[int, Route | str] = {at: p for at, p in problems.items() if isinstance(p, str)}
+    work = {at: (layers[at], p) for at, p in problems.items() if not isinstance(p, str)}
+    for chooser, own in _requests(work):
+        choices = chooser.choose_fused([*own.values()], kind, autotune=autotune)
+        for at, choice in zip(own, choices, strict=True):
+            found[at] = choice if isinstance(choice, str) else Route(own[at].problem, choice, False)
+    # The layers that share a count of steps are one parameter, which torch updates as a whole.
+    unfused = {id(update.steps[at]): why for at, why in found.items() if isinstance(why, str)}
+    return {at: unfused.get(id(update.steps[at]), found[at]) for at in layers}
+
+
+def _requests(work: Mapping[int, tuple[Layer, Problem]]) -> ItemsView[Chooser, dict[int, Request]]:
+    requests: defaultdict[Chooser, dict[int, Request]] = defaultdict(dict)
+    for at, (layer, problem) in work.items():
+        columns = partial(layer.basis.columns, problem)
+        requests[layer.chooser][at] = Request(layer.label, problem, columns)
+    return requests.items()

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from gpm_fast._backends.autotune import Choice
 from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import Backend, Job, Mode, UpdateJob, UpdateLaunch, packed_rows
 from gpm_fast._backends.rule import Update, UpdateKind
+from gpm_fast._backends.select import Choice
 from gpm_fast._distributed.dtensor import Split
 from gpm_fast._projection.checks import check_writable, extent
 from gpm_fast._projection.layer import Layer, Route, choose_routes
@@ -133,7 +133,7 @@ class Plan:
             check_writable(layer.label, tensors[at], may_require_grad=True)
             self.keep_clear_of(number * len(tensors) + at, layer.label, tensors[at])
         backend, seed, slack = route.choice.backend, None, 0.0
-        if self._kind.stochastic_rounding and weight.itemsize == 2:
+        if self._kind.rounds_stochastically(weight.dtype):
             seed, slack = layer.seed, float(slack_of(anchor.values, weight.dtype))
         packed = layer.basis.packed(layer.label, backend, route.problem)
         job = Job(route.problem, packed, anchor.values)

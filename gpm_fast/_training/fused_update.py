@@ -62,7 +62,7 @@ class FusedUpdate:
         unknown = [at for at in self._positions if not projected.whole_step(at)]
         weights: Any = projected.only(self._eligible(optimizer, kind, unknown, is_observed))
         update = Update(self._local(weights), self._local(weights), [], weights, [])
-        self._note(kind, projected.engine.fused_routes(kind, update, autotune=False))
+        self._note(kind, projected.engine.forecast_update(kind, update))
 
     def _take_loaded_anchors(self, optimizer: Optimizer) -> None:
         """Take the anchors from a checkpoint of format 2's time, where they fit the weights."""

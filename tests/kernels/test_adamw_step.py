@@ -15,7 +15,7 @@ from support import (
 from torch.optim.adamw import adamw
 
 from gpm_fast import reference
-from gpm_fast._backends.interface import Backend, Job, Layout, Mode, Problem, UpdateJob
+from gpm_fast._backends.interface import Job, Layout, Mode, Problem, UpdateJob
 from gpm_fast._backends.registry import find_backend, make_backend
 from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._training.adamw import ADAMW
@@ -28,7 +28,7 @@ GUARD = 7.0
 def fuses(target):
     """A backend that is missing stays in the list, so that its fixture reports it."""
     found = find_backend(target.backend, torch.device(target.device))
-    return isinstance(found, str) or type(found).prepare_update is not Backend.prepare_update
+    return isinstance(found, str) or found.fuses(ADAMW)
 
 
 FUSING = list(filter(fuses, targets()))

@@ -13,12 +13,13 @@ from support import (
 )
 
 from gpm_fast import GPMWarning, Projector, project_
-from gpm_fast._backends import autotune, pytorch, select
+from gpm_fast._backends import autotune, pytorch, select, trials
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.cuda import config as cuda
 from gpm_fast._backends.interface import Mode, Problem, packed_rows
-from gpm_fast._backends.select import Chooser, Request
+from gpm_fast._backends.select import Chooser
 from gpm_fast._backends.self_check import Scratch
+from gpm_fast._backends.trials import Request
 from gpm_fast._backends.triton import config as triton
 from gpm_fast._backends.triton.grid import plan_fused
 
@@ -296,7 +297,7 @@ def test_a_cpu_with_matrix_units_times_bf16_at_any_rank(clock, monkeypatch):
 
 def test_a_cpu_times_only_a_sample_of_a_large_model():
     problems = [request(*shape, 1000).problem for shape in LLAMA_BLOCK * 32]
-    sample = [problem.layout[:2] for problem in select._sample(problems)]
+    sample = [problem.layout[:2] for problem in trials._sample(problems)]
     assert sorted(sample) == [(1024, 4096)] * 3 + [(1024, 14_336)]
 
 

@@ -7,70 +7,91 @@ from functools import partial
 import pytest
 import torch
 from support import BOUNDS, random_basis
+from torch import nn
 
+from gpm_fast import GPM, AdamW, GPMWarning, register_layer
+from gpm_fast._backends import autotune, select, trials
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import Mode
-from gpm_fast._backends.rule import UpdateKind
-from gpm_fast._backends.self_check import Scratch
-from gpm_fast._projection import adamw_choice
-from gpm_fast._projection.engine import Engine, LayerSpec
-from gpm_fast._training.adamw import ADAMW
+from gpm_fast._training import adamw
 
 pytestmark = pytest.mark.host
+PREPARE_UPDATE = CpuBackend.prepare_update
 
 
-class Forgetful(CpuBackend):
-    """Its whole step leaves out the restore."""
+class Transposed(nn.Linear):
+    """Its inputs meet the weight's first axis."""
 
-    def prepare_update(self, jobs, precision):
-        def launch(step):
-            for job, weight in zip(jobs, step.weights, strict=True):
-                anchoring = job.restore.problem._replace(mode=Mode.ANCHOR)
-                self.prepare([job.restore._replace(problem=anchoring)])([weight])
-            CpuBackend.prepare_update(self, jobs, precision)(step)
 
-        return launch
+@pytest.fixture(autouse=True)
+def _as_gpu(monkeypatch):
+    register_layer(Transposed, dim=0)
+    monkeypatch.setattr(select, "gpu_backends", lambda device: ["cpu"])
+    autotune.autotuner.cache_clear()
+    yield
+    autotune.autotuner.cache_clear()
+
+
+def forgetful(backend, jobs, kind):
+    """This whole step leaves out the restore."""
+
+    def launch(update):
+        for job, weight in zip(jobs, update.weights, strict=True):
+            anchoring = job.restore.problem._replace(mode=Mode.ANCHOR)
+            backend.prepare([job.restore._replace(problem=anchoring)])([weight])
+        PREPARE_UPDATE(backend, jobs, kind)(update)
+
+    return launch
+
+
+def first_step(layers, dtype=torch.float32):
+    """Take a step on layers of (vectors, d, dim), and return the description of each."""
+    autotune.autotuner.cache_clear()
+    model = nn.ModuleList(
+        nn.Linear(d, m, bias=False) if dim else Transposed(m, d, bias=False) for m, d, dim in layers
+    ).to(dtype)
+    gpm, optimizer = GPM(model), AdamW(model.parameters(), eps=1e-3, stochastic_rounding=False)
+    gpm.import_bases([random_basis(d, 3) for _, d, _ in layers])
+    gpm.attach(optimizer)
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight)
+    optimizer.step()
+    return gpm.describe().splitlines()[1:]
+
+
+def assert_refused(monkeypatch, *arguments):
+    monkeypatch.setattr(CpuBackend, "prepare_update", forgetful)
+    monkeypatch.setattr(autotune.TimingCache, "get", lambda *_: {})
+    with pytest.warns(GPMWarning, match="'cpu' is not used for the whole step.*past the bound"):
+        assert all(re.search("takes three steps.*cpu failed", x) for x in first_step(*arguments))
 
 
 @pytest.mark.parametrize("dtype", BOUNDS)
-def test_the_check_before_use_on_a_gpu_passes_a_sound_kernel_and_no_other(dtype):
-    cpu = torch.device("cpu")
-    specs = [LayerSpec(str(dim), random_basis(200, 3), dim, cpu) for dim in (1, 0)]
-    weights = [torch.zeros(40, 200, dtype=dtype), torch.zeros(200, 33, dtype=dtype)]
-    pairs = zip(Engine(specs, None).layers, weights, strict=True)
-    group = [(layer, layer.problem(weight, Mode.RESTORE)[0]) for layer, weight in pairs]
-    fusion = adamw_choice._by_autotuner(CpuBackend(cpu), group, UpdateKind(ADAMW))
-    assert re.match(
-        r"checked, and fastest \[(cpu|three steps) .* ms, .* ms\]$",
-        getattr(fusion, "reason", fusion),
-    )
-    with pytest.raises(ArithmeticError, match="past the bound"):
-        adamw_choice._Trial(group, UpdateKind(ADAMW)).fused(Forgetful(cpu), False)
+def test_the_check_before_use_on_a_gpu_passes_a_sound_kernel_and_no_other(monkeypatch, dtype):
+    layers = [(40, 200, 1), (33, 200, 0)]
+    for line in first_step(layers, dtype):
+        assert re.search(r"checked, and fastest \[(cpu|three steps) [^]]* ms, [^]]* ms\]$", line)
+        assert "three steps" in line.rpartition("[")[2]
+    assert_refused(monkeypatch, layers, dtype)
 
 
 @pytest.mark.parametrize("dim", [1, 0])
 def test_a_gpus_trial_has_every_layers_vectors_in_bounded_memory(monkeypatch, dim):
-    class Counting(CpuBackend):
-        def prepare_update(self, jobs, precision):
-            vectors.append(sum(job.restore.problem.layout.count for job in jobs))
-            return super().prepare_update(jobs, precision)
+    def fused(backend, jobs, kind):
+        vectors.append(sum(job.restore.problem.layout.count for job in jobs))
+        return PREPARE_UPDATE(backend, jobs, kind)
 
-    def adamw(update, options):
-        weights = update.weights
-        vectors.append(sum(map(len, weights)))
-        assert weights[0].untyped_storage().nbytes() <= 64_000
-        ADAMW.unfused_step(update, options)
+    def unfused(update, options):
+        vectors.append(sum(map(len, update.weights)))
+        sizes.append(update.weights[0].untyped_storage().nbytes())
+        adamw.ADAMW.unfused_step(update, options)
 
-    monkeypatch.setattr(adamw_choice, "Scratch", partial(Scratch, scratch_bytes=64_000))
-    kind = UpdateKind(replace(ADAMW, unfused_step=adamw))
-    cpu, vectors, shapes = torch.device("cpu"), [], [(700, 16), (40, 24)] * 4
-    specs = [LayerSpec(str(i), random_basis(d, 3), dim, cpu) for i, (_, d) in enumerate(shapes)]
-    weights = [torch.zeros(shape if dim else shape[::-1]) for shape in shapes]
-    pairs = zip(Engine(specs, None).layers, weights, strict=True)
-    trial = adamw_choice._Trial([(x, x.problem(w, Mode.RESTORE)[0]) for x, w in pairs], kind)
-    trial.fused(Counting(cpu), False)()
-    trial.separate()()
+    monkeypatch.setattr(trials, "Scratch", partial(trials.Scratch, scratch_bytes=64_000))
+    monkeypatch.setattr(CpuBackend, "prepare_update", fused)
+    monkeypatch.setattr(adamw, "RULES", [replace(adamw.ADAMW, unfused_step=unfused)])
+    vectors, sizes, layers = [], [], [(700, 16, dim), (40, 24, dim)] * 4
+    first_step(layers)
     assert vectors == [4 * 740] * len(vectors)
     assert len(vectors) >= 3
-    with pytest.raises(ArithmeticError, match="past the bound"):
-        trial.fused(Forgetful(cpu), False)
+    assert max(sizes) <= 64_000
+    assert_refused(monkeypatch, layers)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from gpm_fast._backends.interface import (
     KERNEL_DTYPES,
-    NO_FUSED_STEP,
     Backend,
     BackendUnavailableError,
     GramJob,
@@ -22,7 +21,7 @@ from gpm_fast._backends.interface import (
     headroom,
 )
 from gpm_fast._backends.native import load_native
-from gpm_fast._backends.rule import Update, UpdateKind
+from gpm_fast._backends.rule import Rule, Update, UpdateKind
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}
 _COST_OF_SEPARATE_PASSES = 24  # their extra memory traffic, in multiply-adds for each element
@@ -69,8 +68,8 @@ class CpuBackend(Backend):
 
         return launch
 
-    def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
-        return None if _native().has_rule(self.isa, kind.rule.name.lower()) else NO_FUSED_STEP
+    def fuses(self, rule: Rule) -> bool:
+        return bool(_native().has_rule(self.isa, rule.name.lower()))
 
     def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
         # Both sides are counted in fp32 multiply-adds for each element. One in bf16 costs half.

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import (
-    NO_FUSED_STEP,
     Backend,
     BackendBrokenError,
     BackendUnavailableError,
@@ -26,7 +25,7 @@ from gpm_fast._backends.interface import (
     basis_divisor,
     grouped,
 )
-from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
+from gpm_fast._backends.rule import Hyperparameters, Rule, Update, UpdateKind
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
@@ -112,9 +111,10 @@ class TritonBackend(Backend):
 
         return launch
 
+    def fuses(self, rule: Rule) -> bool:
+        return find_spec(f"{__package__}.{rule.name.lower()}") is not None
+
     def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
-        if find_spec(f"{__package__}.{kind.rule.name.lower()}") is None:
-            return NO_FUSED_STEP
         limit = _rule_kernel(kind).largest_rank(problem.dtype, problem.aligned, self._arch)
         if problem.rank <= limit:
             return None
