@@ -5,23 +5,23 @@ and the samples' side gives the exact answer at less cost.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gpm_fast._bases.budget import Budget, Plan
-from gpm_fast._bases.distinct import UNCOUNTED, DistinctSamples
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.methods.exact import spectrum_of_rows
 from gpm_fast._bases.methods.randomized import Sketch
 from gpm_fast._bases.methods.statistics import Statistics
 from gpm_fast._bases.rank_rule import Spectrum, captured_share, directions_needed, is_within_reach
-from gpm_fast._bases.samples import Piece, check_form, check_peak, is_free_to_read, rows_and_peaks
+from gpm_fast._bases.samples import Piece, check_form, is_free_to_read, rows_and_peaks
 from gpm_fast._bases.settings import WIDEST_WEIGHT, Settings, check_count
+from gpm_fast._bases.tally import Tally
 from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
 from gpm_fast._projection.checks import (
     FLOAT_DTYPES,
@@ -52,6 +52,15 @@ class Outcome(NamedTuple):
     cut: Tensor | None = None  # if it was rebalanced: the energies given up, strongest first
     displaced: float = 0.0  # the part of the old columns' energies that left the span
     distinct_samples: int = 0  # nearly exact up to d, and a bound below their number after that
+
+
+class LayerRequest(NamedTuple):
+    """What a recording is asked to do for one layer: its old basis, and how to grow it."""
+
+    label: str
+    basis: Tensor
+    settings: Settings
+    energies: Tensor  # One for each column of the old basis.
 
 
 class Accumulator:
@@ -88,11 +97,7 @@ class Accumulator:
         self._statistics: Statistics | None = None
         self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and peaks
         self._waiting_rows = 0
-        # These are replaced and never written, so that forks may share them. As CPU scalars they
-        # combine with tensors on any device. `_squares` sums the squares of the rows' energies.
-        zero = torch.zeros((), dtype=torch.float64, device="cpu")
-        self._count = self._peak = self._energy = self._squares = zero
-        self._distinct = DistinctSamples.empty(width) if counts_distinct else UNCOUNTED
+        self._tally = Tally.counting_distinct(width) if counts_distinct else Tally()
 
     def fork(self) -> "Accumulator":
         """Return a copy that takes other samples from here on."""
@@ -114,10 +119,7 @@ class Accumulator:
             with _own_modes(samples.device):
                 rows, peaks = rows_and_peaks(self.label, samples, mask)
                 self._take(rows, peaks, dtype)
-                kept = torch.tensor(len(rows), device="cpu") if mask is None else mask.bool().sum()
-                self._count = self._count + (kept if kept.is_cpu else kept.to(rows.device))
-                self._peak = torch.maximum(self._peak, peaks.max())
-                self._distinct = self._distinct.with_rows(rows, peaks)
+                self._tally = self._tally.with_rows(rows, peaks, mask)
         self._device, self.dtype = samples.device, dtype
 
     def add_all(self, samples: Tensor) -> None:
@@ -126,31 +128,25 @@ class Accumulator:
         if type(self._statistics) is Sketch:
             with _own_modes(self._device):
                 self._statistics = self._statistics.for_second_pass()
-            self._count = self._energy = self._squares = self._count * 0
+            self._tally = Tally()
             self.add(samples)
 
     def count(self) -> int:
-        """Return the number of samples so far. On a GPU, this is where their faults come out."""
-        check_peak(self.label, self._peak, is_final=True)
-        return int(self._count)
+        return self._tally.checked_count(self.label)
 
     def export(self, dtype: torch.dtype) -> list[Tensor]:
         """Return what another process's `absorb` takes. `dtype` is the widest of all processes."""
         self.dtype, device = dtype, precise_device(self._old.device)
         with _own_modes(device):
             statistics = self._flushed(device, dtype)
-            head = [part.to(device) for part in (self._count, self._energy, self._squares)]
-            return [torch.stack(head), self._distinct.slots.to(device), *statistics.export()]
+            return [*self._tally.export(device), *statistics.export()]
 
-    def absorb(self, exported: list[Tensor]) -> None:
-        """Take in another process's statistics, after this one's own `export`."""
-        assert self._statistics
+    def absorb(self, exported: Sequence[Tensor]) -> None:
+        """Add the samples that another accumulator has exported."""
         with _own_modes(self._device):
-            (count, energy, squares), slots, *rest = exported
-            self._distinct = self._distinct.with_slots(slots)
-            self._count, self._energy = self._count + count, self._energy + energy
-            self._squares = self._squares + squares
-            self._statistics.absorb(rest)
+            statistics = self._flushed(exported[0].device, self.dtype)
+            self._tally, rest = self._tally.with_exported(exported)
+            statistics.absorb(rest)
 
     def finish(self) -> Outcome:
         """Return the outcome for the samples so far. More may be added afterwards."""
@@ -171,7 +167,7 @@ class Accumulator:
             outcome = solve(spectrum, precise, share)
             new = outcome.basis.to(old.dtype).to(old.device)
             basis = new.contiguous() if plan.rebalances else torch.cat([old, new], dim=1)
-        outcome = outcome._replace(distinct_samples=self._distinct.count())
+        outcome = outcome._replace(distinct_samples=self._tally.distinct())
         return outcome._replace(basis=basis, samples=samples, effective_samples=effective)
 
     def _shrunk(self, old: Tensor, samples: int) -> Outcome:
@@ -288,9 +284,7 @@ class Accumulator:
         for batches in groups:
             if batches:
                 piece = self._piece(batches, self._statistics.backend.dtypes)
-                energies = self._statistics.add(piece)
-                self._energy = self._energy + energies.sum()
-                self._squares = self._squares + energies.square().sum()
+                self._tally = self._tally.with_energies(self._statistics.add(piece))
         self._waiting, self._waiting_rows = [], 0
         return self._statistics
 
@@ -308,7 +302,7 @@ class Accumulator:
         if self._statistics:
             self.plan.ensure_room(self.label, self.plan.finishing_bytes, old.device)
             solve = self._flushed(old.device, self.dtype).spectrum
-            energy, squares = float(self._energy), float(self._squares)
+            energy, squares = float(self._tally.energy), float(self._tally.squares)
         elif self._waiting:
             piece = self._piece(self._waiting, FLOAT_DTYPES)
             rows = torch.cat([x for x, _ in piece.staged(torch.float64)]).mul_(piece.gain.sqrt())
@@ -319,6 +313,62 @@ class Accumulator:
         if not energy:
             return None
         return solve(old, None if prior is None else prior * energy), energy**2 / squares
+
+
+class StackAccumulator:
+    """Sums the Gram matrices of a stack's members in one batched product.
+
+    The members must be narrow enough for every method to keep a Gram matrix. At the end each
+    member's own accumulator absorbs its sums, and solves on the CPU.
+    """
+
+    def __init__(self, label: str, members: Sequence[LayerRequest], device: torch.device) -> None:
+        self.label, self._normalize = label, members[0].settings.normalize
+        self.dtype = reduce(torch.promote_types, (m.basis.dtype for m in members), torch.float32)
+        self._members = [
+            Accumulator(label, len(basis), basis.cpu(), settings, energies)
+            for label, basis, settings, energies in members
+        ]
+        width, device = len(members[0].basis), precise_device(device)
+        # It is replaced and never written, since a batch may come in inference mode.
+        self._grams = torch.zeros(len(members), width, width, dtype=torch.float64, device=device)
+        zeros = self._grams.new_zeros(len(members))
+        self._tally = Tally.counting_distinct(width)._replace(energy=zeros, squares=zeros)
+
+    def add(self, samples: Tensor, mask: Tensor | None = None) -> None:
+        """Take samples whose last axis holds all members' entries, one member after the other."""
+        if not samples.numel():
+            return
+        self.dtype = torch.promote_types(self.dtype, samples.dtype)
+        rows, peaks = rows_and_peaks(self.label, samples, mask)
+        rows = rows.double().masked_fill(peaks[:, None] == 0, 0)
+        x = rows.unflatten(1, self._grams.shape[:2]).transpose(0, 1)
+        if self._normalize:
+            x = x / x.norm(dim=2, keepdim=True).clamp(min=1e-300)
+        self._grams = self._grams.baddbmm(x.mT, x)
+        self._tally = self._tally.with_rows(rows, peaks, mask).with_energies(x.square().sum(dim=2))
+
+    def count(self) -> int:
+        return self._tally.checked_count(self.label)
+
+    def export(self, dtype: torch.dtype) -> list[Tensor]:
+        self.dtype = dtype
+        return [*self._tally.export(self._grams.device), self._grams]
+
+    def absorb(self, exported: Sequence[Tensor]) -> None:
+        self._tally, (grams,) = self._tally.with_exported(exported)
+        self._grams = self._grams + grams
+
+    def finish(self) -> list[Outcome]:
+        """Return each member's outcome. It can be called only once."""
+        self.count()  # This raises any fault in the samples.
+        samples, energies, squares, slots, grams = (x.cpu() for x in self.export(self.dtype))
+        outcomes = []
+        for at, member in enumerate(self._members):
+            member.dtype = torch.float64
+            member.absorb([samples, energies[at], squares[at], slots, grams[at]])
+            outcomes.append(member.finish())
+        return [outcome._replace(basis=outcome.basis.to(self.dtype)) for outcome in outcomes]
 
 
 def checked_energies(label: str, energies: Tensor | None, rank: int) -> Tensor:

@@ -1,7 +1,7 @@
 """The hooks that turn each layer's inputs into samples while the model runs."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from typing import Any
@@ -27,8 +27,6 @@ from gpm_fast._recording.padding import Padding
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
 Sink = Callable[[Site, Tensor, Tensor | None], None]
-StackSinks = Mapping[Site, Callable[[Tensor, Tensor | None], None]]
-"""Functions that take a whole stack's samples at once. The key is the stack's first member."""
 
 _UNFOLDED_ELEMENTS = 1 << 22
 _PRODUCTS = ("linear", "mm", "matmul", "__matmul__")
@@ -93,6 +91,7 @@ class Observer(TorchFunctionMode):
 
     Hooks cannot see such a use, so its inputs are unknown. With several processes, a fault in the
     inputs waits for `raise_failure`, since the others need this one to finish its calls.
+    A stack in `batched` is fed whole, under its first member.
     """
 
     def __init__(
@@ -100,7 +99,7 @@ class Observer(TorchFunctionMode):
         scan: ModelScan,
         sink: Sink,
         processes: Processes,
-        stack_sinks: StackSinks | None = None,
+        batched: Container[Site] = (),
     ) -> None:
         super().__init__()
         self.recording = Recording(scan.site_names())
@@ -110,7 +109,7 @@ class Observer(TorchFunctionMode):
         self.tensor_parallel_group: set[int] = set()
         self._scan = scan
         self._sink = sink
-        self._stack_sinks = stack_sinks or {}
+        self._batched = batched
         self._processes = processes
         self._stand_ins = StandIns(sharded_parameters(scan.model))
         self._failure: Exception | None = None
@@ -236,12 +235,10 @@ class Observer(TorchFunctionMode):
                 self._sink(member, own, None)
             return
         pieces = [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
+        members = [site] if site in self._batched else sites
         for piece, own_mask in pieces:
-            if site in self._stack_sinks:
-                self._stack_sinks[site](piece, own_mask)
-                continue
-            slices = piece.chunk(len(sites), dim=-1) if sites[1:] else [piece]
-            for member, own in zip(sites, slices, strict=True):
+            slices = piece.chunk(len(members), dim=-1) if members[1:] else [piece]
+            for member, own in zip(members, slices, strict=True):
                 self._sink(member, own, own_mask)
 
     def _leave(self, module: nn.Module, *_: object) -> None:

@@ -1,129 +1,147 @@
-"""Pools the statistics of all processes, so that all get the same bases.
+"""Finishes a recording: pools the processes' statistics, so that all get the same bases.
 
-Layers are dealt out in rounds, one to a process. Each owner takes in the others' statistics,
-solves, and broadcasts. Work that may fail runs in `Processes.each`, so that nobody waits for a
-process that has left.
+Layers are solved in rounds, one layer to a process. Each owner takes in the others' statistics,
+solves, and broadcasts the basis. A single process is a group of one. Work that may fail runs in
+`Processes.each`, so that nobody waits for a process that has left.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Mapping, Sequence
+from itertools import cycle
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.accumulator import Accumulator, Outcome, StackAccumulator
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.sites import Site
 
+AnyAccumulator = Accumulator | StackAccumulator
+
 
 class _Layer(NamedTuple):
-    """Sites that share their accumulator in every process."""
+    """Sites that have one accumulator in every process: a stack, or readers of one input."""
 
     sites: list[Site]
-    accumulator: Accumulator
-    dtype: torch.dtype
+    accumulator: AnyAccumulator
+    dtype: torch.dtype  # The widest that any process saw.
+    is_shared: bool  # In this process, the accumulator also serves another layer.
 
 
 def pooled_outcomes(
     processes: Processes,
-    accumulators: dict[Site, Accumulator],
+    accumulators: dict[Site, AnyAccumulator],
     without: Container[Site],
     tp_group: int,
 ) -> dict[Site, Outcome]:
-    """Return each layer's outcome over all processes' samples, and empty `accumulators`.
+    """Return each site's outcome over all processes' samples, and empty `accumulators`.
 
     The processes of a tensor-parallel group pass the same number as `tp_group`.
     """
-    order = [site for site in accumulators if site not in without]
-    layers = _common_layers(processes, order, accumulators)
+    sites, size = [site for site in accumulators if site not in without], processes.size
+    layers = _common_layers(processes, sites, accumulators)
     accumulators.clear()
     outcomes: dict[Site, Outcome] = {}
-    while layers:  # each round frees its statistics before the next is solved
+    # The narrowest go first and free their statistics, which leaves most room for the widest.
+    for first in reversed(range(0, len(layers), size)):
         with torch.inference_mode(False):
-            outcomes |= _solve_round(processes, layers, tp_group)
-        layers = layers[processes.size :]
-    return {site: outcomes[site] for site in order}
+            outcomes |= _solve_round(processes, layers[first:], tp_group)
+        del layers[first:]
+    return {site: outcomes[site] for site in sites}
 
 
 def _common_layers(
-    processes: Processes, sites: Sequence[Site], accumulators: Mapping[Site, Accumulator]
+    processes: Processes, sites: Sequence[Site], accumulators: Mapping[Site, AnyAccumulator]
 ) -> list[_Layer]:
     """Return the layers, widest first, so that the problems of a round take about as long."""
-    numbers = {accumulator: number for number, accumulator in enumerate(accumulators.values())}
-    views = processes.each(
-        lambda: [(numbers[accumulators[s]], accumulators[s].dtype) for s in sites]
-    )
+    views = processes.each(lambda: [(id(accumulators[s]), accumulators[s].dtype) for s in sites])
     alike: defaultdict[tuple[tuple[int, torch.dtype], ...], list[Site]] = defaultdict(list)
     for site, key in zip(sites, zip(*views, strict=True), strict=True):
         alike[key].append(site)
-    layers = [
-        _Layer(own, accumulators[own[0]], max((x for _, x in key), key=lambda x: x.itemsize))
-        for key, own in alike.items()
-    ]
+    layers, uses = [], Counter(accumulators[own[0]] for own in alike.values())
+    for key, own in alike.items():
+        widest = max((dtype for _, dtype in key), key=lambda dtype: dtype.itemsize)
+        layers.append(_Layer(own, accumulators[own[0]], widest, uses[accumulators[own[0]]] > 1))
     return sorted(layers, key=lambda layer: -layer.sites[0].width)
 
 
 def _solve_round(
     processes: Processes, layers: Sequence[_Layer], tp_group: int
 ) -> dict[Site, Outcome]:
-    """Solve the first layers, of which process i owns the i-th."""
-    uses, dealt = Counter(layer.accumulator for layer in layers), layers[: processes.size]
-    own: Accumulator | None = None
+    """Solve the layers, of which process i owns the i-th."""
+    bases: list[Tensor] = []
+
+    def solve() -> list[tuple[Outcome, int]]:
+        """Return the outcomes and their ranks. The bases are left out, and travel as one tensor."""
+        own = _gather(processes, layers, tp_group)
+        found = [own.finish()] if isinstance(own, Accumulator) else own.finish() if own else []
+        bases.extend(outcome.basis for outcome in found)
+        return [
+            (o._replace(basis=o.basis.new_empty(0, device="cpu")), o.basis.shape[1]) for o in found
+        ]
+
+    outcomes: dict[Site, Outcome] = {}
+    for owner, solved in enumerate(processes.each(solve)[: len(layers)]):
+        (found, ranks), site = zip(*solved, strict=True), layers[owner].sites[0]
+        is_stack = len(found) > 1
+        if owner == processes.index:
+            joined = torch.cat(bases, dim=1) if is_stack else bases[0]
+        else:
+            joined = found[0].basis.new_empty(site.width, sum(ranks), device=site.input_device)
+        processes.broadcast_(owner, joined)
+        parts = (part.to(site.basis_device, copy=is_stack) for part in joined.split(ranks, dim=1))
+        whole = [outcome._replace(basis=basis) for outcome, basis in zip(found, parts, strict=True)]
+        outcomes.update(zip(layers[owner].sites, cycle(whole)))  # Readers of one input share one.
+    return outcomes
+
+
+def _gather(processes: Processes, layers: Sequence[_Layer], tp_group: int) -> AnyAccumulator | None:
+    """Return the accumulator of the layer that this process owns, with all processes' samples."""
+    index, size = processes.index, processes.size
+    if size == 1:  # An export would build statistics, which a layer with few samples never needs.
+        return layers[0].accumulator
+    own: AnyAccumulator | None = None
     messages: dict[int, list[Tensor]] = {}
     inbox: list[Tensor] = []
-    failures: list[Exception] = []
-    basis = torch.empty(0)
 
     def export() -> dict[int, Hashable]:
-        """Return a mark for each layer with samples here. It is equal for equal samples."""
+        """Return a checksum for each layer that has samples here."""
         nonlocal own
-        for owner, (_, accumulator, dtype) in enumerate(dealt):
+        for owner, (_, accumulator, dtype, is_shared) in enumerate(layers):
             has_samples = accumulator.count() > 0
-            if owner == processes.index:
-                accumulator = own = accumulator.fork() if uses[accumulator] > 1 else accumulator
-                inbox.extend(map(torch.empty_like, accumulator.export(dtype)))
+            if owner == index:
+                if is_shared and isinstance(accumulator, Accumulator):
+                    accumulator = accumulator.fork()
+                own = accumulator
+                inbox.extend(map(torch.empty_like, own.export(dtype)))
             if has_samples:
                 messages[owner] = accumulator.export(dtype)
         return {at: (tp_group, *(float(x.sum()) for x in parts)) for at, parts in messages.items()}
 
-    def solve() -> tuple[Outcome, int] | None:
-        """Return the outcome and its rank. The basis travels as a tensor, and is left out."""
-        nonlocal basis
-        if failures:
-            raise failures[0]
-        if own is None:
-            return None
-        basis = (outcome := own.finish()).basis
-        return outcome._replace(basis=basis.new_empty(0, device="cpu")), basis.shape[1]
-
-    marks = processes.each(export)
-    senders = [_distinct([m.get(owner) for m in marks], owner) for owner in range(processes.size)]
-    for shift in range(1, processes.size):
-        to, source = (
-            (processes.index + shift) % processes.size,
-            (processes.index - shift) % processes.size,
-        )
-        into = inbox if source in senders[processes.index] else []
-        processes.swap(messages[to] if processes.index in senders[to] else [], to, into, source)
-        if into and own and not failures:
+    checksums, failure = processes.each(export), None
+    senders = [
+        _counted([theirs.get(owner) for theirs in checksums], owner) for owner in range(size)
+    ]
+    for shift in range(1, size):
+        to, source = (index + shift) % size, (index - shift) % size
+        into = inbox if source in senders[index] else []
+        processes.swap(messages[to] if index in senders[to] else [], to, into, source)
+        if into and own and not failure:
             try:
                 own.absorb(into)
-            except Exception as error:  # the swaps go on, and `solve` raises it
-                failures.append(error)
-    inbox.clear()
-    outcomes: dict[Site, Outcome] = {}
-    for owner, (outcome, rank) in enumerate(filter(None, processes.each(solve))):
-        site, found = dealt[owner].sites[0], basis
-        if owner != processes.index:
-            found = outcome.basis.new_empty(site.width, rank, device=site.input_device)
-        processes.broadcast_(owner, found)
-        outcome = outcome._replace(basis=found.to(site.basis_device))
-        outcomes |= dict.fromkeys(dealt[owner].sites, outcome)
-    return outcomes
+            except Exception as error:  # The others still need this process for their swaps.
+                failure = error
+    if failure:
+        raise failure
+    return own
 
 
-def _distinct(marks: Sequence[Hashable], owner: int) -> set[int]:
-    """Return the processes whose statistics count. Tensor parallelism repeats samples."""
-    first = {marks[process]: process for process in (*reversed(range(len(marks))), owner)}
-    return {process for mark, process in first.items() if mark is not None}
+def _counted(checksums: Sequence[Hashable], owner: int) -> set[int]:
+    """Return the processes whose samples count: one for each checksum, and the owner if it can.
+
+    A tensor-parallel group repeats a layer's samples, but under sequence parallelism it may divide
+    them instead. Only the samples themselves tell which.
+    """
+    first = {checksums[process]: process for process in (*reversed(range(len(checksums))), owner)}
+    return {process for checksum, process in first.items() if checksum is not None}

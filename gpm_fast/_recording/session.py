@@ -6,7 +6,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from gpm_fast._backends.select import Chooser
-from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._bases.accumulator import LayerRequest
 from gpm_fast._bases.settings import check_weight
 from gpm_fast._distributed.group import Processes
 from gpm_fast._distributed.replicas import Description, check_alike, describe_basis
@@ -15,13 +15,11 @@ from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
 from gpm_fast._model.patterns import setting_for
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Site, stacked
+from gpm_fast._model.sites import Site
 from gpm_fast._recording.hooks import Observer
 from gpm_fast._recording.lockstep import check_meshes
-from gpm_fast._recording.pooling import pooled_outcomes
+from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
-from gpm_fast._recording.stack_sums import StackSums, can_sum
-from gpm_fast._recording.wanted import Wanted
 from gpm_fast._recording.warnings import Recorded, warn_of_recording
 
 
@@ -60,61 +58,50 @@ class RecordingSession:
         return replace(new, embedding_sizes=sizes)
 
     def _solve(self) -> Recorded:
+        """Return what all processes have found together."""
         observer, processes = self.observer, self._processes
-        hidden_heads = observer.embeddings.hidden_heads
-        if not processes.are_several:
-            outcomes = self._inputs.finish(without=observer.bypassed)
-            outcomes |= self._finish_stacks(observer.bypassed, counts_here=True)
-            return Recorded(outcomes, observer.bypassed, observer.faults(), hidden_heads)
-        accumulators: dict[Site, Accumulator] = {}
+        accumulators: dict[Site, AnyAccumulator] = {}
 
         def close() -> tuple[list[str], list[tuple[str, str]], set[str]]:
             observer.raise_failure()
             accumulators.update(self._inputs.hand_over())
-            return [site.name for site in observer.bypassed], observer.faults(), hidden_heads
+            names = [site.name for site in observer.bypassed]
+            return names, observer.faults(), observer.embeddings.hidden_heads
 
         names, faults, heads = (
             dict.fromkeys(chain(*own)) for own in zip(*processes.each(close), strict=True)
         )
-        bypassed = {site for site in self._sites if site.name in names}
-        leader = min(observer.tensor_parallel_group, default=processes.global_rank(processes.index))
-        outcomes = pooled_outcomes(processes, accumulators, bypassed, leader)
-        is_leader = leader == processes.global_rank(processes.index)
-        outcomes |= self._finish_stacks(bypassed, counts_here=is_leader)
+        bypassed = {site for site in accumulators if site.name in names}
+        group = min(observer.tensor_parallel_group, default=processes.global_rank(processes.index))
+        outcomes = pooled_outcomes(processes, accumulators, bypassed, group)
         return Recorded(outcomes, bypassed, list(faults), set(heads))
 
-    def _finish_stacks(self, without: set[Site], *, counts_here: bool) -> dict[Site, Outcome]:
-        stacks = (stack for stack in self._stacks if stack.sites[0] not in without)
-        solved = (stack.finish(self._processes, counts_here=counts_here) for stack in stacks)
-        return {site: outcome for outcomes in solved for site, outcome in outcomes.items()}
-
     def _begin(self, scan: ModelScan, memory: Memory) -> dict[str, Description]:
-        self._scan, recordings = scan, memory.recordings
-        wanted = _wanted(scan, memory, self._request)
-        for backend, device in {(w.settings.backend, s.input_device) for s, w in wanted.items()}:
+        """Make the accumulators and the hooks, and return what all processes must agree on."""
+        self._scan, requests = scan, _layer_requests(scan, memory, self._request)
+        for backend, device in {(r.settings.backend, s.input_device) for s, r in requests.items()}:
             Chooser(backend, device)  # One that cannot run says so before the work.
-        self._sites = list(wanted)
-        self._stacks = [StackSums(own, wanted) for own in stacked(wanted) if can_sum(own, wanted)]
-        summed = {site for stack in self._stacks for site in stack.sites}
-        self._inputs = SharedInputs({s: own for s, own in wanted.items() if s not in summed})
-        sinks = {stack.sites[0]: stack.add for stack in self._stacks}
-        self.observer = Observer(scan, self._inputs.add, self._processes, sinks)
+        self._inputs = inputs = SharedInputs(requests)
+        self.observer = Observer(scan, inputs.add, self._processes, inputs.stacks)
         check_meshes(self._processes, scan)
+        if not self._processes.are_several:  # A description reads the whole basis.
+            return {}
         return {
-            site.label: describe_basis(
-                basis, recordings=recordings, **settings._replace(backend=None)._asdict()
+            label: describe_basis(
+                basis,
+                recordings=memory.recordings,
+                batched=site in inputs.stacks,
+                **settings._replace(backend=None)._asdict(),
             )
-            for site, (basis, settings, *_) in (
-                wanted.items() if self._processes.are_several else ()
-            )
+            for site, (label, basis, settings, _) in requests.items()
         }
 
 
-def _wanted(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, Wanted]:
+def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, LayerRequest]:
     usual, backend, threshold, max_rank, weight = request
     check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
     check_weight(weight)
-    wanted = {}
+    requests = {}
     for site, basis in memory.bases(scan).items():
         balance = memory.balance(site)
         own = usual.of_layer(site.names, backend)._replace(weight=balance.relative(float(weight)))
@@ -122,5 +109,5 @@ def _wanted(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, Wan
             own = own._replace(threshold=setting_for(site.names, threshold, own.threshold))
         if max_rank is not None:
             own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
-        wanted[site] = Wanted(basis, own, balance.energies)
-    return wanted
+        requests[site] = LayerRequest(site.label, basis, own, balance.energies)
+    return requests

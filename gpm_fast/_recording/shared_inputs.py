@@ -6,19 +6,20 @@ it. Then its readers take it together, and leave any group with a member that di
 
 import weakref
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.accumulator import Accumulator, Outcome
+from gpm_fast._backends.select import requested_backend
+from gpm_fast._bases.accumulator import Accumulator, LayerRequest, StackAccumulator
 from gpm_fast._bases.budget import Budget, Plan
 from gpm_fast._bases.samples import check_form, is_free_to_read
 from gpm_fast._distributed.group import is_distributed
-from gpm_fast._model.sites import Site
-from gpm_fast._recording.wanted import Wanted
+from gpm_fast._model.sites import Site, stacked
 from gpm_fast._torch_compat import version_of
 
+_WIDEST_BATCHED = 64  # Past this, a member's own kernel repays its call.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -53,11 +54,24 @@ def _differ(tensor: Tensor, values: Tensor) -> Tensor:
     return (tensor.detach().resolve_neg().view(bits) ^ values.view(bits)).count_nonzero() > 0
 
 
+def _can_batch(members: list[Site], backend: str | None) -> bool:
+    """Return whether one product serves all members. A backend that is named runs its kernel."""
+    is_narrow = members[0].width <= _WIDEST_BATCHED and not members[0].part.deal
+    return len(members) > 1 and is_narrow and not requested_backend(backend)
+
+
 class SharedInputs:
     """Routes the layers' inputs to accumulators."""
 
-    def __init__(self, wanted: Mapping[Site, Wanted]) -> None:
-        self.sites = list(wanted)
+    def __init__(self, requests: Mapping[Site, LayerRequest]) -> None:
+        self._sites = list(requests)
+        self.stacks: dict[Site, StackAccumulator] = {}  # Each member has its stack's.
+        for sites in stacked(requests):
+            first, members = sites[0], [requests[site] for site in sites]
+            if _can_batch(sites, members[0].settings.backend):
+                stack = StackAccumulator(first.stack_name, members, first.input_device)
+                self.stacks |= dict.fromkeys(sites, stack)
+        wanted = {site: request for site, request in requests.items() if site not in self.stacks}
         self._waiting: list[_Input] = []
         self._hidden_writes: dict[Site, Tensor] = {}
         self._accumulators: dict[Site, Accumulator] = {}
@@ -70,25 +84,22 @@ class SharedInputs:
         # Processes may see different sharing, and must still agree on each method.
         self._unplanned = {} if is_distributed() else dict(plans)
         alike: dict[Hashable, Accumulator] = {}
-        for site, (basis, settings, energies) in wanted.items():
+        for site, (label, basis, settings, energies) in wanted.items():
             device = site.input_device
             past = (id(basis), tuple(energies.tolist()))
             alone = site.part.member is not None and site  # A stack's members share no input.
             key = (past if basis.shape[1] else None, site.width, device, settings, alone)
             if key not in alike:
                 alike[key] = Accumulator(
-                    site.label,
-                    site.width,
-                    basis.to(device),
-                    settings,
-                    energies,
-                    counts_distinct=True,
+                    label, site.width, basis.to(device), settings, energies, counts_distinct=True
                 )
                 alike[key].plan = self._budget.resolve(plans[site])
             self._accumulators[site] = alike[key]
             self._members[alike[key]].append(site)
 
     def add(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
+        if site in self.stacks:
+            return self.stacks[site].add(rows, mask)
         check_form(site.label, rows, site.width, mask)
         for waiting in [w for w in self._waiting if site in w.readers or w.is_gone()]:
             self._deliver(waiting)
@@ -105,7 +116,7 @@ class SharedInputs:
         if all(member in found.readers for r in found.readers for member in self._group(r)):
             self._deliver(found)
 
-    def hand_over(self) -> dict[Site, Accumulator]:
+    def hand_over(self) -> dict[Site, Accumulator | StackAccumulator]:
         """Return each layer's accumulator, with all its samples, and keep none here."""
         for site, was_written in self._hidden_writes.items():
             if was_written:
@@ -115,20 +126,10 @@ class SharedInputs:
                 )
         while self._waiting:
             self._deliver(self._waiting[0])
-        accumulators, self._accumulators = self._accumulators, {}
-        self._members.clear()
+        accumulators = {s: self.stacks.get(s) or self._accumulators[s] for s in self._sites}
+        for held in (self.stacks, self._accumulators, self._members):
+            held.clear()
         return accumulators
-
-    def finish(self, without: Container[Site]) -> dict[Site, Outcome]:
-        members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
-        for site, accumulator in self.hand_over().items():
-            members[accumulator] += [] if site in without else [site]
-        outcomes: dict[Site, Outcome] = {}
-        while members:  # each frees its statistics before the next is solved
-            accumulator, sites = members.popitem()
-            if sites:
-                outcomes |= dict.fromkeys(sites, accumulator.finish())
-        return {site: outcomes[site] for site in self.sites if site in outcomes}
 
     def _group(self, site: Site) -> list[Site]:
         return self._members[self._accumulators[site]]

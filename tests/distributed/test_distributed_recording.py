@@ -106,6 +106,26 @@ def test_sequence_parallelism_counts_each_sample_once():
     assert [layer.history[0].samples for layer in gpm.report().layers] == [24] * 3
 
 
+@pytest.mark.parametrize("is_divided", [False, True])
+@on_ranks(2)
+def test_a_tensor_parallel_group_may_repeat_or_divide_a_stacks_samples(is_divided):
+    def recorded(model, part, **options):
+        gpm = GPM(model, threshold=0.7, **options)
+        with gpm.record():
+            model[0](part)
+            model[1](x)
+        return gpm
+
+    single, model = (nn.ModuleList([nn.Conv1d(6, 9, 3, groups=3), nn.Linear(8, 4)]) for _ in "ab")
+    x = torch.randn(4, 6, 8)
+    parallelize_module(model, mesh_of(2), {"1": ColwiseParallel()})
+    expected = recorded(single, x, process_group=alone())
+    gpm = recorded(model, x.chunk(2)[dist.get_rank()] if is_divided else x)
+    assert_same_on_all_ranks(list(gpm.bases.values()))
+    assert_same_spans(gpm.bases, expected.bases)
+    assert [layer.history[0].samples for layer in gpm.report().layers] == [24] * 4
+
+
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 @on_ranks(2)
 def test_an_error_on_one_rank_is_raised_on_all_and_changes_no_basis(layout):
