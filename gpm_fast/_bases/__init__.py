@@ -1,1 +1,1 @@
-"""Samples in, orthonormal columns out: one file for each method, and one rank rule."""
+"""Turns a layer's samples into an orthonormal basis."""

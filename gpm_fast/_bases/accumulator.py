@@ -15,13 +15,16 @@ from torch import Tensor
 
 from gpm_fast._bases.budget import Budget, Plan
 from gpm_fast._bases.kernel_choice import gram_backend
-from gpm_fast._bases.methods.exact import spectrum_of_rows
-from gpm_fast._bases.methods.randomized import Sketch
-from gpm_fast._bases.methods.statistics import Statistics
-from gpm_fast._bases.rank_rule import Spectrum, captured_share, directions_needed, is_within_reach
-from gpm_fast._bases.samples import Piece, check_form, is_free_to_read, rows_and_peaks
+from gpm_fast._bases.methods import Sketch, Statistics
+from gpm_fast._bases.samples import Piece, Tally, check_form, is_free_to_read, rows_and_peaks
 from gpm_fast._bases.settings import WIDEST_WEIGHT, Settings, check_count
-from gpm_fast._bases.tally import Tally
+from gpm_fast._bases.spectrum import (
+    Spectrum,
+    captured_share,
+    directions_needed,
+    is_within_reach,
+    spectrum_of_rows,
+)
 from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
 from gpm_fast._projection.checks import (
     FLOAT_DTYPES,

@@ -11,10 +11,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.interface import Backend
-from gpm_fast._bases.methods.exact import Gram
-from gpm_fast._bases.methods.incremental import AdaptiveSketch
-from gpm_fast._bases.methods.randomized import IteratedGram, Sketch
-from gpm_fast._bases.methods.statistics import Statistics
+from gpm_fast._bases.methods import AdaptiveSketch, Gram, IteratedGram, Sketch, Statistics
 from gpm_fast._bases.settings import Settings
 
 STREAMED_DIRECTIONS = 512  # what a streaming method adds at most, without a max_rank

@@ -12,7 +12,7 @@ from gpm_fast._backends.reference import ReferenceBackend
 from gpm_fast._backends.registry import make_backend
 from gpm_fast._backends.select import Chooser, requested_backend
 from gpm_fast._backends.self_check import require_within
-from gpm_fast._bases.methods.statistics import gaussian
+from gpm_fast._bases.methods import gaussian
 from gpm_fast._bases.samples import Piece
 from gpm_fast._timing import Step
 

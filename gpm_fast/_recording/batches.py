@@ -1,7 +1,7 @@
 """Calls a model on each batch of a loader, in the way that its form suggests."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from gpm_fast._model.fsdp import own_parameters
 from gpm_fast._model.modes import input_device
 from gpm_fast._model.names import unwrapped
 from gpm_fast._recording.hooks import Recording
-from gpm_fast._recording.lockstep import in_lockstep
 
 Forward = Callable[[Any], object]
 
@@ -43,17 +42,49 @@ def run_batches(
     with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
         if processes.are_several and any(map(is_dtensor, own_parameters(model))):
             mask_all = partial(setattr, recording, "_is_masked")
-            counts = [_run(model, in_lockstep(processes, progress, mask_all), forward)]
+            counts = [_run(model, _in_lockstep(processes, progress, mask_all), forward)]
         else:
             counts = processes.each(lambda: _run(model, progress, forward))
     if not any(counts):
         raise ValueError("batches is empty; was it an iterator that has been used up?")
 
 
+def _in_lockstep(
+    processes: Processes, batches: Iterable[Any], is_padding: Callable[[bool], None]
+) -> Iterator[Any]:
+    """Yield batches until all processes run out, since a sharded model's calls are collectives."""
+    rest, last, is_first = iter(batches), list[Any](), True
+
+    def advance() -> bool:
+        for batch in rest:
+            last[:] = [batch]
+            return True
+        return False
+
+    while any(have := processes.each(advance)):
+        if is_first and not all(have):
+            lender = have.index(True)
+            blank = processes.from_process(
+                lender, _map_leaves(last[0], _blank) if processes.index == lender else None
+            )
+            last[:] = last or [blank]
+        is_padding(not have[processes.index])
+        is_first = False
+        yield last[0]
+
+
+def _blank(leaf: Any) -> Any:
+    """Return a leaf of the same form without the data. A 1 is a valid token, label and mask."""
+    if isinstance(leaf, Tensor):
+        return torch.ones_like(leaf, device="cpu")
+    return "1" if isinstance(leaf, str) else leaf
+
+
 def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> int:
     device, count = input_device(model), 0
     for batch in batches:
-        batch, count = _moved(batch, device), count + 1
+        batch = _map_leaves(batch, lambda x: x.to(device) if isinstance(x, Tensor) else x)
+        count += 1
         try:
             forward(batch) if forward else call_model(model, batch)
         except Exception as error:
@@ -86,17 +117,18 @@ def _fault_of(batch: Any, model: nn.Module) -> str:
 
 def _has_tensor(batch: Any) -> bool:
     """Return whether there is a tensor, or an object of unknown kind that may hold one."""
-    if isinstance(batch, Mapping | tuple | list):
-        return any(map(_has_tensor, batch.values() if isinstance(batch, Mapping) else batch))
-    return not isinstance(batch, str | bytes | int | float | None | np.ndarray)
+    leaves: list[Any] = []
+    _map_leaves(batch, leaves.append)
+    return not all(isinstance(x, str | bytes | int | float | None | np.ndarray) for x in leaves)
 
 
-def _moved(batch: Any, device: torch.device) -> Any:
+def _map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
+    """Return the batch with `function` applied to all that is not a mapping, tuple or list."""
     if isinstance(batch, Mapping):
-        return {key: _moved(value, device) for key, value in batch.items()}
+        return {key: _map_leaves(value, function) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))(_moved(value, device) for value in batch)
-    return batch.to(device) if isinstance(batch, Tensor) else batch
+        return getattr(batch, "_make", type(batch))(_map_leaves(x, function) for x in batch)
+    return function(batch)
 
 
 def call_model(model: nn.Module, batch: Any) -> object:

@@ -1,5 +1,6 @@
 """The hooks that turn each layer's inputs into samples while the model runs."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,21 +9,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from gpm_fast._bases.samples import check_mask
 from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._distributed.group import Processes
+from gpm_fast._model import fsdp
 from gpm_fast._model.fsdp import StandIns, sharded_parameters
 from gpm_fast._model.layers.lora import is_a
-from gpm_fast._model.layers.parts import Part
+from gpm_fast._model.layers.parts import Part, first_input
 from gpm_fast._model.modes import evaluating
 from gpm_fast._model.patterns import check_setting, setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
-from gpm_fast._recording.embeddings import EmbeddingWatch
-from gpm_fast._recording.lockstep import running_together
 from gpm_fast._recording.padding import Padding
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
@@ -30,6 +32,21 @@ Sink = Callable[[Site, Tensor, Tensor | None], None]
 
 _UNFOLDED_ELEMENTS = 1 << 22
 _PRODUCTS = ("linear", "mm", "matmul", "__matmul__")
+_LOOKUPS = ("embedding", "__getitem__", "index_select", "index_copy")
+_MET_NEW_TOKEN = (
+    "the recorded data has tokens whose rows are named to learn, so its outputs will change as "
+    "they do; record data without them, or stop naming them"
+)
+_HIDDEN_HEAD = (
+    "the embedding also serves as a head that is no module, so its new rows are held still; make "
+    "that head an nn.Linear with the same weight"
+)
+
+MaskFor = Callable[[str, Tensor], Tensor | None]
+_WHY_LATE = (
+    "every process of the group must record, and under FSDP2 make equally many forward calls, "
+    "which consolidate() sees to"
+)
 
 
 class Recording:
@@ -104,7 +121,7 @@ class Observer(TorchFunctionMode):
         super().__init__()
         self.recording = Recording(scan.site_names())
         self.padding = Padding()
-        self.embeddings = EmbeddingWatch(scan, self._mask_for_ids)
+        self.embeddings = _EmbeddingWatch(scan, self._mask_for_ids)
         self.bypassed: set[Site] = set()
         self.tensor_parallel_group: set[int] = set()
         self._scan = scan
@@ -132,7 +149,7 @@ class Observer(TorchFunctionMode):
     def watching(self) -> Iterator[Recording]:
         model = self._scan.model
         with ExitStack() as stack:
-            stack.enter_context(running_together(self._processes, self._scan))
+            stack.enter_context(_running_together(self._processes, self._scan))
             stack.enter_context(evaluating(model))
             self.padding.watch(model, stack, self._by_module)
             for module in self._by_module:
@@ -281,3 +298,67 @@ def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterato
         return
     for argument in args[:1] if name in ("to", "type_as") else (*args, *kwargs.values()):
         yield from argument if isinstance(argument, tuple | list) else (argument,)
+
+
+class _EmbeddingWatch:
+    """Notices named tokens in the data, and embeddings that are read other than by a lookup."""
+
+    def __init__(self, scan: ModelScan, mask_for: MaskFor) -> None:
+        self.hidden_heads: set[str] = set()
+        self._named, self._mask_for = scan.tokens.named, mask_for
+        self._names = {id(weight): name for name, weight in scan.tokens.tables.items()}
+        self._heads = {id(s.weight): s.modules for s in scan.sites if id(s.weight) in self._names}
+        self._met: dict[str, Any] = {}
+
+    def see_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        (name, named), ids = self._named[module], first_input(module, args, kwargs)
+        if not is_dtensor(ids):
+            is_met = torch.isin(ids, torch.tensor(named, device="cpu").to(ids.device))
+            if (mask := self._mask_for(name, ids)) is not None and mask.shape == ids.shape:
+                is_met &= mask.to(ids.device) != 0
+            self._met[name] = self._met.get(name, False) | is_met.any()
+
+    def see_read(self, function: str, operand: object, is_running: Callable[[Any], int]) -> None:
+        key = id(operand)
+        is_other_use = key in self._names and function not in _LOOKUPS
+        if is_other_use and not any(map(is_running, self._heads.get(key, ()))):
+            self.hidden_heads.add(self._names[key])
+
+    def faults(self) -> list[tuple[str, str]]:
+        hidden = self.hidden_heads.intersection(name for name, _ in self._named.values())
+        met = (name for name, is_met in self._met.items() if is_met and name not in hidden)
+        return [*((n, _HIDDEN_HEAD) for n in sorted(hidden)), *((n, _MET_NEW_TOKEN) for n in met)]
+
+
+@contextmanager
+def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Each process has running statistics of its own, and DDP would later pick the first's.
+        for buffer in (b for norm in scan.norms.values() for b in norm.buffers(recurse=False)):
+            if not is_dtensor(buffer):
+                processes.broadcast_(0, buffer)
+        if processes.are_several:
+            stack.enter_context(_without_buffer_broadcasts())
+        stack.callback(fsdp.reshard, scan.model)
+        stack.enter_context(processes.ending_together(_WHY_LATE))
+        yield
+
+
+@contextmanager
+def _without_buffer_broadcasts() -> Iterator[None]:
+    """Stop DDP's broadcasts, as a process may make no call. DDP may be around GPM's model."""
+    flag = "require_forward_param_sync"
+    before: dict[nn.Module, bool] = {}
+
+    def silence(module: nn.Module, _: object) -> None:
+        if isinstance(module, DistributedDataParallel):
+            before.setdefault(module, getattr(module, flag))
+            setattr(module, flag, False)
+
+    try:
+        with register_module_forward_pre_hook(silence), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
+            yield
+    finally:
+        for module, value in before.items():
+            setattr(module, flag, value)

@@ -1,26 +1,76 @@
-"""`RecordingSession`: one recording, from its settings to each layer's outcome."""
+"""`RecordingSession`: one recording, from its settings to the new memory and its warnings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpm_fast._backends.select import Chooser
-from gpm_fast._bases.accumulator import LayerRequest
+from gpm_fast._bases.accumulator import LayerRequest, Outcome
 from gpm_fast._bases.settings import check_weight
-from gpm_fast._distributed.group import Processes
+from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._distributed.group import Processes, is_distributed
 from gpm_fast._distributed.replicas import Description, check_alike, describe_basis
 from gpm_fast._memory.losses import warn_of_losses
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
 from gpm_fast._model.patterns import setting_for
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Site
+from gpm_fast._model.sites import UNRECORDED, Site, stacked
 from gpm_fast._recording.hooks import Observer
-from gpm_fast._recording.lockstep import check_meshes
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
-from gpm_fast._recording.warnings import Recorded, warn_of_recording
+from gpm_fast._warnings import (
+    CapacityWarning,
+    CoverageWarning,
+    GPMWarning,
+    PrivacyWarning,
+    some,
+    warn,
+)
+
+_CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
+    (
+        CapacityWarning,
+        lambda outcome: outcome.basis.shape[1] > 0.95 * len(outcome.basis),
+        "under 5% of the directions are left to learn in; use a lower threshold or max_rank",
+    ),
+    (
+        CoverageWarning,
+        lambda outcome: outcome.stopped_by == "max_rank",
+        "max_rank stopped the basis short of the threshold; raise it, or lower the threshold",
+    ),
+    (
+        CoverageWarning,
+        lambda outcome: outcome.stopped_by not in (None, "max_rank"),
+        "the streaming method's width stopped the basis short of the threshold; "
+        "a higher max_rank widens it",
+    ),
+    (
+        CoverageWarning,
+        lambda outcome: outcome.samples == 0,
+        "no input was seen, so nothing new is protected; record data that reaches the layer",
+    ),
+    (
+        CoverageWarning,
+        lambda outcome: outcome.effective_samples < 0.05 * outcome.samples,
+        "a few samples hold most of the energy, and the rest are barely protected; "
+        "normalize=True gives each the same weight",
+    ),
+    (
+        PrivacyWarning,
+        lambda outcome: 0 < 0.75 * outcome.distinct_samples <= outcome.added,
+        "so few samples were seen, duplicates aside, that the basis spans nearly each of them. "
+        "More would not make the memory anonymous either: guard it as you guard the data",
+    ),
+]
+
+
+class Recorded(NamedTuple):
+    outcomes: dict[Site, Outcome]
+    bypassed: set[Site]
+    faults: list[tuple[str, str]]  # Each is a layer and a cause.
+    hidden_heads: set[str]  # These embeddings make logits outside any module.
 
 
 class Request(NamedTuple):
@@ -49,7 +99,7 @@ class RecordingSession:
     def finish(self, memory: Memory) -> Memory:
         """Warn of what the recording found, and return the memory with its results."""
         recorded, scan, request = self._solve(), self._scan, self._request
-        warn_of_recording(recorded, scan, memory.recorded())
+        _warn_of_recording(recorded, scan, memory.recorded())
         sizes = {
             n: size for n, size in scan.tokens.sizes().items() if n not in recorded.hidden_heads
         }
@@ -83,7 +133,7 @@ class RecordingSession:
             Chooser(backend, device)  # One that cannot run says so before the work.
         self._inputs = inputs = SharedInputs(requests)
         self.observer = Observer(scan, inputs.add, self._processes, inputs.stacks)
-        check_meshes(self._processes, scan)
+        _check_meshes(self._processes, scan)
         if not self._processes.are_several:  # A description reads the whole basis.
             return {}
         return {
@@ -111,3 +161,65 @@ def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[S
             own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
         requests[site] = LayerRequest(site.label, basis, own, balance.energies)
     return requests
+
+
+def _warn_of_recording(recorded: Recorded, scan: ModelScan, known: Container[str] | None) -> None:
+    """Warn of a recording. `known` names the layers of earlier ones, if there were any."""
+    outcomes, bypassed, faults, _ = recorded
+    # A tied head with nothing that learns on it is recorded only for later, and needs no warning.
+    idle = {
+        s
+        for s in scan.sites
+        if not (s.is_projected or s.is_opaque or s.part.is_held_until_recorded)
+    }
+    idle -= {*(adapter.base for adapter in scan.adapters), *(r.head for r in scan.tokens.learning)}
+    outcomes = {
+        s: outcome for s, outcome in outcomes.items() if s not in idle or not outcome.samples
+    }
+    for category, applies, cause in _CAUSES:
+        if sites := [site.label for site, outcome in outcomes.items() if applies(outcome)]:
+            warn(category, f"{some(sites)}: {cause}")
+    first = (site for site in outcomes if known is not None and site.name not in known)
+    if freed := [*dict.fromkeys(site.stack_name for site in first if site.needs_recording)]:
+        warn(
+            CoverageWarning,
+            f"{some(freed)}: this is the layer's first recording, and it frees what was held still "
+            "there; earlier tasks are protected in it only if their data was recorded again now",
+        )
+    if bypassed:
+        sites = [
+            own[0].stack_name or own[0].label for own in stacked(scan.sites) if own[0] in bypassed
+        ]
+        cause = "the weight is used without calling its module, so it is held still"
+        warn(CoverageWarning, f"{some(sites)}: {cause}; exclude it to let it train")
+    for cause in dict.fromkeys(cause for _, cause in faults):
+        labels = [label for label, own in faults if own == cause]
+        warn(CoverageWarning, f"{some(labels)}: {cause}")
+    learners = [site.weight for site in scan.projected() if site not in bypassed]
+    held, learning = (
+        sum(parameter.numel() for parameter in set(parameters) if parameter.requires_grad)
+        for parameters in (
+            [*(p for _, p, why in scan.held if why != UNRECORDED), *(s.weight for s in bypassed)],
+            [*learners, *(rows.weight for rows in scan.tokens.learning), *scan.excluded.values()],
+        )
+    )
+    awaits_adapters = not scan.adapters and any(site.is_opaque for site in scan.sites)
+    if held > learning and not awaits_adapters:
+        warn(
+            CoverageWarning,
+            f"{held / (held + learning):.0%} of the trainable weights cannot be projected and are "
+            "held still; gpm.report() lists them, and exclude= or register_layer frees them",
+        )
+
+
+def _check_meshes(processes: Processes, scan: ModelScan) -> None:
+    if not is_distributed():
+        return
+    members = {processes.global_rank(rank) for rank in range(processes.size)}
+    weights: dict[str, Any] = {site.label: site.weight for site in scan.sites}
+    for mesh, label in {w.device_mesh: n for n, w in weights.items() if is_dtensor(w)}.items():
+        if outside := set(mesh.mesh.flatten().tolist()) - members:
+            raise ValueError(
+                f"{label} is sharded over rank {min(outside)}, which is not in process_group; "
+                "pass a group that covers the whole mesh"
+            )

@@ -8,8 +8,8 @@ import torch
 from support import random_basis
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gpm_fast._bases import methods
 from gpm_fast._bases.accumulator import Accumulator
-from gpm_fast._bases.methods import randomized
 from gpm_fast._bases.settings import Settings
 
 pytestmark = pytest.mark.host
@@ -59,7 +59,7 @@ def test_the_plan_is_what_a_layer_allocates(method, backend, threshold, old_rank
 def test_layers_of_one_width_draw_one_probe_and_find_what_they_would_alone(
     monkeypatch, method, width
 ):
-    def gaussian(*arguments, real=randomized.gaussian):
+    def gaussian(*arguments, real=methods.gaussian):
         draws.append(arguments)
         return real(*arguments)
 
@@ -68,7 +68,7 @@ def test_layers_of_one_width_draw_one_probe_and_find_what_they_would_alone(
         accumulator.add(x)
         return accumulator
 
-    monkeypatch.setattr(randomized, "gaussian", gaussian)
+    monkeypatch.setattr(methods, "gaussian", gaussian)
     draws, x, olds = [], torch.randn(256, width), [random_basis(width, k) for k in (0, 0, 2, 5)]
     together = [layer.finish().basis for layer in [*map(recorded, olds)]]
     assert len(draws) == 1

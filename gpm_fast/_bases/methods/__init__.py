@@ -1,1 +1,0 @@
-"""The statistics that each method keeps of the samples."""
