@@ -16,7 +16,14 @@ from torch import Tensor
 from gpm_fast._bases.budget import Budget, Plan
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.methods import Sketch, Statistics
-from gpm_fast._bases.samples import Piece, Tally, check_form, is_free_to_read, rows_and_peaks
+from gpm_fast._bases.samples import (
+    Piece,
+    Tally,
+    check_form,
+    fp64_rows,
+    is_free_to_read,
+    rows_and_peaks,
+)
 from gpm_fast._bases.settings import WIDEST_WEIGHT, Settings, check_count
 from gpm_fast._bases.spectrum import (
     Spectrum,
@@ -26,12 +33,7 @@ from gpm_fast._bases.spectrum import (
     spectrum_of_rows,
 )
 from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
-from gpm_fast._projection.checks import (
-    FLOAT_DTYPES,
-    ORTHONORMAL_ENOUGH,
-    check_dense,
-    check_orthonormal,
-)
+from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_dense, check_orthonormal
 
 _ROUNDED_ONLY = 1e-7
 _PANEL_ROWS = 256
@@ -286,16 +288,11 @@ class Accumulator:
             groups = [[*self._waiting, batch]]
         for batches in groups:
             if batches:
-                piece = self._piece(batches, self._statistics.backend.dtypes)
+                dtypes = self._statistics.backend.dtypes
+                piece = Piece.scaled(*_joined(batches), self._settings.normalize, dtypes)
                 self._tally = self._tally.with_energies(self._statistics.add(piece))
         self._waiting, self._waiting_rows = [], 0
         return self._statistics
-
-    def _piece(
-        self, batches: list[tuple[Tensor, Tensor]], dtypes: tuple[torch.dtype, ...]
-    ) -> Piece:
-        rows, peaks = map(torch.cat, zip(*batches, strict=True)) if batches[1:] else batches[0]
-        return Piece.scaled(rows, peaks, self._settings.normalize, dtypes)
 
     def _spectrum(self, old: Tensor, prior: Tensor | None) -> tuple[Spectrum, float] | None:
         """Return the spectrum and the effective number of samples, unless they have no energy.
@@ -307,8 +304,7 @@ class Accumulator:
             solve = self._flushed(old.device, self.dtype).spectrum
             energy, squares = float(self._tally.energy), float(self._tally.squares)
         elif self._waiting:
-            piece = self._piece(self._waiting, FLOAT_DTYPES)
-            rows = torch.cat([x for x, _ in piece.staged(torch.float64)]).mul_(piece.gain.sqrt())
+            rows = fp64_rows(*_joined(self._waiting), self._settings.normalize)
             solve, energies = partial(spectrum_of_rows, rows), rows.square().sum(dim=1)
             energy, squares = float(energies.sum()), float(energies.square().sum())
         else:
@@ -344,10 +340,8 @@ class StackAccumulator:
             return
         self.dtype = torch.promote_types(self.dtype, samples.dtype)
         rows, peaks = rows_and_peaks(self.label, samples, mask)
-        rows = rows.double().masked_fill(peaks[:, None] == 0, 0)
-        x = rows.unflatten(1, self._grams.shape[:2]).transpose(0, 1)
-        if self._normalize:
-            x = x / x.norm(dim=2, keepdim=True).clamp(min=1e-300)
+        by_member = rows.unflatten(1, self._grams.shape[:2])
+        x = fp64_rows(by_member, peaks, self._normalize).transpose(0, 1)
         self._grams = self._grams.baddbmm(x.mT, x)
         self._tally = self._tally.with_rows(rows, peaks, mask).with_energies(x.square().sum(dim=2))
 
@@ -372,6 +366,11 @@ class StackAccumulator:
             member.absorb([samples, energies[at], squares[at], slots, grams[at]])
             outcomes.append(member.finish())
         return [outcome._replace(basis=outcome.basis.to(self.dtype)) for outcome in outcomes]
+
+
+def _joined(batches: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    rows, peaks = map(torch.cat, zip(*batches, strict=True)) if batches[1:] else batches[0]
+    return rows, peaks
 
 
 def checked_energies(label: str, energies: Tensor | None, rank: int) -> Tensor:

@@ -1,6 +1,5 @@
 """`update_basis` and `BasisBuilder`."""
 
-import warnings
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from gpm_fast._bases.accumulator import Accumulator, Outcome
 from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, DEFAULT_THRESHOLD, Settings
 from gpm_fast._projection.checks import check_dense
-from gpm_fast._warnings import CoverageWarning
+from gpm_fast._warnings import CoverageWarning, warn
 
 _FIRST_DIRECTIONS = 256  # of a sketch that may be widened
 
@@ -101,11 +100,11 @@ def update_basis(
 
 def _warn_if_short(outcome: Outcome) -> None:
     if outcome.samples == 0:
-        warnings.warn("no samples were given, so nothing is added", CoverageWarning, stacklevel=3)
+        warn(CoverageWarning, "no samples were given, so nothing is added")
     elif outcome.stopped_by:
-        message = (
+        warn(
+            CoverageWarning,
             f"{outcome.stopped_by} stopped the basis short of the threshold, at "
             f"{outcome.basis.shape[1]} columns and {outcome.captured:.2%} of the energy; "
-            "a higher max_rank would protect more"
+            "a higher max_rank would protect more",
         )
-        warnings.warn(message, CoverageWarning, stacklevel=3)

@@ -19,7 +19,6 @@ from gpm_fast._projection.checks import check_dense, check_storage, extent
 _SMALLEST, _LARGEST = 1e-70, 1e50
 _BAD_MASK = "mask has values other than 0 and 1; true or 1 means keep"
 _MOST_ROWS = 8192
-_STAGED_BYTES = 16 << 20
 _SLOTS_PER_DIRECTION = 8
 _FEWEST_SLOTS = 2048
 _PRIMES = (2_654_435_761, 2_246_822_519, 3_266_489_917)
@@ -92,6 +91,15 @@ def rows_and_peaks(label: str, samples: Tensor, mask: Tensor | None) -> tuple[Te
     return rows, peaks
 
 
+def fp64_rows(rows: Tensor, peaks: Tensor, normalize: bool) -> Tensor:
+    """Return a copy in fp64 in which masked rows are zero. `normalize` acts on the last axis."""
+    x = rows.double().masked_fill((peaks == 0).view(-1, *[1] * (rows.ndim - 1)), 0)
+    if normalize:
+        energies = x.square().sum(dim=-1, keepdim=True)
+        x *= energies.where(energies > 0, 1).rsqrt()
+    return x
+
+
 class Piece(NamedTuple):
     """Samples as the kernels take them, scaled so that no square leaves the range of fp32.
 
@@ -131,7 +139,8 @@ class Piece(NamedTuple):
     def add_to(self, backend: Backend, sums: Tensor, probe: Tensor | None = None) -> Tensor:
         """Add the Gram matrix, or its product with `probe`, and return each row's energy."""
         parts = [part._run(backend, sums, probe).energies for part in self.split(_MOST_ROWS)]
-        return self._weigh(torch.cat(parts))
+        energies = torch.cat(parts)
+        return (energies > 0).double() if self.normalize else energies.double() * self.gain
 
     def times(self, backend: Backend, matrix: Tensor) -> Tensor:
         """Return X · matrix, for a piece that is not normalised."""
@@ -151,26 +160,12 @@ class Piece(NamedTuple):
             found += squares.sum(dim=0)
         return found * self.gain
 
-    def staged(self, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield small copies of X, each with its rows' parts of the Gram matrix's trace."""
-        size = max(128, _STAGED_BYTES // (dtype.itemsize * self.rows.shape[1]))
-        for rows, factors, _, _ in self.split(size):
-            column = factors[:, None]
-            x = rows.to(dtype, copy=True).mul_(column).masked_fill_(column == 0, 0)
-            energies = x.square().sum(dim=1)
-            if self.normalize:
-                x *= energies.where(energies > 0, 1).rsqrt()[:, None]
-            yield x, self._weigh(energies)
-
     def _run(self, backend: Backend, sums: Tensor | None, probe: Tensor | None) -> GramJob:
         energies = self.factors.new_zeros(len(self.rows), dtype=backend.gram_dtype)
         products = None if probe is None else probe.new_empty(len(self.rows), probe.shape[1])
         job = GramJob(*self[:3], probe, energies, products, sums, self.gain)
         backend.add_gram(job)
         return job
-
-    def _weigh(self, energies: Tensor) -> Tensor:
-        return (energies > 0).double() if self.normalize else energies.double() * self.gain
 
 
 class Tally(NamedTuple):

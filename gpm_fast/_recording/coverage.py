@@ -5,11 +5,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.samples import Piece, check_form, check_peak, rows_and_peaks
+from gpm_fast._bases.samples import check_form, check_peak, fp64_rows, rows_and_peaks
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import to_fp64
 from gpm_fast._model.sites import Site
-from gpm_fast._projection.checks import FLOAT_DTYPES
+
+_FP64_ELEMENTS = 1 << 21  # This bounds each copy of the samples.
 
 
 class Coverage:
@@ -26,9 +27,10 @@ class Coverage:
         rows, peaks = rows_and_peaks(site.label, rows, mask)
         basis = to_fp64(self._bases[site].to(rows.device))
         self._faults[site] = peaks.max().clamp(min=self._faults.get(site, 0))
-        piece = Piece.scaled(rows, peaks, self._normalize, FLOAT_DTYPES)
-        for x, energies in piece.staged(torch.float64):
-            part = torch.stack([(x @ basis).square().sum() * piece.gain, energies.sum()])
+        size = max(128, _FP64_ELEMENTS // site.width)
+        for own_rows, own_peaks in zip(rows.split(size), peaks.split(size), strict=True):
+            x = fp64_rows(own_rows, own_peaks, self._normalize)
+            part = torch.stack([(x @ basis).square().sum(), x.square().sum()])
             self._sums[site] = self._sums.get(site, 0) + part
 
     def shares(self, processes: Processes) -> dict[str, float]:

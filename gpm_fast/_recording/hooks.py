@@ -25,7 +25,7 @@ from gpm_fast._model.patterns import check_setting, setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
-from gpm_fast._recording.padding import Padding
+from gpm_fast._recording.padding import Hook, Padding
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
 Sink = Callable[[Site, Tensor, Tensor | None], None]
@@ -41,8 +41,6 @@ _HIDDEN_HEAD = (
     "the embedding also serves as a head that is no module, so its new rows are held still; make "
     "that head an nn.Linear with the same weight"
 )
-
-MaskFor = Callable[[str, Tensor], Tensor | None]
 _WHY_LATE = (
     "every process of the group must record, and under FSDP2 make equally many forward calls, "
     "which consolidate() sees to"
@@ -120,16 +118,19 @@ class Observer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.recording = Recording(scan.site_names())
-        self.padding = Padding()
-        self.embeddings = _EmbeddingWatch(scan, self._mask_for_ids)
         self.bypassed: set[Site] = set()
+        self.hidden_heads: set[str] = set()  # These embeddings make logits outside any module.
         self.tensor_parallel_group: set[int] = set()
         self._scan = scan
         self._sink = sink
         self._batched = batched
         self._processes = processes
         self._stand_ins = StandIns(sharded_parameters(scan.model))
+        self._padding = Padding(self._note_fault)
         self._failure: Exception | None = None
+        self._faults: dict[tuple[str, str], Tensor | bool] = {}
+        self._tables = {id(weight): name for name, weight in scan.tokens.tables.items()}
+        self._heads = {id(s.weight): s.modules for s in scan.sites if id(s.weight) in self._tables}
         self._by_weight: defaultdict[int, list[Site]] = defaultdict(list)
         self._by_module: defaultdict[nn.Module, list[tuple[list[Site], Part]]] = defaultdict(list)
         for members in stacked(scan.sites):
@@ -148,19 +149,18 @@ class Observer(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[Recording]:
         model = self._scan.model
+        enter, look_up = self._unobserved(self._enter), self._unobserved(self._look_up)
         with ExitStack() as stack:
             stack.enter_context(_running_together(self._processes, self._scan))
             stack.enter_context(evaluating(model))
-            self.padding.watch(model, stack, self._by_module)
+            self._padding.watch(model, stack, self._by_module, self._unobserved)
             for module in self._by_module:
-                stack.enter_context(module.register_forward_pre_hook(self._enter, with_kwargs=True))
+                stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(
                     module.register_forward_hook(self._leave, prepend=True, always_call=True)
                 )
             for module in self._scan.tokens.named:
-                stack.enter_context(
-                    module.register_forward_pre_hook(self._look_up, with_kwargs=True)
-                )
+                stack.enter_context(module.register_forward_pre_hook(look_up, with_kwargs=True))
             stack.enter_context(torch.no_grad())
             # Compiled code does not notice new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -174,35 +174,61 @@ class Observer(TorchFunctionMode):
 
     def faults(self) -> list[tuple[str, str]]:
         """Return the layers whose samples call for a warning, each with the cause."""
-        return [*self.padding.faults(), *self.embeddings.faults()]
+        hidden = self.hidden_heads.intersection(n for n, _ in self._scan.tokens.named.values())
+        held = {(name, _MET_NEW_TOKEN) for name in hidden}  # Rows that are held change nothing.
+        found = [
+            fault for fault, happened in self._faults.items() if happened and fault not in held
+        ]
+        return found + [(name, _HIDDEN_HEAD) for name in sorted(hidden)]
+
+    def _note_fault(self, label: str, cause: str, happened: Tensor | bool) -> None:
+        """Keep a cause for a warning. `happened` is read at the end, so that no GPU waits."""
+        self._faults[label, cause] = self._faults.get((label, cause), False) | happened
+
+    def _unobserved(self, hook: Hook) -> Hook:
+        """Wrap a hook, so that what it reads does not count as read by the model."""
+
+        def wrapped(*call: Any) -> None:
+            self._is_in_hook = True
+            try:
+                hook(*call)
+            finally:
+                self._is_in_hook = False
+
+        return wrapped
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running[module] += 1
-        self._is_in_hook = True
-        try:
-            for sites, part in self._by_module[module]:
-                weight = attrgetter(part.weight)(module)
-                if part.inputs is None:
-                    self._routers[module] = (sites[0], part)
-                elif part.deal and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
-                    self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
-                else:
-                    rows = self._whole(sites[0], weight, part.inputs(module, args, kwargs))
-                    self._take(sites, part, rows, (module, args, kwargs))
-        finally:
-            self._is_in_hook = False
+        for sites, part in self._by_module[module]:
+            weight = attrgetter(part.weight)(module)
+            if part.inputs is None:
+                self._routers[module] = (sites[0], part)
+            elif part.deal and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
+                self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
+            else:
+                rows = self._whole(sites[0], weight, part.inputs(module, args, kwargs))
+                self._take(sites, part, rows, (module, args, kwargs))
 
     def _look_up(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._is_in_hook = True
-        try:
-            if not self.recording._is_masked:
-                self.embeddings.see_call(module, args, kwargs)
-        finally:
-            self._is_in_hook = False
-
-    def _mask_for_ids(self, name: str, ids: Tensor) -> Tensor | None:
+        """Notice tokens in the data whose rows of an embedding are named to learn."""
+        (name, named), ids = self._scan.tokens.named[module], first_input(module, args, kwargs)
+        if self.recording._is_masked or is_dtensor(ids):
+            return
+        is_met = torch.isin(ids, torch.tensor(named, device="cpu").to(ids.device))
         given = self.recording.mask
-        return given if isinstance(given, Tensor) else self.padding.mask_for(name, ids, ids.shape)
+        mask = given if isinstance(given, Tensor) else self._padding.mask_for(name, ids, ids.shape)
+        if mask is not None and mask.shape == ids.shape:
+            is_met &= mask.to(ids.device) != 0
+        self._note_fault(name, _MET_NEW_TOKEN, is_met.any())
+
+    def _see_read(self, function: str, operand: object) -> None:
+        """Notice a weight that is read while none of its modules is running."""
+        key, is_running = id(self._stand_ins.original(operand)), self._running.__getitem__
+        if (sites := self._by_weight.get(key)) and not any(map(is_running, sites[0].modules)):
+            self.bypassed.update(sites)
+        is_table_read_whole = key in self._tables and function not in _LOOKUPS
+        if is_table_read_whole and not any(map(is_running, self._heads.get(key, ()))):
+            self.hidden_heads.add(self._tables[key])
 
     def _see_product(self, name: str, rows: Any, factor: Any) -> None:
         """Take a router's samples where it multiplies by its weight, or by a cast of it."""
@@ -244,7 +270,7 @@ class Observer(TorchFunctionMode):
         rows = rows.to(site.input_device) if site.is_opaque else rows
         lead, names = rows.shape[: -part.sample_axes], [n for s in sites for n in s.names]
         if (given := setting_for(names, self.recording.mask, None)) is None:
-            mask = self.padding.mask_for(label, rows, lead)
+            mask = self._padding.mask_for(label, rows, lead)
         else:
             mask = _fitted(site, given, lead)
         if part.deal:
@@ -272,19 +298,15 @@ class Observer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **(kwargs or {}))
-        if self._is_in_hook or self.padding.is_busy:
+        if self._is_in_hook:
             return result
         if isinstance(result, Tensor) or _holds_tensors(result):  # It is no shape or dtype.
             name = getattr(func, "__name__", "")
             if self._routers and name in _PRODUCTS and len(args) > 1 and args[1].ndim == 2:
                 self._see_product(name, *args[:2])
             for operand in _operands(name, args, kwargs or {}):
-                self.padding.note_read(operand)
-                original = self._stand_ins.original(operand)
-                self.embeddings.see_read(name, original, self._running.__getitem__)
-                sites = self._by_weight.get(id(original))
-                if sites and not any(self._running[module] for module in sites[0].modules):
-                    self.bypassed.update(sites)
+                self._padding.note_read(operand)
+                self._see_read(name, operand)
         return result
 
 
@@ -298,36 +320,6 @@ def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterato
         return
     for argument in args[:1] if name in ("to", "type_as") else (*args, *kwargs.values()):
         yield from argument if isinstance(argument, tuple | list) else (argument,)
-
-
-class _EmbeddingWatch:
-    """Notices named tokens in the data, and embeddings that are read other than by a lookup."""
-
-    def __init__(self, scan: ModelScan, mask_for: MaskFor) -> None:
-        self.hidden_heads: set[str] = set()
-        self._named, self._mask_for = scan.tokens.named, mask_for
-        self._names = {id(weight): name for name, weight in scan.tokens.tables.items()}
-        self._heads = {id(s.weight): s.modules for s in scan.sites if id(s.weight) in self._names}
-        self._met: dict[str, Any] = {}
-
-    def see_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        (name, named), ids = self._named[module], first_input(module, args, kwargs)
-        if not is_dtensor(ids):
-            is_met = torch.isin(ids, torch.tensor(named, device="cpu").to(ids.device))
-            if (mask := self._mask_for(name, ids)) is not None and mask.shape == ids.shape:
-                is_met &= mask.to(ids.device) != 0
-            self._met[name] = self._met.get(name, False) | is_met.any()
-
-    def see_read(self, function: str, operand: object, is_running: Callable[[Any], int]) -> None:
-        key = id(operand)
-        is_other_use = key in self._names and function not in _LOOKUPS
-        if is_other_use and not any(map(is_running, self._heads.get(key, ()))):
-            self.hidden_heads.add(self._names[key])
-
-    def faults(self) -> list[tuple[str, str]]:
-        hidden = self.hidden_heads.intersection(name for name, _ in self._named.values())
-        met = (name for name, is_met in self._met.items() if is_met and name not in hidden)
-        return [*((n, _HIDDEN_HEAD) for n in sorted(hidden)), *((n, _MET_NEW_TOKEN) for n in met)]
 
 
 @contextmanager

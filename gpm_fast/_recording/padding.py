@@ -28,6 +28,7 @@ _IGNORED = (
     "shape its outputs; record without the mask"
 )
 Arguments = dict[str, Any]
+Hook = Callable[..., None]
 
 
 class _GivenMask(NamedTuple):
@@ -48,20 +49,25 @@ class _Scope(NamedTuple):
 
 
 class Padding:
-    def __init__(self) -> None:
-        self.is_busy = False  # It is set while masks are read here, and not by the model.
+    def __init__(self, note_fault: Callable[[str, str, Tensor | bool], None]) -> None:
+        self._note_fault = note_fault
         self._scopes = [_Scope()]
         self._unread: dict[int, _GivenMask] = {}
-        self._faults: dict[tuple[str, str], Tensor | bool] = {}
 
-    def watch(self, model: nn.Module, stack: ExitStack, layers: Container[nn.Module]) -> None:
+    def watch(
+        self,
+        model: nn.Module,
+        stack: ExitStack,
+        layers: Container[nn.Module],
+        wrap: Callable[[Hook], Hook],
+    ) -> None:
         """Follow the model's calls. The `layers` must get their own hooks after this."""
         root = unwrapped(model)
         for module in model.modules():
             is_torch = isinstance(module, (nn.MultiheadAttention, *_TORCH_MASKS))
             if not (is_torch or module is root or _is_hugging_face(module)):
                 continue
-            enter = partial(self._enter, list(inspect.signature(module.forward).parameters))
+            enter = wrap(partial(self._enter, list(inspect.signature(module.forward).parameters)))
             if module in layers:
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
@@ -99,21 +105,12 @@ class Padding:
             self._note_fault(label, _UNPLACED, ~mask.all())
         return None
 
-    def faults(self) -> list[tuple[str, str]]:
-        """Return the layers or models whose padding went wrong, each with the cause."""
-        return [fault for fault, had_padding in self._faults.items() if had_padding]
-
-    def _note_fault(self, label: str, cause: str, had_padding: Tensor | bool) -> None:
-        self._faults[label, cause] = self._faults.get((label, cause), False) | had_padding
-
     def _enter(
         self, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: Arguments
     ) -> None:
         given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
         outer, mask = self._scopes[-1], given.get("attention_mask")
-        self.is_busy = True
         self._scopes.append(_scope(module, given, outer)._replace(model=outer.model))
-        self.is_busy = False
         if is_a(module, "PreTrainedModel") and outer.model is None:
             self._scopes[-1] = self._scopes[-1]._replace(model=module)
             if isinstance(mask, Tensor):
@@ -131,9 +128,7 @@ class Padding:
 
 
 @contextmanager
-def _around_forward(
-    module: nn.Module, enter: Callable[..., None], leave: Callable[..., None]
-) -> Iterator[None]:
+def _around_forward(module: nn.Module, enter: Hook, leave: Hook) -> Iterator[None]:
     forward, is_own = module.forward, "forward" in vars(module)
 
     @wraps(forward)

@@ -1,6 +1,6 @@
 """`RecordingSession`: one recording, from its settings to the new memory and its warnings."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -66,13 +66,6 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
 ]
 
 
-class Recorded(NamedTuple):
-    outcomes: dict[Site, Outcome]
-    bypassed: set[Site]
-    faults: list[tuple[str, str]]  # Each is a layer and a cause.
-    hidden_heads: set[str]  # These embeddings make logits outside any module.
-
-
 class Request(NamedTuple):
     """The memory's settings, and what one call of `record` puts in their place."""
 
@@ -98,25 +91,14 @@ class RecordingSession:
 
     def finish(self, memory: Memory) -> Memory:
         """Warn of what the recording found, and return the memory with its results."""
-        recorded, scan, request = self._solve(), self._scan, self._request
-        _warn_of_recording(recorded, scan, memory.recorded())
-        sizes = {
-            n: size for n, size in scan.tokens.sizes().items() if n not in recorded.hidden_heads
-        }
-        new = memory.after_recording(*recorded[:2], float(request.weight))
-        warn_of_losses(memory, new, scan, rebalances=bool(request.settings.rebalance))
-        return replace(new, embedding_sizes=sizes)
-
-    def _solve(self) -> Recorded:
-        """Return what all processes have found together."""
-        observer, processes = self.observer, self._processes
+        observer, processes, scan = self.observer, self._processes, self._scan
         accumulators: dict[Site, AnyAccumulator] = {}
 
         def close() -> tuple[list[str], list[tuple[str, str]], set[str]]:
             observer.raise_failure()
             accumulators.update(self._inputs.hand_over())
             names = [site.name for site in observer.bypassed]
-            return names, observer.faults(), observer.embeddings.hidden_heads
+            return names, observer.faults(), observer.hidden_heads
 
         names, faults, heads = (
             dict.fromkeys(chain(*own)) for own in zip(*processes.each(close), strict=True)
@@ -124,7 +106,12 @@ class RecordingSession:
         bypassed = {site for site in accumulators if site.name in names}
         group = min(observer.tensor_parallel_group, default=processes.global_rank(processes.index))
         outcomes = pooled_outcomes(processes, accumulators, bypassed, group)
-        return Recorded(outcomes, bypassed, list(faults), set(heads))
+        _warn_of_outcomes(outcomes, scan, memory.recorded())
+        _warn_of_model(scan, bypassed, faults)
+        new = memory.after_recording(outcomes, bypassed, float(self._request.weight))
+        warn_of_losses(memory, new, scan, rebalances=bool(self._request.settings.rebalance))
+        sizes = {name: size for name, size in scan.tokens.sizes().items() if name not in heads}
+        return replace(new, embedding_sizes=sizes)
 
     def _begin(self, scan: ModelScan, memory: Memory) -> dict[str, Description]:
         """Make the accumulators and the hooks, and return what all processes must agree on."""
@@ -163,9 +150,10 @@ def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[S
     return requests
 
 
-def _warn_of_recording(recorded: Recorded, scan: ModelScan, known: Container[str] | None) -> None:
-    """Warn of a recording. `known` names the layers of earlier ones, if there were any."""
-    outcomes, bypassed, faults, _ = recorded
+def _warn_of_outcomes(
+    outcomes: dict[Site, Outcome], scan: ModelScan, known: Container[str] | None
+) -> None:
+    """Give one warning for each cause. `known` names the layers of earlier recordings, if any."""
     # A tied head with nothing that learns on it is recorded only for later, and needs no warning.
     idle = {
         s
@@ -186,6 +174,12 @@ def _warn_of_recording(recorded: Recorded, scan: ModelScan, known: Container[str
             f"{some(freed)}: this is the layer's first recording, and it frees what was held still "
             "there; earlier tasks are protected in it only if their data was recorded again now",
         )
+
+
+def _warn_of_model(
+    scan: ModelScan, bypassed: set[Site], faults: Collection[tuple[str, str]]
+) -> None:
+    """Warn of what is held still, and of the observer's `faults`: pairs of a layer and a cause."""
     if bypassed:
         sites = [
             own[0].stack_name or own[0].label for own in stacked(scan.sites) if own[0] in bypassed
