@@ -1,7 +1,7 @@
 """Grows one basis from a stream of samples. It reports what happened, and its callers warn.
 
 Small batches wait until they fill a kernel's panel. If the end comes first, they are all there is,
-and the samples' side gives the exact answer at less cost.
+and the small matrix X Xᵀ gives the exact answer at less cost than XᵀX.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.budget import Budget, MethodChoice
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.methods import Sketch, Statistics
 from gpm_fast._bases.samples import (
@@ -35,9 +35,9 @@ from gpm_fast._bases.spectrum import (
 from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
 from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_dense, check_orthonormal
 
-_ROUNDED_ONLY = 1e-7
+_FP32_ROUNDING = 1e-7  # Rounding to fp32 leaves a basis this far from orthonormal.
 _PANEL_ROWS = 256
-_FP32_NOISE = 1e-6  # of the samples' energy; fp32 sums may invent directions below it
+_FP32_NOISE = 1e-6  # Sums in fp32 may invent directions with less than this share of the energy.
 _STREAMING = "the streaming method's width"
 
 
@@ -46,17 +46,17 @@ class Outcome(NamedTuple):
 
     basis: Tensor
     method: str
-    energies: Tensor  # a lower bound for each column, as shares of all weight so far
-    task_energies: Tensor  # the same for these samples alone, as shares of their energy
-    added: int = 0  # directions new to the span; at least 1 if the basis was rebalanced
+    energies: Tensor  # A lower bound for each column, as shares of all tasks' weight so far.
+    task_energies: Tensor  # The same for these samples alone, as shares of their energy.
+    added: int = 0  # Directions new to the span; at least 1 if the basis was rebalanced.
     captured: float = 0.0
     samples: int = 0
-    effective_samples: float = 0.0  # as many of equal energy would spread the energy as evenly
-    stopped_by: str | None = None  # what kept the basis short of the threshold, in words
-    share: float = 0.0  # these samples' part of all weight so far; 0 if they had no energy
-    cut: Tensor | None = None  # if it was rebalanced: the energies given up, strongest first
-    displaced: float = 0.0  # the part of the old columns' energies that left the span
-    distinct_samples: int = 0  # nearly exact up to d, and a bound below their number after that
+    effective_samples: float = 0.0  # So many equal samples would spread the energy as evenly.
+    stopped_by: str | None = None  # What kept the basis short of the threshold, in words.
+    share: float = 0.0  # These samples' part of all weight so far; 0 if they had no energy.
+    cut: Tensor | None = None  # The energies that rebalancing gave up, strongest first.
+    displaced: float = 0.0  # The part of the old columns' energies that left the span.
+    distinct_samples: int = 0  # Nearly exact up to d, and a lower bound after that.
 
 
 class LayerRequest(NamedTuple):
@@ -72,7 +72,7 @@ class Accumulator:
     """Takes a layer's batches, and solves for its basis.
 
     `energies` are those of the old columns, as shares of all earlier weight, and count as zeros if
-    they are not given. An empty basis stands for no earlier weight. `plan` may be replaced until
+    they are not given. An empty basis stands for no earlier weight. `choice` may be replaced until
     the first batch.
     """
 
@@ -91,23 +91,25 @@ class Accumulator:
         self._settings = settings = settings.checked()
         self._width = width = int(width)
         self._max_rank = width if settings.max_rank is None else min(settings.max_rank, width)
-        self._is_tight = True  # whether the old basis is orthonormal to the rounding of fp32
-        self._old = torch.empty(width, 0, device="cpu") if basis is None else self._admit(basis)
+        self._is_old_precise = True  # The old basis is orthonormal to the rounding of fp32.
+        self._old = (
+            torch.empty(width, 0, device="cpu") if basis is None else self._checked_basis(basis)
+        )
         self._old_energies = checked_energies(label, energies, self._old.shape[1])
-        plan = Plan.of(width, self._old.shape[1], settings)
-        self.plan = Budget([plan], settings.memory_budget).resolve(plan)
-        self.free = self._max_rank - (0 if plan.rebalances else plan.rank)
+        choice = MethodChoice.of(width, self._old.shape[1], settings)
+        self.choice = Budget([choice], settings.memory_budget).resolve(choice)
+        self.most_directions = self._max_rank - (0 if choice.rebalances else choice.rank)
         self._device = None if basis is None else basis.device
-        self.dtype = torch.float32  # of the result
+        self.dtype = torch.float32  # The result has this dtype.
         self._statistics: Statistics | None = None
-        self._waiting: list[tuple[Tensor, Tensor]] = []  # rows and peaks
+        self._waiting: list[tuple[Tensor, Tensor]] = []  # Each is rows and their peaks.
         self._waiting_rows = 0
         self._tally = Tally.counting_distinct(width) if counts_distinct else Tally()
 
     def fork(self) -> "Accumulator":
         """Return a copy that takes other samples from here on."""
         other = copy.copy(self)
-        with _own_modes(self._device):
+        with _plain_modes(self._device):
             other._statistics = self._statistics and self._statistics.fork()
         other._waiting = list(self._waiting)
         return other
@@ -121,9 +123,9 @@ class Accumulator:
             )
         dtype = torch.promote_types(self.dtype, samples.dtype)
         if samples.numel():
-            with _own_modes(samples.device):
+            with _plain_modes(samples.device):
                 rows, peaks = rows_and_peaks(self.label, samples, mask)
-                self._take(rows, peaks, dtype)
+                self._buffer_or_flush(rows, peaks, dtype)
                 self._tally = self._tally.with_rows(rows, peaks, mask)
         self._device, self.dtype = samples.device, dtype
 
@@ -131,7 +133,7 @@ class Accumulator:
         """Add the only batch there is, which a sketch may therefore read twice."""
         self.add(samples)
         if type(self._statistics) is Sketch:
-            with _own_modes(self._device):
+            with _plain_modes(self._device):
                 self._statistics = self._statistics.for_second_pass()
             self._tally = Tally()
             self.add(samples)
@@ -142,36 +144,36 @@ class Accumulator:
     def export(self, dtype: torch.dtype) -> list[Tensor]:
         """Return what another process's `absorb` takes. `dtype` is the widest of all processes."""
         self.dtype, device = dtype, precise_device(self._old.device)
-        with _own_modes(device):
+        with _plain_modes(device):
             statistics = self._flushed(device, dtype)
             return [*self._tally.export(device), *statistics.export()]
 
     def absorb(self, exported: Sequence[Tensor]) -> None:
         """Add the samples that another accumulator has exported."""
-        with _own_modes(self._device):
+        with _plain_modes(self._device):
             statistics = self._flushed(exported[0].device, self.dtype)
             self._tally, rest = self._tally.with_exported(exported)
             statistics.absorb(rest)
 
     def finish(self) -> Outcome:
         """Return the outcome for the samples so far. More may be added afterwards."""
-        old, plan = self._old.to(self.dtype, copy=True).to(self._device), self.plan
+        old, choice = self._old.to(self.dtype, copy=True).to(self._device), self.choice
         samples, energies = self.count(), self._old_energies.clone()
         weight = min(max(self._settings.weight, 1 / WIDEST_WEIGHT), WIDEST_WEIGHT)
-        with _own_modes(self._device):
+        with _plain_modes(self._device):
             precise = orthonormalize(old)
-            prior = energies.to(precise.device) / weight if plan.rebalances else None
+            prior = energies.to(precise.device) / weight if choice.rebalances else None
             found = self._spectrum(precise, prior) if samples else None
             if found is None:
-                if plan.rank > self._max_rank:
+                if choice.rank > self._max_rank:
                     return self._shrunk(old, samples)
                 captured, zeros = float(samples > 0), torch.zeros_like(energies)
-                return Outcome(old, plan.method, energies, zeros, 0, captured, samples, samples)
-            (spectrum, effective), share = found, weight / (1 + weight) if plan.rank else 1.0
-            solve = self._rebalanced if plan.rebalances else self._appended
+                return Outcome(old, choice.method, energies, zeros, 0, captured, samples, samples)
+            (spectrum, effective), share = found, weight / (1 + weight) if choice.rank else 1.0
+            solve = self._rebalanced if choice.rebalances else self._appended
             outcome = solve(spectrum, precise, share)
             new = outcome.basis.to(old.dtype).to(old.device)
-            basis = new.contiguous() if plan.rebalances else torch.cat([old, new], dim=1)
+            basis = new.contiguous() if choice.rebalances else torch.cat([old, new], dim=1)
         outcome = outcome._replace(distinct_samples=self._tally.distinct())
         return outcome._replace(basis=basis, samples=samples, effective_samples=effective)
 
@@ -180,65 +182,66 @@ class Accumulator:
         energies, order = self._old_energies.sort(descending=True, stable=True)
         kept, cut = energies[: self._max_rank], energies[self._max_rank :]
         basis, captured = old[:, order[: self._max_rank].to(old.device)], float(samples > 0)
-        outcome = Outcome(basis, self.plan.method, kept, kept * 0, 1, captured, samples, samples)
+        outcome = Outcome(basis, self.choice.method, kept, kept * 0, 1, captured, samples, samples)
         return outcome._replace(cut=cut, displaced=float(cut.sum()))
 
     def _appended(self, spectrum: Spectrum, old: Tensor, share: float) -> Outcome:
         """Return an outcome whose basis holds only the new columns."""
-        plan, threshold = self.plan, self._settings.threshold
-        needed = min(directions_needed(spectrum, threshold), self._width - plan.rank)
-        count = min(needed, self.free if plan.method == "exact" else plan.directions)
+        choice, threshold = self.choice, self._settings.threshold
+        needed = min(directions_needed(spectrum, threshold), self._width - choice.rank)
+        count = min(needed, self.most_directions if choice.method == "exact" else choice.directions)
         # Weak directions come out slightly askew to the old ones and to each other.
         new = spectrum.directions(count).contiguous()
         new = torch.linalg.qr(new.addmm_(old, old.T @ new, alpha=-1)).Q
         stopped_by = None
         if count < needed or not is_within_reach(spectrum, threshold):
-            stopped_by = "max_rank" if count == self.free else _STREAMING
-        if self._settings.rebalance and plan.is_capped:  # a first task; the cap is the purpose
+            stopped_by = "max_rank" if count == self.most_directions else _STREAMING
+        if self._settings.rebalance and choice.is_capped:  # The cap is intended.
             stopped_by = None
         assert spectrum.inside is not None
         own = torch.cat([spectrum.inside, spectrum.energies[:count]]).cpu().clamp_(min=0)
         own /= max(spectrum.total, float(own.sum()))
         energies = share * own
-        energies[: plan.rank] += (1 - share) * self._old_energies
+        energies[: choice.rank] += (1 - share) * self._old_energies
         captured = captured_share(spectrum, count)
         return Outcome(
-            new, plan.method, energies, own, count, captured, stopped_by=stopped_by, share=share
+            new, choice.method, energies, own, count, captured, stopped_by=stopped_by, share=share
         )
 
     def _rebalanced(self, spectrum: Spectrum, old: Tensor, share: float) -> Outcome:
         """Return the leading directions of all tasks. Reaching `max_rank` is no fault here."""
-        plan, threshold, total = self.plan, self._settings.threshold, spectrum.total / share
+        choice, threshold, total = self.choice, self._settings.threshold, spectrum.total / share
         earlier, shares = (1 - share) * self._old_energies, spectrum.energies.cpu() / total
         # What a cap or a shrink has cut is gone. Weak directions must not be taken in its place.
         forgotten = min(max(0.0, 1 - share - float(earlier.sum())), (1 - threshold) * (1 - share))
         whole = spectrum._replace(total=total, unresolved=spectrum.unresolved + forgotten * total)
         needed = directions_needed(whole, threshold)
         # A sketch may leave the threshold out of reach. Rounding must not fill the rest.
-        if self._statistics and not plan.in_fp64 and not is_within_reach(whole, threshold):
+        if self._statistics and not choice.in_fp64 and not is_within_reach(whole, threshold):
             needed = min(needed, int((shares > _FP32_NOISE * share).sum()))
-        count = min(needed, self.free if plan.method == "exact" else plan.directions)
+        count = min(needed, self.most_directions if choice.method == "exact" else choice.directions)
         falls_short = count < needed or not is_within_reach(spectrum, threshold)
         basis = torch.linalg.qr(spectrum.directions(count)).Q
         overlaps = (basis.T @ old).square_().cpu()
         carried = overlaps @ earlier
         # The old columns' rounding must not pass for the energy of a task that weighs little.
-        own = ((shares[:count] - carried * (1 + 2 * _ROUNDED_ONLY)) / share).clamp_(min=0)
+        own = ((shares[:count] - carried * (1 + 2 * _FP32_ROUNDING)) / share).clamp_(min=0)
         own /= max(1.0, float(own.sum()))
         return Outcome(
             basis,
-            plan.method,
+            choice.method,
             shares[:count] / max(1.0, float(shares[:count].sum())),
             own,
             added=max(1, round(count - float(overlaps.sum()))),
             captured=float(own.sum()),
-            stopped_by=_STREAMING if falls_short and not plan.is_capped else None,
+            stopped_by=_STREAMING if falls_short and not choice.is_capped else None,
             share=share,
             cut=shares[count:],
             displaced=max(0.0, float(earlier.sum() - carried.sum())),
         )
 
-    def _admit(self, basis: Tensor) -> Tensor:
+    def _checked_basis(self, basis: Tensor) -> Tensor:
+        """Return a checked copy of the old basis, made orthonormal if it is only nearly so."""
         error = check_orthonormal(self.label, basis)
         width, rank = basis.shape
         if width != self._width:
@@ -250,19 +253,20 @@ class Accumulator:
                 f"{self.label}: max_rank is {self._max_rank}, but the basis already has {rank} "
                 "columns, and old columns are never dropped"
             )
-        self._is_tight = error <= _ROUNDED_ONLY
+        self._is_old_precise = error <= _FP32_ROUNDING
         if error <= ORTHONORMAL_ENOUGH:
             return basis.detach().clone(memory_format=torch.contiguous_format)
         return orthonormalize(basis)
 
-    def _take(self, rows: Tensor, peaks: Tensor, dtype: torch.dtype) -> None:
+    def _buffer_or_flush(self, rows: Tensor, peaks: Tensor, dtype: torch.dtype) -> None:
+        """Keep a small batch waiting, or add it and all that wait to the statistics."""
         keep = peaks > 0 if is_free_to_read(rows.device) else None
         count = self._waiting_rows + (len(rows) if keep is None else int(keep.sum()))
-        may_stay_few = self.plan.method == "exact" and not self._statistics
+        may_stay_few = self.choice.method == "exact" and not self._statistics
         if count >= (self._width if may_stay_few else min(_PANEL_ROWS, self._width)):
             self._flushed(rows.device, dtype, (rows, peaks))
         elif count > self._waiting_rows:
-            self.plan.ensure_room(
+            self.choice.check_room(
                 self.label, 8 * count * (3 * self._width + 5 * count), rows.device
             )
             self._waiting.append(
@@ -275,16 +279,16 @@ class Accumulator:
     ) -> Statistics:
         """Return the statistics, with the waiting samples and `batch` in them."""
         if not self._statistics:
-            plan = self.plan._replace(in_fp64=self.plan.in_fp64 or dtype == torch.float64)
-            plan.ensure_room(self.label, plan.kept_bytes + plan.finishing_bytes, device)
-            shape = (self._width, self._width if plan.uses_gram else plan.columns)
-            backend = gram_backend(self._settings.backend, device, *shape, plan.in_fp64)
+            choice = self.choice._replace(in_fp64=self.choice.in_fp64 or dtype == torch.float64)
+            choice.check_room(self.label, choice.kept_bytes + choice.finishing_bytes, device)
+            shape = (self._width, self._width if choice.uses_gram else choice.columns)
+            backend = gram_backend(self._settings.backend, device, *shape, choice.in_fp64)
             old = self._old.to(device)
-            if not plan.uses_gram and (plan.in_fp64 or not self._is_tight):
-                old = orthonormalize(old)  # a sketch would count its errors as energy
-            self.plan, self._statistics = plan, plan.begin(backend, old)
+            if not choice.uses_gram and (choice.in_fp64 or not self._is_old_precise):
+                old = orthonormalize(old)  # A sketch would count its errors as energy.
+            self.choice, self._statistics = choice, choice.new_statistics(backend, old)
         groups = [[batch], self._waiting] if batch else [self._waiting]
-        if batch and len(batch[0]) < _PANEL_ROWS:  # a larger one is not worth copying
+        if batch and len(batch[0]) < _PANEL_ROWS:  # A larger one is not worth copying.
             groups = [[*self._waiting, batch]]
         for batches in groups:
             if batches:
@@ -300,7 +304,7 @@ class Accumulator:
         `prior` is in units of the samples' energy.
         """
         if self._statistics:
-            self.plan.ensure_room(self.label, self.plan.finishing_bytes, old.device)
+            self.choice.check_room(self.label, self.choice.finishing_bytes, old.device)
             solve = self._flushed(old.device, self.dtype).spectrum
             energy, squares = float(self._tally.energy), float(self._tally.squares)
         elif self._waiting:
@@ -395,7 +399,7 @@ def checked_energies(label: str, energies: Tensor | None, rank: int) -> Tensor:
 
 
 @contextmanager
-def _own_modes(device: torch.device | None) -> Iterator[None]:
+def _plain_modes(device: torch.device | None) -> Iterator[None]:
     """Leave inference mode, which a later batch may lack, and autocast, which lowers precision."""
     kind = precise_device(device or torch.device("cpu")).type
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):

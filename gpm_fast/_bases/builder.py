@@ -1,4 +1,4 @@
-"""`update_basis` and `BasisBuilder`."""
+"""`update_basis` and `BasisBuilder`: bases from samples that the caller supplies."""
 
 from dataclasses import dataclass
 
@@ -9,20 +9,22 @@ from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, DEFAULT_THRESHOLD, S
 from gpm_fast._projection.checks import check_dense
 from gpm_fast._warnings import CoverageWarning, warn
 
-_FIRST_DIRECTIONS = 256  # of a sketch that may be widened
+_FIRST_DIRECTIONS = 256  # The randomized method starts with this many, and doubles them.
 
 
 @dataclass(frozen=True, eq=False)
 class BasisResult:
+    """What `BasisBuilder.finish` returns."""
+
     basis: Tensor
-    captured: float  # the share of the samples' energy in the basis's span, or a bound below it
+    captured: float  # The share of the samples' energy in the basis's span, or a lower bound.
     samples: int
-    method: str  # the one that "auto" took
-    energies: Tensor  # a lower bound for each column, as shares of all weight; fp64, on the CPU
+    method: str  # The method that ran, which is never "auto".
+    energies: Tensor  # A lower bound for each column, as shares of all weight; fp64, on the CPU.
 
 
 class BasisBuilder:
-    """Does `update_basis` for samples that come in batches, in memory that they do not grow.
+    """Does `update_basis` for samples that come in batches, in a fixed amount of memory.
 
     With the old columns' `energies`, as shares of all earlier energy, it rebalances instead: the
     result is the leading directions of all tasks, where this one counts `weight` times as much as
@@ -82,17 +84,17 @@ def update_basis(
     settings = Settings(threshold, max_rank, method, normalize, backend, memory_budget).checked()
     width = samples.shape[-1]
     if method == "auto" and 8 * samples.numel() <= memory_budget:
-        settings = settings._replace(method="exact")  # few samples need no d × d matrix
+        settings = settings._replace(method="exact")  # Few samples need no d × d matrix.
     directions = _FIRST_DIRECTIONS if method == "randomized" else None
     while True:
         accumulator = Accumulator("update_basis", width, basis, settings)
         if directions:
-            accumulator.plan = accumulator.plan._replace(
-                directions=min(directions, accumulator.free)
+            accumulator.choice = accumulator.choice._replace(
+                directions=min(directions, accumulator.most_directions)
             )
         accumulator.add_all(samples)
         outcome = accumulator.finish()
-        if not (directions and outcome.stopped_by) or directions >= accumulator.free:
+        if not (directions and outcome.stopped_by) or directions >= accumulator.most_directions:
             _warn_if_short(outcome)
             return outcome.basis
         directions *= 2

@@ -24,16 +24,18 @@ from gpm_fast._bases.spectrum import (
 )
 from gpm_fast._linalg import complement
 
-_ROUNDING = {torch.float32: 5e-7, torch.float64: 1e-14}  # bounds the sums' relative error
+_ROUNDING = {torch.float32: 5e-7, torch.float64: 1e-14}  # It bounds the sums' relative error.
 _POWER_STEPS = 3
-_DRAWN_TOGETHER = 16  # torch draws in blocks, so whole blocks begin every longer draw
-_GROWTH = 8  # a merge comes once an eighth of all rows are new since the last one
-_CHOLESKY_PASSES = 2  # each takes a factor of 1 / √rounding off the condition number
+_DRAWN_TOGETHER = 16  # torch draws in blocks, and a longer draw begins with the same blocks.
+_MERGE_FRACTION = 8  # A merge comes once an eighth of all rows are new since the last one.
+_CHOLESKY_PASSES = 2  # Each takes a factor of 1 / √rounding off the condition number.
 
 
 class Statistics(ABC):
+    """The sums that a method keeps in place of the samples X."""
+
     backend: Backend
-    written: tuple[str, ...]  # the attributes that `add` changes in place
+    in_place: tuple[str, ...]  # `add` changes these attributes in place.
 
     @abstractmethod
     def add(self, piece: Piece) -> Tensor:
@@ -47,16 +49,16 @@ class Statistics(ABC):
         """
 
     def export(self) -> list[Tensor]:
-        """Return what another process's `absorb` takes: fp64, in shapes that the plan fixes."""
-        return [getattr(self, name) for name in self.written]
+        """Return what another process's `absorb` takes: fp64, in shapes that all agree on."""
+        return [getattr(self, name) for name in self.in_place]
 
     def absorb(self, exported: list[Tensor]) -> None:
-        for name, theirs in zip(self.written, exported, strict=True):
+        for name, theirs in zip(self.in_place, exported, strict=True):
             getattr(self, name).add_(theirs)
 
     def fork(self) -> Self:
         other = copy.copy(self)
-        for name in self.written:
+        for name in self.in_place:
             setattr(other, name, getattr(self, name).clone())
         return other
 
@@ -71,7 +73,7 @@ def gaussian(rows: int, columns: int, device: torch.device, dtype: torch.dtype) 
 class Gram(Statistics):
     """The exact method, which keeps the lower triangle of XᵀX."""
 
-    written = ("_lower",)
+    in_place = ("_lower",)
 
     def __init__(self, backend: Backend, width: int, device: torch.device) -> None:
         self.backend = backend
@@ -85,7 +87,7 @@ class Gram(Statistics):
         total, free, inside = gram.trace().item(), None, None
         if prior is not None:
             gram.addmm_(old * prior, old.T)
-        elif 4 * rank > width:  # the smaller eigenproblem repays the change of axes
+        elif 4 * rank > width:  # The smaller eigenproblem repays the change of axes.
             inside, free = (gram @ old).mul_(old).sum(dim=0), complement(old)
             gram = free.T @ (gram @ free)
         else:
@@ -103,7 +105,7 @@ class Gram(Statistics):
         return self._lower.tril().add_(self._lower.tril(-1).T)
 
 
-class _Noise:
+class _SharedProbe:
     """Gaussian numbers, drawn once for all sketches of a width, and kept while any of them is."""
 
     def __init__(self, width: int, device: torch.device, dtype: torch.dtype) -> None:
@@ -118,7 +120,7 @@ class _Noise:
         return numbers[: width * columns].view(width, columns)
 
 
-_noises: WeakValueDictionary[tuple[object, ...], _Noise] = WeakValueDictionary()
+_shared_probes: WeakValueDictionary[tuple[object, ...], _SharedProbe] = WeakValueDictionary()
 
 
 class Sketch(Statistics):
@@ -129,16 +131,16 @@ class Sketch(Statistics):
     projecting. `_totals` has the samples' whole energy, and then that in each column of `fixed`.
     """
 
-    written = ("_sums", "_totals")
+    in_place = ("_sums", "_totals")
 
     def __init__(self, backend: Backend, fixed: Tensor, columns: int) -> None:
         self.backend, dtype = backend, backend.gram_dtype
         width, rank = fixed.shape
         key = (width, fixed.device, dtype)
-        self._noise = _noises.setdefault(key, _Noise(*key))
-        probe = self._noise.probe(columns)
+        self._shared_probe = _shared_probes.setdefault(key, _SharedProbe(*key))
+        probe = self._shared_probe.probe(columns)
         self._fixed = fixed.to(dtype).contiguous()
-        self._probe = self._outside(probe)
+        self._probe = self._outside_fixed(probe)
         self._sums = fixed.new_zeros(probe.shape, dtype=torch.float64)
         self._totals = fixed.new_zeros(1 + rank, dtype=torch.float64)
         self._rounding = _ROUNDING[dtype]
@@ -155,13 +157,13 @@ class Sketch(Statistics):
 
     def absorb(self, exported: list[Tensor]) -> None:
         super().absorb(exported[:-1])
-        self._rounding = max(self._rounding, exported[-1].item())  # their sums may be in fp32
+        self._rounding = max(self._rounding, exported[-1].item())  # Their sums may be in fp32.
 
     def for_second_pass(self) -> "Sketch":
         """Return an empty sketch that probes along what this one found: one power step."""
         other = copy.copy(self)
-        found = self._outside(self._sums.to(self._probe.dtype))
-        other._probe = self._outside(torch.linalg.qr(found).Q.contiguous())
+        found = self._outside_fixed(self._sums.to(self._probe.dtype))
+        other._probe = self._outside_fixed(torch.linalg.qr(found).Q.contiguous())
         other._sums, other._totals = torch.zeros_like(self._sums), torch.zeros_like(self._totals)
         return other
 
@@ -172,7 +174,7 @@ class Sketch(Statistics):
     def _add_to_sums(self, piece: Piece) -> Tensor:
         return piece.add_to(self.backend, self._sums, self._probe)
 
-    def _outside(self, columns: Tensor) -> Tensor:
+    def _outside_fixed(self, columns: Tensor) -> Tensor:
         """Return the columns' parts outside the fixed basis. Their accuracy affects no bound."""
         if not self._fixed.shape[1]:
             return columns
@@ -181,7 +183,7 @@ class Sketch(Statistics):
 
 
 class IteratedGram(Gram):
-    """XᵀX for layers so narrow that it costs less than their sketch. Power steps then come free."""
+    """The randomized method on XᵀX, for layers so narrow that it costs less than a sketch."""
 
     def __init__(self, backend: Backend, width: int, device: torch.device, directions: int) -> None:
         super().__init__(backend, width, device)
@@ -231,13 +233,13 @@ class AdaptiveSketch(Sketch):
 
     def absorb(self, exported: list[Tensor]) -> None:
         factor, totals = exported
-        rows = (factor / _unit(totals[0]).sqrt()).to(self._probe.dtype)
+        rows = (factor / _one_if_zero(totals[0]).sqrt()).to(self._probe.dtype)
         self._merge(Piece.plain(rows, totals[0]))
         self._totals += totals
 
     def _add_to_sums(self, piece: Piece) -> Tensor:
         self._rows += len(piece.rows)
-        if self._rows - self._merged_at < max(self._sums.shape[1], self._rows // _GROWTH):
+        if self._rows - self._merged_at < max(self._sums.shape[1], self._rows // _MERGE_FRACTION):
             return super()._add_to_sums(piece)
         self._merged_at = self._rows
         return self._merge(piece)
@@ -245,8 +247,8 @@ class AdaptiveSketch(Sketch):
     def _merge(self, piece: Piece) -> Tensor:
         total, add = self._totals[0].clone(), super()._add_to_sums
         with full_precision(total.device):
-            summary = Piece.plain(self._factor(_unit(total)), total)
-            self._probe = self._power_step(_unit(total + add(piece).sum()))
+            summary = Piece.plain(self._factor(_one_if_zero(total)), total)
+            self._probe = self._power_step(_one_if_zero(total + add(piece).sum()))
         self._sums.zero_()
         summary.add_to(self._merging, self._sums, self._probe)
         return add(piece)
@@ -262,7 +264,7 @@ class AdaptiveSketch(Sketch):
 
     def _power_step(self, total: Tensor) -> Tensor:
         """Return a nearly orthonormal probe that spans Y, and the old probe where Y has no rank."""
-        probe = self._outside(self._scaled_sums(total))
+        probe = self._outside_fixed(self._scaled_sums(total))
         probe /= probe.norm() + self._rounding**2
         probe.add_(self._probe, alpha=16 * self._rounding)
         for _ in range(_CHOLESKY_PASSES):
@@ -270,13 +272,13 @@ class AdaptiveSketch(Sketch):
             Piece.plain(probe).add_to(self._merging, lower)
             lower = lower.tril_().to(probe.dtype)
             probe = probe @ _inverse_root(lower, 2 * self._rounding * lower.norm()).T
-        return self._outside(probe)
+        return self._outside_fixed(probe)
 
     def _scaled_sums(self, total: Tensor) -> Tensor:
         return torch.div(self._sums, total, out=torch.empty_like(self._probe))
 
 
-def _unit(total: Tensor) -> Tensor:
+def _one_if_zero(total: Tensor) -> Tensor:
     return total.where(total > 0, 1)
 
 

@@ -31,6 +31,7 @@ def is_free_to_read(device: torch.device) -> bool:
 
 
 def check_form(label: str, samples: Tensor, width: int, mask: Tensor | None) -> None:
+    """Check the types and shapes of samples and their mask."""
     check_dense(label, samples, "samples")
     check_storage(label, samples, extent(samples), "samples")
     if samples.ndim == 0 or samples.shape[-1] != width:
@@ -59,7 +60,7 @@ def _is_not_a_mask(mask: Tensor) -> Tensor:
 
 
 def check_peak(label: str, peak: Tensor, *, is_final: bool) -> None:
-    """Raise the fault that the largest of the peaks from `rows_and_peaks` shows."""
+    """Raise if the largest peak from `rows_and_peaks` shows a bad mask or bad samples."""
     if peak.isnan():
         raise ValueError(f"{label}: {_BAD_MASK}")
     if (size := float(peak)) == torch.inf:
@@ -121,14 +122,14 @@ class Piece(NamedTuple):
     def scaled(
         cls, rows: Tensor, peaks: Tensor, normalize: bool, dtypes: tuple[torch.dtype, ...]
     ) -> "Piece":
-        """Choose factors that are powers of two, so that the data's scale changes no rounding."""
+        """Return a piece whose factors are powers of two, so that scaling rounds nothing."""
         keep, peaks = peaks > 0, peaks if normalize else peaks.max()
-        is_foreign = rows.dtype not in dtypes  # fp64, after a first batch that was not
-        limit = 500 if is_foreign else 126
+        needs_cast = rows.dtype not in dtypes  # These are fp64, and the first batch was not.
+        limit = 500 if needs_cast else 126
         exponents = torch.frexp(peaks).exponent.clamp(-limit, limit).long()
         scales = ((1023 - exponents) << 52).view(torch.float64)
         gain = peaks.new_ones(()) if normalize else (peaks > 0) / scales.square()
-        if is_foreign:
+        if needs_cast:
             return cls((rows * (scales * keep)[:, None]).float(), keep.float(), normalize, gain)
         return cls(rows, (scales * keep).float(), normalize, gain)
 
@@ -216,10 +217,11 @@ class Tally(NamedTuple):
         return Tally(*sums, slots, self.peak), rest
 
     def _marked(self, rows: Tensor, peaks: Tensor) -> Tensor:
+        """Return the slots, with those of these rows marked."""
         if len(self.slots) == 1 or (self.slots.is_cpu and self.distinct() > 2 * rows.shape[1]):
             return self.slots
         with without_autocast(rows.device):
-            products = rows @ _probe(rows.shape[1], rows.dtype, rows.device)
+            products = rows @ _hash_vectors(rows.shape[1], rows.dtype, rows.device)
         # bf16 hides the last bits, in which one input may differ from batch to batch.
         features = (products / peaks[:, None]).bfloat16().view(torch.int16).long()
         mixed = torch.stack([x * prime for x, prime in zip(features.T, _PRIMES, strict=True)])
@@ -228,7 +230,7 @@ class Tally(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def _probe(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _hash_vectors(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(len(_PRIMES), width, generator=generator, device="cpu").div_(width**0.5)
     return probe.to(device, dtype, non_blocking=device.type != "cpu").T

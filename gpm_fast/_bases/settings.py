@@ -1,4 +1,4 @@
-"""The settings that every way to a basis shares, and their checks."""
+"""The settings of a basis, and their checks."""
 
 import math
 from numbers import Integral, Real
@@ -9,17 +9,19 @@ from gpm_fast._backends.select import requested_backend
 DEFAULT_THRESHOLD = 0.97
 DEFAULT_MEMORY_BUDGET = 4 << 30
 METHODS = ("auto", "exact", "randomized", "incremental")
-WIDEST_WEIGHT = 1e9  # beyond this ratio, the lighter side is lost in the other's rounding
+WIDEST_WEIGHT = 1e9  # Beyond this ratio, the lighter side is lost in the other's rounding.
 
 
 class Settings(NamedTuple):
+    """How one layer's basis is grown."""
+
     threshold: float
     max_rank: int | None
     method: str
     normalize: bool
     backend: str | None
     memory_budget: float
-    weight: float = 1.0  # of this task, against all earlier ones together
+    weight: float = 1.0  # This task counts so many times as much as all earlier ones together.
     rebalance: bool = False
 
     def checked(self) -> "Settings":

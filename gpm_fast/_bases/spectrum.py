@@ -6,36 +6,37 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_ROWS_AT_ONCE = 1024  # of Y, so that the end needs no second copy of it
-_NOISE_FLOOR = 1e-12  # of the samples' largest energy; directions below it are rounding
-_UNRESOLVED_NOISE = 1e-9  # of the total; a difference of sums is no more exact than this
+_ROWS_AT_ONCE = 1024  # A sketch is read in parts, so that it needs no second copy.
+_NOISE_FLOOR = 1e-12  # A direction with less than this share of the largest energy is rounding.
+_UNRESOLVED_NOISE = 1e-9  # A difference of sums is exact only to this share of the total.
 
 
 class Spectrum(NamedTuple):
     """The directions to choose from, in fp64: the residual's, or all if the basis is rebalanced."""
 
-    energies: Tensor  # in descending order; a streaming method's are lower bounds
-    directions: Callable[[int], Tensor]  # the leading ones, plus any part of a fixed basis
-    total: float  # the energy of the samples themselves
-    largest: Callable[[], float]  # the energy of their strongest direction; may be costly
-    unresolved: float = 0.0  # what is neither in `energies` nor in a fixed basis
-    inside: Tensor | None = None  # the samples' energy in each column of a fixed basis
+    energies: Tensor  # They descend. A streaming method's are lower bounds.
+    directions: Callable[[int], Tensor]  # Returns the leading ones, plus parts in the old basis.
+    total: float  # The energy of the samples themselves.
+    largest: Callable[[], float]  # Returns their strongest direction's energy, and may be slow.
+    unresolved: float = 0.0  # The energy that is neither in `energies` nor in the old basis.
+    inside: Tensor | None = None  # When appending, the samples' energy in each old column.
 
 
 def directions_needed(spectrum: Spectrum, threshold: float) -> int:
     """Return the fewest that reach `threshold` of the energy, or at 1 the numerical rank."""
     energies, count = spectrum.energies, len(spectrum.energies)
     if threshold < 1:
-        left_out = energies.flip(0).cumsum(0).flip(0)  # with 0, 1, 2, ... directions taken
-        count = int((left_out + spectrum.unresolved > _allowance(spectrum, threshold)).sum())
+        left_out = energies.flip(0).cumsum(0).flip(0)  # Entry i is what i directions leave out.
+        count = int((left_out + spectrum.unresolved > _allowed_loss(spectrum, threshold)).sum())
     if count and energies[count - 1] <= _NOISE_FLOOR * spectrum.total:
         count = min(count, int((energies > _NOISE_FLOOR * spectrum.largest()).sum()))
     return count
 
 
 def is_within_reach(spectrum: Spectrum, threshold: float) -> bool:
+    """Return whether all the directions together would reach the threshold."""
     noise = _UNRESOLVED_NOISE * spectrum.total
-    return spectrum.unresolved <= max(noise, _allowance(spectrum, threshold))
+    return spectrum.unresolved <= max(noise, _allowed_loss(spectrum, threshold))
 
 
 def captured_share(spectrum: Spectrum, count: int) -> float:
@@ -43,8 +44,8 @@ def captured_share(spectrum: Spectrum, count: int) -> float:
     return max(0.0, 1 - left_out / spectrum.total)
 
 
-def _allowance(spectrum: Spectrum, threshold: float) -> float:
-    tie = min(1e-6, (1 - threshold) / 100)  # rounding must not decide an exact tie
+def _allowed_loss(spectrum: Spectrum, threshold: float) -> float:
+    tie = min(1e-6, (1 - threshold) / 100)  # Rounding must not decide an exact tie.
     return (1 - threshold + tie) * spectrum.total
 
 
@@ -79,7 +80,9 @@ def spectrum_of_factor(
         energies,
         lambda count: times(mixtures[:, :count]),
         total,
-        lambda: min(total, float(inside.sum() + energies[0])),  # at most k + 1 times the truth
+        lambda: min(
+            total, float(inside.sum() + energies[0])
+        ),  # It is at most k + 1 times too high.
         max(0.0, total - float(inside.sum() + energies.sum())),
         inside,
     )
@@ -87,7 +90,7 @@ def spectrum_of_factor(
 
 def descending_eigenpairs(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """Return the eigenpairs of a symmetric matrix, of which only the lower triangle is read."""
-    trace = matrix.diagonal().abs().sum()  # at a trace of 1, no solver meets its range's limits
+    trace = matrix.diagonal().abs().sum()  # At a trace of 1, no solver overflows or underflows.
     if not trace > 0:
         return matrix.new_zeros(len(matrix)), torch.eye(len(matrix), out=torch.empty_like(matrix))
     values, vectors = torch.linalg.eigh(matrix / -trace)
@@ -147,6 +150,7 @@ def nystrom(
     prior: Tensor | None,
     inside: Tensor | None,
 ) -> Spectrum:
+    """Return the spectrum from a sketch, whose `sums` are Y = XᵀX Ω for the probe Ω."""
     white = whitening(probe, sums, total, rounding)
     inner, cross = torch.zeros_like(white), old.new_zeros(old.shape[1], len(white))
     for part, rows in zip(sums.split(_ROWS_AT_ONCE), old.split(_ROWS_AT_ONCE), strict=True):
@@ -156,6 +160,6 @@ def nystrom(
     found = spectrum_of_factor(
         inner, cross, lambda m: sums @ (white @ m), total, old, prior, inside
     )
-    # What is unresolved is a difference of rounded sums. Unless it is mere rounding, it is raised.
+    # What is unresolved is a difference of rounded sums, so it gets a margin unless it is tiny.
     margin = min(max(0.0, found.unresolved - 2 * rounding * total), 8 * rounding * total)
     return found._replace(unresolved=found.unresolved + margin)

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from gpm_fast._recording.hooks import Recording
 
 Forward = Callable[[Any], object]
 
-_FOR_TEXT = (
+_ADVICE_FOR_TEXT = (
     "for text, chats or a datasets.Dataset pass text_batches(tokenizer, data), and with no data "
     "generated_batches(model, tokenizer), both from gpm_fast.integrations.transformers"
 )
@@ -33,16 +32,16 @@ def run_batches(
     processes: Processes,
     recording: Recording,
 ) -> None:
+    """Run the model on every batch. `bar` labels a progress bar, and None hides it."""
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches is a {type(batches).__name__}; expected a loader or a list, such as [batch]"
-            + ("" if isinstance(batches, Tensor) else f"; {_FOR_TEXT}")
+            + ("" if isinstance(batches, Tensor) else f"; {_ADVICE_FOR_TEXT}")
         )
     is_quiet = bar is None or processes.index > 0
     with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
         if processes.are_several and any(map(is_dtensor, own_parameters(model))):
-            mask_all = partial(setattr, recording, "_is_masked")
-            counts = [_run(model, _in_lockstep(processes, progress, mask_all), forward)]
+            counts = [_run(model, _in_lockstep(processes, progress, recording), forward)]
         else:
             counts = processes.each(lambda: _run(model, progress, forward))
     if not any(counts):
@@ -50,9 +49,12 @@ def run_batches(
 
 
 def _in_lockstep(
-    processes: Processes, batches: Iterable[Any], is_padding: Callable[[bool], None]
+    processes: Processes, batches: Iterable[Any], recording: Recording
 ) -> Iterator[Any]:
-    """Yield batches until all processes run out, since a sharded model's calls are collectives."""
+    """Yield batches until all processes run out, since a sharded model's calls are collectives.
+
+    A process that has run out repeats its last batch as a filler, or borrows a blank one.
+    """
     rest, last, is_first = iter(batches), list[Any](), True
 
     def advance() -> bool:
@@ -68,7 +70,7 @@ def _in_lockstep(
                 lender, _map_leaves(last[0], _blank) if processes.index == lender else None
             )
             last[:] = last or [blank]
-        is_padding(not have[processes.index])
+        recording._is_filler = not have[processes.index]
         is_first = False
         yield last[0]
 
@@ -88,17 +90,17 @@ def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> i
         try:
             forward(batch) if forward else call_model(model, batch)
         except Exception as error:
-            # The model goes first, since one of the user's own may well take strings.
-            if forward or not (fault := _fault_of(batch, model)):
+            # The batch is judged only after a failure, since a model may well take strings.
+            if forward or not (fault := _likely_mistake(batch, model)):
                 raise
             raise TypeError(
                 f"a batch {fault}, and the model failed on it ({type(error).__name__}: {error}); "
-                f"expected tensors with a batch axis; {_FOR_TEXT}"
+                f"expected tensors with a batch axis; {_ADVICE_FOR_TEXT}"
             ) from error
     return count
 
 
-def _fault_of(batch: Any, model: nn.Module) -> str:
+def _likely_mistake(batch: Any, model: nn.Module) -> str:
     """Return why a batch looks like raw data or a single example, or nothing if it does not."""
     if not _has_tensor(batch):
         keys = f" with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
@@ -132,6 +134,7 @@ def _map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 
 def call_model(model: nn.Module, batch: Any) -> object:
+    """Call the model on a batch: a dict by keyword, and a tuple without its labels."""
     parameters = inspect.signature(unwrapped(model).forward).parameters
     if isinstance(batch, Mapping):
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -14,11 +14,13 @@ _FP64_ELEMENTS = 1 << 21  # This bounds each copy of the samples.
 
 
 class Coverage:
+    """Sums each layer's input energy, inside its basis and in all."""
+
     def __init__(self, bases: Mapping[Site, Tensor], normalize: bool) -> None:
         self._bases = bases
         self._normalize = normalize
-        self._sums: dict[Site, Tensor] = {}  # the energy inside, and all of it
-        self._faults: dict[Site, Tensor] = {}
+        self._sums: dict[Site, Tensor] = {}  # Each has the energy inside, then all of it.
+        self._peaks: dict[Site, Tensor] = {}
 
     def add(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
         check_form(site.label, rows, site.width, mask)
@@ -26,7 +28,7 @@ class Coverage:
             return
         rows, peaks = rows_and_peaks(site.label, rows, mask)
         basis = to_fp64(self._bases[site].to(rows.device))
-        self._faults[site] = peaks.max().clamp(min=self._faults.get(site, 0))
+        self._peaks[site] = peaks.max().clamp(min=self._peaks.get(site, 0))
         size = max(128, _FP64_ELEMENTS // site.width)
         for own_rows, own_peaks in zip(rows.split(size), peaks.split(size), strict=True):
             x = fp64_rows(own_rows, own_peaks, self._normalize)
@@ -42,6 +44,6 @@ class Coverage:
         return found
 
     def _checked_sums(self) -> dict[str, list[float]]:
-        for site, faults in self._faults.items():
-            check_peak(site.label, faults, is_final=True)
+        for site, peak in self._peaks.items():
+            check_peak(site.label, peak, is_final=True)
         return {site.name: sums.tolist() for site, sums in self._sums.items()}

@@ -41,7 +41,7 @@ _HIDDEN_HEAD = (
     "the embedding also serves as a head that is no module, so its new rows are held still; make "
     "that head an nn.Linear with the same weight"
 )
-_WHY_LATE = (
+_ALL_MUST_RECORD = (
     "every process of the group must record, and under FSDP2 make equally many forward calls, "
     "which consolidate() sees to"
 )
@@ -50,12 +50,12 @@ _WHY_LATE = (
 class Recording:
     """What `GPM.record()` yields. `mask` overrides the masks of the model's own calls."""
 
-    __slots__ = ("_is_masked", "_mask", "_names")  # so that a misspelt `mask` is an error
+    __slots__ = ("_is_filler", "_mask", "_names")  # A misspelt `mask` is then an error.
 
     def __init__(self, names: list[str]) -> None:
         self._names = names
         self._mask: Mask = None
-        self._is_masked = False  # It is set while this process only keeps the others in step.
+        self._is_filler = False  # The batch runs only to keep this process in step with others.
 
     @property
     def mask(self) -> Mask:
@@ -73,12 +73,13 @@ def _check_mask(mask: object, label: str) -> None:
         check_mask(mask, label)
 
 
-def _fitted(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
+def _mask_per_sample(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
+    """Return `recording.mask` with one entry for each sample, or None if it does not apply."""
     if mask.shape == rows[: mask.ndim]:
         return mask.reshape(mask.shape + (1,) * (len(rows) - mask.ndim)).expand(rows)
     if rows == (mask.numel(),):
         return mask.flatten()
-    if len(rows) < mask.ndim:  # the layer comes after pooling
+    if len(rows) < mask.ndim:  # The layer comes after pooling.
         return None
     raise ValueError(
         f"{site.label}: recording.mask has shape {tuple(mask.shape)}, "
@@ -89,7 +90,7 @@ def _fitted(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
 def _unfolded(
     patches: Tensor, mask: Tensor | None, lead: int
 ) -> Iterator[tuple[Tensor, Tensor | None]]:
-    """Yield bounded copies, with the axes after the first `lead` joined."""
+    """Yield the patches as rows, in copies of bounded size. The first `lead` axes count them."""
     if lead == 0 or patches.numel() <= _UNFOLDED_ELEMENTS:
         yield patches.flatten(lead), mask
         return
@@ -141,15 +142,16 @@ class Observer(TorchFunctionMode):
                 self._by_weight[id(site.weight)] += members
             for use in site.uses:
                 self._by_module[use.module].append((members, use.part))
-        self._routers: dict[nn.Module, tuple[Site, Part]] = {}  # These are running.
-        self._routed: set[nn.Module] = set()
+        self._routers: dict[nn.Module, tuple[Site, Part]] = {}  # These routers are running.
+        self._routed: set[nn.Module] = set()  # Their product with the weight has been seen.
         self._running: Counter[nn.Module] = Counter()
         self._is_in_hook = False
 
     @contextmanager
     def watching(self) -> Iterator[Recording]:
+        """Install the hooks for the block, which runs in eval mode and without grad."""
         model = self._scan.model
-        enter, look_up = self._unobserved(self._enter), self._unobserved(self._look_up)
+        enter, see_lookup = self._unobserved(self._enter), self._unobserved(self._see_lookup)
         with ExitStack() as stack:
             stack.enter_context(_running_together(self._processes, self._scan))
             stack.enter_context(evaluating(model))
@@ -160,7 +162,7 @@ class Observer(TorchFunctionMode):
                     module.register_forward_hook(self._leave, prepend=True, always_call=True)
                 )
             for module in self._scan.tokens.named:
-                stack.enter_context(module.register_forward_pre_hook(look_up, with_kwargs=True))
+                stack.enter_context(module.register_forward_pre_hook(see_lookup, with_kwargs=True))
             stack.enter_context(torch.no_grad())
             # Compiled code does not notice new hooks.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -206,13 +208,13 @@ class Observer(TorchFunctionMode):
             elif part.deal and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
                 self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
             else:
-                rows = self._whole(sites[0], weight, part.inputs(module, args, kwargs))
-                self._take(sites, part, rows, (module, args, kwargs))
+                rows = self._whole_samples(sites[0], weight, part.inputs(module, args, kwargs))
+                self._try_to_feed(sites, part, rows, (module, args, kwargs))
 
-    def _look_up(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _see_lookup(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notice tokens in the data whose rows of an embedding are named to learn."""
         (name, named), ids = self._scan.tokens.named[module], first_input(module, args, kwargs)
-        if self.recording._is_masked or is_dtensor(ids):
+        if self.recording._is_filler or is_dtensor(ids):
             return
         is_met = torch.isin(ids, torch.tensor(named, device="cpu").to(ids.device))
         given = self.recording.mask
@@ -240,9 +242,9 @@ class Observer(TorchFunctionMode):
                 and given.equal(weight.to(given))
             ):
                 self._routed.add(module)
-                self._take([site], part, self._whole(site, weight, rows), None)
+                self._try_to_feed([site], part, self._whole_samples(site, weight, rows), None)
 
-    def _whole(self, site: Site, weight: Any, rows: Any) -> Tensor:
+    def _whole_samples(self, site: Site, weight: Any, rows: Any) -> Tensor:
         """Return whole samples. FSDP2 has gathered `weight`, so only tensor parallelism cuts it."""
         for tensor in filter(is_dtensor, (weight, rows)):
             self.tensor_parallel_group.update(tensor.device_mesh.mesh.flatten().tolist())
@@ -255,9 +257,10 @@ class Observer(TorchFunctionMode):
                 return joined_columns(arrived(rows), split)
         return arrived(rows)
 
-    def _take(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+    def _try_to_feed(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+        """Feed the samples. With several processes, keep an error for `raise_failure`."""
         try:
-            if not self._failure and not self.recording._is_masked:
+            if not self._failure and not self.recording._is_filler:
                 self._feed(sites, part, rows, call)
         except Exception as error:
             if not self._processes.are_several:
@@ -272,7 +275,7 @@ class Observer(TorchFunctionMode):
         if (given := setting_for(names, self.recording.mask, None)) is None:
             mask = self._padding.mask_for(label, rows, lead)
         else:
-            mask = _fitted(site, given, lead)
+            mask = _mask_per_sample(site, given, lead)
         if part.deal:
             for member, own in zip(sites, part.deal(*call, mask), strict=True):  # type: ignore[call-arg]
                 self._sink(member, own, None)
@@ -324,6 +327,7 @@ def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterato
 
 @contextmanager
 def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
+    """Let each process run the model on its own data, and raise any one's error in all."""
     with ExitStack() as stack:
         # Each process has running statistics of its own, and DDP would later pick the first's.
         for buffer in (b for norm in scan.norms.values() for b in norm.buffers(recurse=False)):
@@ -332,7 +336,7 @@ def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
         if processes.are_several:
             stack.enter_context(_without_buffer_broadcasts())
         stack.callback(fsdp.reshard, scan.model)
-        stack.enter_context(processes.ending_together(_WHY_LATE))
+        stack.enter_context(processes.ending_together(_ALL_MUST_RECORD))
         yield
 
 

@@ -17,13 +17,13 @@ _TORCH_MASKS = {
     nn.TransformerDecoderLayer: "tgt_key_padding_mask",
 }
 _CACHES = ("past_key_values", "cache_params", "cache")
-_NOT_STREAMS = ("mask", "label", "token_type", "position")
+_NOT_SEQUENCES = ("mask", "label", "token_type", "position")
 _IGNORED_LABEL = -100
-_UNPLACED = (
+_NO_MASK_FITS = (
     "no mask of the model's call fits the samples, so padding was recorded; set recording.mask, "
     "or do not pad"
 )
-_IGNORED = (
+_MASK_NEVER_READ = (
     "the model never read its attention_mask, so the samples that were left out as padding still "
     "shape its outputs; record without the mask"
 )
@@ -37,22 +37,24 @@ class _GivenMask(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """Masks are true for real tokens, and have the axes of the activations."""
+    """The masks of one running call. They are true for real tokens, in the activations' axes."""
 
     own: Tensor | None = None
-    memory: Tensor | None = None  # for `memory_states`, which cross-attention reads
+    memory: Tensor | None = None  # It masks `memory_states`, which cross-attention reads.
     memory_states: tuple[object, ...] = ()
-    encoder: nn.Module | None = None  # set in an encoder-decoder
-    keeps_last: bool = False  # the head sees only the last positions
+    encoder: nn.Module | None = None  # It is set within an encoder-decoder.
+    keeps_last: bool = False  # The head sees only the last positions.
     is_unclear: bool = False  # There is padding, but nothing says whose.
     model: nn.Module | None = None  # This is the outermost Hugging Face model that is running.
 
 
 class Padding:
+    """Keeps the masks of the calls that are running, and fits them to each layer's samples."""
+
     def __init__(self, note_fault: Callable[[str, str, Tensor | bool], None]) -> None:
         self._note_fault = note_fault
         self._scopes = [_Scope()]
-        self._unread: dict[int, _GivenMask] = {}
+        self._unread: dict[int, _GivenMask] = {}  # The model has not read these masks yet.
 
     def watch(
         self,
@@ -61,7 +63,7 @@ class Padding:
         layers: Container[nn.Module],
         wrap: Callable[[Hook], Hook],
     ) -> None:
-        """Follow the model's calls. The `layers` must get their own hooks after this."""
+        """Follow the model's calls, with `wrap` around each hook. Hook `layers` only after this."""
         root = unwrapped(model)
         for module in model.modules():
             is_torch = isinstance(module, (nn.MultiheadAttention, *_TORCH_MASKS))
@@ -80,13 +82,13 @@ class Padding:
     def mask_for(self, label: str, rows: Tensor, lead: torch.Size) -> Tensor | None:
         """Return which samples count. `lead` is the shape of `rows` without a sample's axes."""
         scope = self._scopes[-1]
-        is_memory = any(_is_same(rows, states) for states in scope.memory_states)
+        is_memory = any(_is_same_data(rows, states) for states in scope.memory_states)
         mask = scope.memory if is_memory else scope.own
         if mask is None:
             if scope.is_unclear and len(lead) > 1:
-                self._note_fault(label, _UNPLACED, True)
+                self._note_fault(label, _NO_MASK_FITS, True)
             return None
-        # Whisper takes a mask for its frames and reads them all, so such a mask waits for its use.
+        # Whisper takes a mask for its frames and reads them all, so it applies only once read.
         if any(not tokens and m.shape == mask.shape for m, tokens in self._unread.values()):
             return None
         if lead == mask.shape:
@@ -102,7 +104,7 @@ class Padding:
         if (lead.numel() not in (1, *mask.shape[:1]) and lead[1:]) or (
             len(lead) == 1 and lead[0] not in (0, *mask.shape)
         ):
-            self._note_fault(label, _UNPLACED, ~mask.all())
+            self._note_fault(label, _NO_MASK_FITS, ~mask.all())
         return None
 
     def _enter(
@@ -122,7 +124,7 @@ class Padding:
             unread, self._unread = self._unread, {}
             for mask, has_tokens in unread.values():
                 if has_tokens and output is not None:
-                    self._note_fault(type(module).__name__, _IGNORED, (mask == 0).any())
+                    self._note_fault(type(module).__name__, _MASK_NEVER_READ, (mask == 0).any())
         if self._scopes[-1].encoder is module and output is not None:
             self._scopes[-1] = self._scopes[-1]._replace(memory_states=(output[0],))
 
@@ -153,9 +155,10 @@ def _is_hugging_face(module: nn.Module) -> bool:
 
 
 def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+    """Return the masks of a call, from its arguments and the call that it runs within."""
     if isinstance(module, nn.MultiheadAttention):
         keys = _inverted(given.get("key_padding_mask"), module)
-        if _is_same(given.get("query"), given.get("key")):
+        if _is_same_data(given.get("query"), given.get("key")):
             return _Scope(keys)
         return _Scope(outer.own, keys, (given.get("key"), given.get("value")))
     for kind, name in _TORCH_MASKS.items():
@@ -165,11 +168,10 @@ def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
         return _encoder_decoder_scope(module, given, outer)
     if _is_hugging_face(module):
         return _hugging_face_scope(module, given, outer)
+    return _custom_model_scope(module, given, outer)
 
-    return _own_model_scope(module, given, outer)
 
-
-def _own_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+def _custom_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
     """Take a mask with one of the usual names, unless a wrong guess could drop real tokens."""
     source, target = (given.get(f"{side}_key_padding_mask") for side in ("src", "tgt"))
     scope = _hugging_face_scope(module, given, outer)
@@ -177,12 +179,12 @@ def _own_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Sco
         scope = _Scope(_inverted(source, module))
     if (mask := scope.own) is None:
         return scope._replace(is_unclear=scope.is_unclear or target is not None)
-    streams = [
+    sequences = [
         name
         for name, value in given.items()
         if isinstance(value, Tensor)
         and value.shape[:2] in (mask.shape, mask.shape[::-1])
-        and not any(word in name for word in _NOT_STREAMS)
+        and not any(word in name for word in _NOT_SEQUENCES)
     ]
     has_decoder = any(
         isinstance(inner, nn.TransformerDecoderLayer)
@@ -192,17 +194,20 @@ def _own_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Sco
     may_be_transposed = (
         mask.ndim == 2 and len(mask) == mask.shape[1] and not _is_batch_first(module)
     )
-    if has_decoder or len(streams) > 1 or may_be_transposed:
+    if has_decoder or len(sequences) > 1 or may_be_transposed:
         return _Scope(is_unclear=target is not None or not mask.all())
     return scope
 
 
 def _hugging_face_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
     raw, states = given.get("attention_mask"), given.get("encoder_hidden_states")
-    own, memory = _current(raw, given, ""), _flat(given.get("encoder_attention_mask"))
+    own, memory = (
+        _mask_without_cache(raw, given, ""),
+        _mask_if_2d(given.get("encoder_attention_mask")),
+    )
     if own is None and module is outer.encoder:
         own = outer.memory
-    elif own is None and (raw is not None or states is not None):  # prepared, or a decoder's
+    elif own is None and (raw is not None or states is not None):  # The outer mask applies.
         own = outer.own
     keeps_last = isinstance(given.get("logits_to_keep"), int) and given["logits_to_keep"] > 0
     return _Scope(
@@ -215,27 +220,23 @@ def _hugging_face_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _
 
 
 def _encoder_decoder_scope(module: Any, given: Arguments, outer: _Scope) -> _Scope:
-    own, labels = (
-        _current(given.get("decoder_attention_mask"), given, "decoder_"),
-        given.get("labels"),
-    )
+    own = _mask_without_cache(given.get("decoder_attention_mask"), given, "decoder_")
+    labels = given.get("labels")
     if own is None and isinstance(labels, Tensor) and labels.ndim == 2:
         own = labels != _IGNORED_LABEL
     if own is None and outer.encoder:
         own = outer.own
-    return _Scope(own, _flat(given.get("attention_mask")), encoder=module.get_encoder())
+    return _Scope(own, _mask_if_2d(given.get("attention_mask")), encoder=module.get_encoder())
 
 
-def _flat(mask: object) -> Tensor | None:
+def _mask_if_2d(mask: object) -> Tensor | None:
     return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
-def _current(raw: object, given: Arguments, prefix: str) -> Tensor | None:
+def _mask_without_cache(raw: object, given: Arguments, prefix: str) -> Tensor | None:
     """Return the mask of this call's tokens: with a cache, it also covers the earlier ones."""
-    mask, inputs = (
-        _flat(raw),
-        (given.get(f"{prefix}{name}") for name in ("input_ids", "inputs_embeds")),
-    )
+    mask = _mask_if_2d(raw)
+    inputs = (given.get(f"{prefix}{name}") for name in ("input_ids", "inputs_embeds"))
     tokens = next((value for value in inputs if isinstance(value, Tensor)), None)
     if mask is None or tokens is None or all(given.get(name) is None for name in _CACHES):
         return mask
@@ -255,6 +256,6 @@ def _is_batch_first(module: nn.Module) -> bool:
     return next((attention.batch_first for attention in attentions), True)
 
 
-def _is_same(a: object, b: object) -> bool:
+def _is_same_data(a: object, b: object) -> bool:
     both = isinstance(a, Tensor) and isinstance(b, Tensor)
     return both and (a.data_ptr(), a.numel()) == (b.data_ptr(), b.numel())  # type: ignore[attr-defined]

@@ -29,6 +29,7 @@ from gpm_fast._warnings import (
     warn,
 )
 
+# Each cause has a kind of warning, a test of a layer's outcome, and the advice.
 _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     (
         CapacityWarning,
@@ -96,7 +97,7 @@ class RecordingSession:
 
         def close() -> tuple[list[str], list[tuple[str, str]], set[str]]:
             observer.raise_failure()
-            accumulators.update(self._inputs.hand_over())
+            accumulators.update(self._inputs.take_accumulators())
             names = [site.name for site in observer.bypassed]
             return names, observer.faults(), observer.hidden_heads
 
@@ -117,7 +118,7 @@ class RecordingSession:
         """Make the accumulators and the hooks, and return what all processes must agree on."""
         self._scan, requests = scan, _layer_requests(scan, memory, self._request)
         for backend, device in {(r.settings.backend, s.input_device) for s, r in requests.items()}:
-            Chooser(backend, device)  # One that cannot run says so before the work.
+            Chooser(backend, device)  # This raises now if the backend cannot run.
         self._inputs = inputs = SharedInputs(requests)
         self.observer = Observer(scan, inputs.add, self._processes, inputs.stacks)
         _check_meshes(self._processes, scan)
@@ -135,6 +136,7 @@ class RecordingSession:
 
 
 def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, LayerRequest]:
+    """Return each layer's old basis, and its settings with the call's overrides applied."""
     usual, backend, threshold, max_rank, weight = request
     check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
     check_weight(weight)

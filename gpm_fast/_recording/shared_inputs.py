@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._bases.accumulator import Accumulator, LayerRequest, StackAccumulator
-from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.budget import Budget, MethodChoice
 from gpm_fast._bases.samples import check_form, is_free_to_read
 from gpm_fast._distributed.group import is_distributed
 from gpm_fast._model.sites import Site, stacked
@@ -23,33 +23,34 @@ _WIDEST_BATCHED = 64  # Past this, a member's own kernel repays its call.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _Input:
+class _WaitingInput:
     """A copy of rows and their mask as a layer saw them, since the model may change them later."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.values = [tensor.detach().clone() for tensor in tensors]
         self.readers: list[Site] = []
         self._sources = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
-        self._states = list(map(_state, tensors))
+        self._identities = list(map(_identity, tensors))
 
     def is_gone(self) -> bool:
+        """Return whether the model has freed the tensors, so that no other layer can read them."""
         return any(source() is None for source in self._sources)
 
-    def shows(self, tensors: list[Tensor]) -> bool:
-        """Return whether the tensors are unchanged. On a GPU, `_differ` must confirm it later."""
-        return list(map(_state, tensors)) == self._states and not any(
+    def matches(self, tensors: list[Tensor]) -> bool:
+        """Return whether these are the same, unchanged. On a GPU, `_differ` confirms it later."""
+        return list(map(_identity, tensors)) == self._identities and not any(
             (tensor.is_inference() or is_free_to_read(tensor.device)) and _differ(tensor, values)
             for tensor, values in zip(tensors, self.values, strict=True)
         )
 
 
-def _state(tensor: Tensor) -> Hashable:
+def _identity(tensor: Tensor) -> Hashable:
     version = version_of(tensor)
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, version
 
 
 def _differ(tensor: Tensor, values: Tensor) -> Tensor:
-    """Compare the bits, since versions miss some writes."""
+    """Return whether any bits differ, since torch's version counter misses some writes."""
     bits = _INTEGERS[tensor.element_size()]
     return (tensor.detach().resolve_neg().view(bits) ^ values.view(bits)).count_nonzero() > 0
 
@@ -61,7 +62,7 @@ def _can_batch(members: list[Site], backend: str | None) -> bool:
 
 
 class SharedInputs:
-    """Routes the layers' inputs to accumulators."""
+    """Gives each layer's inputs to its accumulator, which a stack's members may have in common."""
 
     def __init__(self, requests: Mapping[Site, LayerRequest]) -> None:
         self._sites = list(requests)
@@ -71,20 +72,21 @@ class SharedInputs:
             if _can_batch(sites, members[0].settings.backend):
                 stack = StackAccumulator(first.stack_name, members, first.input_device)
                 self.stacks |= dict.fromkeys(sites, stack)
-        wanted = {site: request for site, request in requests.items() if site not in self.stacks}
-        self._waiting: list[_Input] = []
+        single = {site: request for site, request in requests.items() if site not in self.stacks}
+        self._waiting: list[_WaitingInput] = []
         self._hidden_writes: dict[Site, Tensor] = {}
         self._accumulators: dict[Site, Accumulator] = {}
         self._members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
-        plans = {
-            site: Plan.of(site.width, w.basis.shape[1], w.settings) for site, w in wanted.items()
+        choices = {
+            site: MethodChoice.of(site.width, w.basis.shape[1], w.settings)
+            for site, w in single.items()
         }
-        nbytes = min((w.settings.memory_budget for w in wanted.values()), default=0)
-        self._budget = Budget(plans.values(), nbytes)
+        nbytes = min((w.settings.memory_budget for w in single.values()), default=0)
+        self._budget = Budget(choices.values(), nbytes)
         # Processes may see different sharing, and must still agree on each method.
-        self._unplanned = {} if is_distributed() else dict(plans)
+        self._unchosen = {} if is_distributed() else dict(choices)
         alike: dict[Hashable, Accumulator] = {}
-        for site, (label, basis, settings, energies) in wanted.items():
+        for site, (label, basis, settings, energies) in single.items():
             device = site.input_device
             past = (id(basis), tuple(energies.tolist()))
             alone = site.part.member is not None and site  # A stack's members share no input.
@@ -93,7 +95,7 @@ class SharedInputs:
                 alike[key] = Accumulator(
                     label, site.width, basis.to(device), settings, energies, counts_distinct=True
                 )
-                alike[key].plan = self._budget.resolve(plans[site])
+                alike[key].choice = self._budget.resolve(choices[site])
             self._accumulators[site] = alike[key]
             self._members[alike[key]].append(site)
 
@@ -106,9 +108,9 @@ class SharedInputs:
         if len(self._group(site)) == 1:
             return self._feed(self._accumulators[site], rows, mask)
         tensors = [rows] if mask is None else [rows, mask]
-        found = next((waiting for waiting in self._waiting if waiting.shows(tensors)), None)
+        found = next((waiting for waiting in self._waiting if waiting.matches(tensors)), None)
         if found is None:
-            self._waiting.append(found := _Input(tensors))
+            self._waiting.append(found := _WaitingInput(tensors))
         elif not is_free_to_read(rows.device):
             was_written = _differ(rows, found.values[0])
             self._hidden_writes[site] = self._hidden_writes.get(site, False) | was_written
@@ -116,7 +118,7 @@ class SharedInputs:
         if all(member in found.readers for r in found.readers for member in self._group(r)):
             self._deliver(found)
 
-    def hand_over(self) -> dict[Site, Accumulator | StackAccumulator]:
+    def take_accumulators(self) -> dict[Site, Accumulator | StackAccumulator]:
         """Return each layer's accumulator, with all its samples, and keep none here."""
         for site, was_written in self._hidden_writes.items():
             if was_written:
@@ -134,7 +136,8 @@ class SharedInputs:
     def _group(self, site: Site) -> list[Site]:
         return self._members[self._accumulators[site]]
 
-    def _deliver(self, waiting: _Input) -> None:
+    def _deliver(self, waiting: _WaitingInput) -> None:
+        """Add an input for its readers, who first split from the layers that did not read it."""
         self._waiting.remove(waiting)
         for accumulator in dict.fromkeys(self._accumulators[site] for site in waiting.readers):
             readers = [site for site in self._members[accumulator] if site in waiting.readers]
@@ -146,8 +149,8 @@ class SharedInputs:
             self._feed(accumulator, *waiting.values)
 
     def _feed(self, accumulator: Accumulator, rows: Tensor, mask: Tensor | None = None) -> None:
-        """Add a batch. The first one shows how many layers share, which may free some budget."""
+        """Add a batch. The first one matches how many layers share, which may free some budget."""
         members = self._members[accumulator]
-        if plans := [self._unplanned.pop(site) for site in members if site in self._unplanned]:
-            accumulator.plan = self._budget.take(plans[0], len(plans))
+        if choices := [self._unchosen.pop(site) for site in members if site in self._unchosen]:
+            accumulator.choice = self._budget.take(choices[0], len(choices))
         accumulator.add(rows, mask)

@@ -234,7 +234,7 @@ def test_auto_is_exact_within_the_budget_and_says_what_it_took():
 )
 def test_auto_weighs_memory_and_time(max_rank, budget, widest_exact):
     options = Settings(0.97, max_rank, "auto", False, None, budget)
-    plans = [methods.Plan.of(width, 0, options) for width in (4096, 1024, 14_336, 100)]
+    plans = [methods.MethodChoice.of(width, 0, options) for width in (4096, 1024, 14_336, 100)]
     for plan in map(methods.Budget(plans, budget).resolve, plans):
         assert plan.method == ("exact" if plan.width <= widest_exact else "incremental")
 

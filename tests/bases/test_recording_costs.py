@@ -49,9 +49,9 @@ def test_the_plan_is_what_a_layer_allocates(method, backend, threshold, old_rank
         return accumulator
 
     accumulator, kept, _ = allocations(record)
-    plan, (_, _, finishing) = accumulator.plan, allocations(accumulator.finish)
-    assert kept == pytest.approx(plan.kept_bytes + plan.shared_bytes, rel=0.01)
-    assert 0.4 * plan.finishing_bytes < finishing < 1.02 * plan.finishing_bytes
+    choice, (_, _, finishing) = accumulator.choice, allocations(accumulator.finish)
+    assert kept == pytest.approx(choice.kept_bytes + choice.shared_bytes, rel=0.01)
+    assert 0.4 * choice.finishing_bytes < finishing < 1.02 * choice.finishing_bytes
 
 
 @pytest.mark.parametrize("method", ["randomized", "incremental"])
