@@ -7,10 +7,8 @@ from hypothesis import strategies as st
 from support.bases import assert_same_span
 from torch import nn
 
-from gpm_fast import GPM, update_basis
+from gpm_fast import GPM, CoverageWarning, update_basis
 from gpm_fast._bases.accumulator import Accumulator
-
-pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.GPMWarning")
 
 
 def layers(count, width=12):
@@ -47,6 +45,10 @@ def test_llamas_attention_and_mlp_share_over_several_tasks(monkeypatch, inferenc
     assert len(added) == 2 * 3 * len(expected)
 
 
+# A script may give a layer few samples, or none.
+@pytest.mark.filterwarnings("ignore:.*no input was seen:gpm_fast.CoverageWarning")
+@pytest.mark.filterwarnings("ignore:no samples were given:gpm_fast.CoverageWarning")
+@pytest.mark.filterwarnings("ignore:.*so few samples were seen:gpm_fast.PrivacyWarning")
 @given(
     script=st.lists(
         st.sampled_from([0, 1, 2, 0, 1, 2, "new", "write", "hidden write"]), max_size=14
@@ -91,7 +93,7 @@ def test_on_a_gpu_a_write_that_no_version_shows_is_refused_at_the_end(monkeypatc
 def test_other_settings_masks_or_pasts_keep_layers_apart():
     model, x = layers(5), torch.randn(40, 12)
     gpm = GPM(model, threshold={"*": 0.5, "2": 0.9})
-    with gpm.record():
+    with pytest.warns(CoverageWarning, match="0, 1, 2 and 1 more: no input"), gpm.record():
         model[4](torch.randn(40, 12))
     with gpm.record() as recording:
         recording.mask = {"3": torch.arange(40) < 20}
