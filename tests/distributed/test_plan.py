@@ -63,14 +63,14 @@ def test_operations_and_recording_by_hand(tmp_path, capsys):
 
 @pytest.mark.parametrize("size", ["8b", "70b"])
 def test_the_docs_tables_are_the_commands_output(size, capsys, monkeypatch):
-    page = (ROOT / "docs/sizing.md").read_text()
+    page = (ROOT / "docs/distributed.md").read_text()
     command = re.search(r"gpm-fast (plan examples.*)", page)[1].replace("8b", size)
     monkeypatch.chdir(ROOT)
     assert main(command.split()) == 0
     rows = capsys.readouterr().out.splitlines()[1:-1]
     assert len(rows) == 3
-    for row in rows:
-        assert f"| {' | '.join(re.split('  +', row))} |" in page
+    for first, row in zip(["model", size.upper(), size.upper()], rows, strict=True):
+        assert f"| {first} | {' | '.join(re.split('  +', row))} |" in page
 
 
 @pytest.mark.parametrize(

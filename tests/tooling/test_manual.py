@@ -16,10 +16,24 @@ from gpm_fast.integrations import transformers
 pytestmark = pytest.mark.host
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# `make gpu-check` generates one page of results, which is no part of the manual.
+MANUAL = [page for page in PAGES if page.name != "gpu-results.md"]
 
 
 def text_of(page):
     return (ROOT / page).read_text(encoding="utf-8")
+
+
+def test_the_manual_has_twelve_pages_and_the_readme_links_each():
+    readme, *pages = MANUAL
+    assert len(pages) == 12
+    for page in pages:
+        assert page.parent == ROOT / "docs"
+        assert f"](docs/{page.name})" in text_of(readme)
+
+
+def test_the_manual_has_at_most_15000_words():
+    assert sum(len(text_of(page).split()) for page in MANUAL) <= 15_000
 
 
 def test_the_quick_start_forgets_only_without_attach(tmp_path, monkeypatch, capsys):
@@ -60,16 +74,45 @@ def test_the_api_page_gives_every_signature():
         assert f"`{name}{bare}`".replace("'", '"') in page
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors_of(page):
+    """Return the anchors that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", text_of(page), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", re.sub(r"\]\([^)]*\)", "", prose), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, heading in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text_of(page)):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text_of(page)):
         target = page.parent / path if path else page
         assert target.exists()
-        if heading:
-            headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE)
-            assert heading in [
-                re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings
-            ]
+        assert not anchor or anchor in anchors_of(target)
+
+
+def test_the_speed_page_gives_the_times_of_the_files_that_it_links():
+    timed = {}
+    for name in re.findall(r"bench/results/[\w-]+\.json", page := text_of("docs/speed.md")):
+        results = json.loads(text_of(name))
+        for row in [*results["rows"], *results.get("step_rows", [])]:
+            if isinstance(row, dict):
+                timed[row["workload"], f"{1000 * row['seconds']:.2f}"] = row
+    shown = re.findall(r"\| ([a-z]\w*-\S+) \| ([\d.]+) \| ([\d.]+)× \|", page)
+    assert shown
+    for workload, milliseconds, speed_up in shown:
+        row = timed[workload, milliseconds]
+        peer = row["peer_seconds"]
+        if isinstance(peer, dict):  # Two of the contenders are this package's own.
+            peer = min(time for name, time in peer.items() if name not in ("attach", "project_"))
+        assert speed_up == f"{peer / row['seconds']:.2f}"
+
+
+def test_the_losses_on_chats_are_those_of_their_file():
+    rows = json.loads(text_of("bench/results/chats.json"))["rows"]
+    columns = ("new answers", "us_inaugural.txt", "own text")
+    measured = {" | ".join(f"{row[column]:.3f}" for column in columns) for row in rows}
+    shown = re.findall(r"\| (?:fp32|bf16|QLoRA), \w+ \|.*?\| (.*) \|", text_of("docs/studies.md"))
+    assert shown
+    assert set(shown) <= measured
 
 
 def test_the_speed_plot_compares_with_the_fastest_peer():
