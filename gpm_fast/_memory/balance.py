@@ -3,18 +3,15 @@
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._bases import retention
 from gpm_fast._bases.accumulator import Outcome, checked_energies
-from gpm_fast._bases.retention import Retention
 from gpm_fast._bases.settings import WIDEST_WEIGHT
-
-_MOST_DIRECTIONS = 2**24
+from gpm_fast._linalg import to_fp64
 
 
 class Task(NamedTuple):
@@ -33,7 +30,9 @@ class Balance:
 
     energies: Tensor  # These are shares of `weight`, one for each column, in fp64 on the CPU.
     weight: float  # This sums the weights of the recordings that brought the layer any energy.
-    tasks: Mapping[int, Retention]  # The keys are recordings. Those with guessed energies lack one.
+    # By recording, the estimated share of a task's energy in each of the first columns. These are
+    # fp16, since every task keeps them. A task whose energies were guessed has none.
+    estimates: Mapping[int, Tensor]
     is_guessed: bool = False  # It is set until the first cut, which warns.
 
     @classmethod
@@ -66,65 +65,59 @@ class Balance:
     def after_recording(
         self, number: int, old: Tensor, outcome: Outcome, weight: float
     ) -> "Balance":
-        *earlier, new = retention.after_recording(list(self.tasks.values()), old, outcome)
-        tasks, total = dict(zip(self.tasks, earlier, strict=True)), self.weight
+        """Return the balance once recording `number` has replaced the basis `old`."""
+        estimates, total = dict(self.estimates), self.weight
+        if outcome.cut is not None:
+            # The samples are gone, so an old column passes its energy on by its squared cosines.
+            cosines = to_fp64(outcome.basis).T @ to_fp64(old.to(outcome.basis.device))
+            squares = cosines.cpu().square()
+            for recording, own in self.estimates.items():
+                estimates[recording] = (squares[:, : len(own)] @ own.double()).half()
         if outcome.share:
-            tasks[number] = new
+            estimates[number] = outcome.task_energies.half()
             total = min(weight + total * (old.shape[1] > 0), sys.float_info.max)
-        return Balance(outcome.energies, total, tasks, self.is_guessed and outcome.cut is None)
+        return Balance(outcome.energies, total, estimates, self.is_guessed and outcome.cut is None)
 
     def shrunk(self, max_rank: int) -> tuple[Tensor, "Balance"]:
         """Return the indices of the strongest columns, and the balance of those alone."""
-        kept = retention.strongest_columns(self.energies, max_rank)
-        after = retention.after_shrinking(list(self.tasks.values()), self.energies, kept)
-        tasks = dict(zip(self.tasks, after, strict=True))
-        return kept, replace(self, energies=self.energies[kept], tasks=tasks, is_guessed=False)
+        kept = self.energies.argsort(descending=True, stable=True)[:max_rank].sort().values
+        estimates = {n: own[kept[kept < len(own)]] for n, own in self.estimates.items()}
+        return kept, Balance(self.energies[kept], self.weight, estimates)
 
-    def protected(self, task: Task) -> float | None:
-        """Return a lower bound on the share of the task's energy that is still protected."""
-        if task.recording in self.tasks:
-            return min(task.captured, self.tasks[task.recording].protected)
-        return task.captured if self.is_guessed and task.samples else None
+    def estimated_share(self, recording: int) -> float | None:
+        """Return about how much of a task's energy is still protected, if that is known."""
+        return float(self.estimates[recording].sum()) if recording in self.estimates else None
 
     def as_data(self) -> tuple[dict[str, Any], Tensor, Tensor]:
-        """Return plain data, the energies followed by each task's bounds, and the estimates."""
-        tasks = self.tasks.values()
-        rows = [[n, *t[:4], len(t.amplitudes), len(t.estimates)] for n, t in self.tasks.items()]
-        bounds = (vector for task in tasks for vector in (task.by_strength, task.amplitudes))
-        estimates = [self.energies[:0].half(), *(task.estimates for task in tasks)]
+        """Return plain data, the energies, and all tasks' estimates in one tensor."""
+        rows = [[recording, len(own)] for recording, own in self.estimates.items()]
         data = {"weight": self.weight, "guessed": self.is_guessed, "tasks": rows}
-        return data, torch.cat([self.energies, *bounds]), torch.cat(estimates)
+        estimates = torch.cat([self.energies[:0].half(), *self.estimates.values()])
+        return data, self.energies.clone(), estimates
 
     @classmethod
     def from_data(
-        cls, label: str, rank: int, data: Mapping[str, Any], numbers: object, estimates: object
+        cls, label: str, rank: int, data: Mapping[str, Any], energies: object, estimates: object
     ) -> "Balance":
         """Undo `as_data`, or raise a TypeError or ValueError that names the damage."""
-        weight, is_guessed, rows = data["weight"], data["guessed"], data["tasks"]
+        weight, rows = data["weight"], data["tasks"]
         if not (isinstance(weight, float) and 0 <= weight < math.inf and (weight or not rank)):
             raise ValueError(f"its weight is {weight!r:.40}")
-        sizes = [rank]
+        if isinstance(energies, Tensor) and any(len(row) == 7 for row in rows):
+            # Earlier files also hold bounds for each task, in its row and after the energies.
+            rows, energies = [row[::6] for row in rows], energies.flatten()[:rank]
         for row in rows:
-            if list(map(type, row)) != [int, float, float, bool, int, int, int] or not (
-                all(0 <= x <= 1 for x in row[1:3])
-                and 0 <= row[4] < _MOST_DIRECTIONS
-                and all(0 <= n <= rank for n in row[5:])
-            ):
-                raise ValueError(f"its bounds for a task are {row!r:.60}")
-            sizes += [len(retention.halvings(row[4])), row[5]]
-        energies, *bounds = _split("energies and bounds", numbers, sizes, torch.float64)
+            if list(map(type, row)) != [int, int] or not 0 <= row[1] <= rank:
+                raise ValueError(f"its entry for a task is {row!r:.60}")
+        sizes = [size for _, size in rows]
+        energies = _vector("energies", energies, rank, torch.float64)
         checked_energies(label, energies, rank)
-        _, *each = _split("estimates", estimates, [0, *(row[6] for row in rows)], torch.float16)
-        tasks = {
-            row[0]: Retention._make([*row[1:5], *bounds[2 * at : 2 * at + 2], each[at]])
-            for at, row in enumerate(rows)
-        }
-        return cls(energies, weight, tasks, bool(is_guessed))
+        each = _vector("estimates", estimates, sum(sizes), torch.float16).split_with_sizes(sizes)
+        by_recording = {recording: own for (recording, _), own in zip(rows, each, strict=True)}
+        return cls(energies, weight, by_recording, bool(data["guessed"]))
 
 
-def _split(name: str, numbers: object, sizes: list[int], dtype: torch.dtype) -> Sequence[Tensor]:
-    if not (
-        isinstance(numbers, Tensor) and numbers.shape == (sum(sizes),) and numbers.isfinite().all()
-    ):
-        raise ValueError(f"its {name} are not {sum(sizes)} finite numbers")
-    return torch.split(numbers.detach().to("cpu", dtype, copy=True), sizes)
+def _vector(name: str, numbers: object, size: int, dtype: torch.dtype) -> Tensor:
+    if not (isinstance(numbers, Tensor) and numbers.shape == (size,) and numbers.isfinite().all()):
+        raise ValueError(f"its {name} are not {size} finite numbers")
+    return numbers.detach().to("cpu", dtype, copy=True)

@@ -19,7 +19,7 @@ def warn_of_losses(
         then, now = old.known_balance(), new.known_balance()
         guessed += [site.label] * (then.is_guessed and not now.is_guessed)
         lost = (t for t in old.history if _has_fallen(now, t) and not _has_fallen(then, t))
-        fallen += [(now.tasks[task.recording].protected, site.label, task) for task in lost]
+        fallen += [(now.estimated_share(t.recording), site.label, t) for t in lost]
         crowded += [site.label] * (rebalances and _is_crowded_out(new, after))
     if crowded:
         warn(
@@ -40,8 +40,9 @@ def warn_of_losses(
         warn(
             CoverageWarning,
             f"{some(labels)}: an earlier task has probably lost over half of its protection; of "
-            f"recording {task.recording} in {label}, {has:.0%} of the energy is surely protected, "
-            f"where {task.captured:.0%} was; raise max_rank or that task's weight",
+            f"recording {task.recording} in {label}, {has:.0%} of the energy is protected by "
+            f"estimate, where {task.captured:.0%} was; gpm.coverage() can measure it; raise "
+            "max_rank or that task's weight",
         )
 
 
@@ -54,6 +55,5 @@ def _is_crowded_out(entry: Entry, memory: Memory) -> bool:
 
 
 def _has_fallen(balance: Balance, task: Task) -> bool:
-    own = balance.tasks.get(task.recording)
-    level = _FAR * task.captured
-    return own is not None and own.protected < level and float(own.estimates.sum()) < level
+    share = balance.estimated_share(task.recording)
+    return share is not None and share < _FAR * task.captured

@@ -25,7 +25,6 @@ class LayerReport:
     method: str  # that the last recording took
     gradient_kept: float | None  # the share of the energy; only with `track_gradients`
     history: tuple[Task, ...]
-    protected: list[float | None]  # for each task in `history`, a bound below its protected share
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,11 +71,10 @@ def make_report(
 ) -> Report:
     layers = []
     for name in state.in_use:
-        basis, kind, history, *_ = entry = state.memory.entries[name]
-        shares = list(map(entry.known_balance().protected, history))
+        basis, kind, history, *_ = state.memory.entries[name]
         (width, rank), last = basis.shape, history[-1][2:] if history else (0, 0.0, "")
         free, kept = 1 - rank / max(1, width), gradient_kept.get(name)
-        layers.append(LayerReport(name, kind, width, rank, free, *last, kept, history, shares))
+        layers.append(LayerReport(name, kind, width, rank, free, *last, kept, history))
     return Report(
         state.memory.recordings,
         sum(

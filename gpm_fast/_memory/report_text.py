@@ -89,7 +89,6 @@ def _summary(report: "Report", folded: dict[str, list["LayerReport"]]) -> Iterat
             yield _listed(f"{total:,} {title}", shares)
     if count:
         yield from _extremes(folded)
-        yield from _weakened(report.layers)
         yield _sizes(report)
 
 
@@ -110,19 +109,6 @@ def _extremes(folded: dict[str, list["LayerReport"]]) -> Iterator[str]:
         yield _listed("Least covered", [f"{_label(x.name)} ({x.captured:.1%})" for x in least])
     if bare := [layer.name for own in groups for layer in own if not layer.k]:
         yield _listed("Unprotected (k = 0)", _folded_names(bare, full=False))
-
-
-def _weakened(layers: Layers) -> Iterator[str]:
-    """Yield the tasks that rebalancing or shrinking has cost the most, each at its worst layer."""
-    worst: dict[int, tuple[float, int, str]] = {}
-    for layer in layers:
-        for task, share in zip(layer.history, layer.protected, strict=True):
-            if share is not None and share < task.captured - 1e-3:
-                own = (share, task.recording, _label(layer.name))
-                worst[task.recording] = min(own, worst.get(task.recording, own))
-    if least := nsmallest(_EXTREMES, worst.values()):
-        items = [f"{share:.1%} of recording {n} ({name})" for share, n, name in least]
-        yield _listed("Still protected, at least", items)
 
 
 def _sizes(report: "Report") -> str:

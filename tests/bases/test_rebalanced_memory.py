@@ -1,5 +1,6 @@
 """`GPM(rebalance=True)`, `weight=` and `shrink`. Here an unexpected warning is an error."""
 
+import re
 import warnings
 from functools import partial
 
@@ -49,8 +50,22 @@ def axes_of(gpm, name="q"):
     return sorted(gpm.bases[name].abs().argmax(dim=0).tolist())
 
 
+def coverage(gpm, x):
+    return gpm.coverage([x], progress=False)["q"]
+
+
+def estimates(gpm):
+    """Return the estimate, on which the warning rests, of each task's protected share."""
+    entry = gpm._memory.entries["q"]
+    return [entry.balance.estimated_share(task.recording) for task in entry.history]
+
+
+def to_fp16(shares):
+    return pytest.approx(shares, abs=torch.finfo(torch.float16).eps)
+
+
 @pytest.mark.parametrize("method", METHODS)
-def test_shared_layers_follow_the_reference_and_the_report_never_overstates(method):
+def test_shared_layers_follow_the_reference_and_the_estimate_is_near_the_truth(method):
     gpm = GPM(Pair(), threshold=0.9999, max_rank=RANK, method=method, rebalance=True)
     tasks, weights = [task(), 1e6 * task(), task()], [3, 1, 0.5]
     basis, energies = torch.empty(WIDTH, 0), torch.empty(0)
@@ -60,8 +75,8 @@ def test_shared_layers_follow_the_reference_and_the_report_never_overstates(meth
         basis, energies = reference.rebalance(x, basis, energies, threshold=0.9999, **options)
     assert gpm.bases["q"] is gpm.bases["k"]
     assert torch.allclose(gpm.bases["q"] @ gpm.bases["q"].T, basis @ basis.T, atol=1e-3)
-    for x, bound in zip(tasks, gpm.report().to_dict()["layers"]["q"]["protected"], strict=True):
-        assert 0.5 < bound <= share(x, gpm.bases["q"]) + 1e-5
+    assert estimates(gpm) == pytest.approx([coverage(gpm, x) for x in tasks], abs=0.02)
+    assert min(estimates(gpm)) > 0.5
 
 
 @pytest.mark.parametrize(("weight", "axes"), [(1, [0, 1, 3, 4]), (20, [0, 1, 2, 3])])
@@ -74,7 +89,7 @@ def test_weight_decides_what_stays(rebalance, weight, axes):
     assert axes_of(gpm) == axes
     assert gpm.bases["q"] is gpm.bases["k"]
     true_shares = [share(along(*own), gpm.bases["q"]) for own in ((0, 1, 2), (3, 4, 5))]
-    assert gpm.report().layers[0].protected == pytest.approx(true_shares, abs=1e-5)
+    assert estimates(gpm) == to_fp16(true_shares)
 
 
 def test_shrink_by_name_frees_directions_and_the_rest_stays_protected():
@@ -97,12 +112,12 @@ def test_a_task_that_falls_far_warns_once():
     with pytest.warns(CoverageWarning, match=r"recording 1 in .*, 0% .* where 100% was") as caught:
         record(gpm, along(2, 3), weight=10)
     assert len(caught) == 1
-    assert "Still protected, at least: 0.0% of recording 1 (k)" in str(gpm.report())
+    assert coverage(gpm, along(0, 1)) < 1e-6
     record(gpm, along(2, 3))
     with pytest.warns(CoverageWarning, match="lost over half"):
         gpm.shrink(0)
     record(gpm, along(5))
-    assert gpm.report().layers[0].protected == pytest.approx([0, 0, 0, 1], abs=1e-6)
+    assert estimates(gpm) == pytest.approx([0, 0, 0, 1], abs=1e-6)
 
 
 def test_a_task_that_is_crowded_out_warns_and_rounding_is_not_counted_as_its_protection():
@@ -110,23 +125,43 @@ def test_a_task_that_is_crowded_out_warns_and_rounding_is_not_counted_as_its_pro
     record(gpm, task(), weight=1e8)
     with pytest.warns(CoverageWarning, match="earlier tasks outweigh this one"):
         record(gpm, task())
-    assert gpm.report().layers[0].protected[1] == 0
+    assert estimates(gpm)[1] == 0
 
 
-def test_a_slow_loss_warns_but_a_bound_that_only_grows_loose_does_not():
+def test_a_slow_loss_warns_but_a_basis_that_only_turns_does_not():
     gpm = GPM(Pair(), threshold=0.999, max_rank=RANK, rebalance=True)
     mixing = 0.96 ** torch.arange(WIDTH)[:, None] * random_basis(WIDTH, WIDTH)
     tasks = torch.randn(12, 300, WIDTH) @ mixing
     for x in tasks:
         record(gpm, x)
     layer = gpm.report().layers[0]
-    assert (
-        2 * layer.protected[0] < layer.history[0].captured < 1.1 * share(tasks[0], gpm.bases["q"])
-    )
+    assert layer.history[0].captured < 1.1 * coverage(gpm, tasks[0])
     with pytest.warns(CoverageWarning, match="lost over half"):  # noqa: PT031
         for _ in range(12):
             record(gpm, task(), weight=2)
-    assert share(tasks[0], gpm.bases["q"]) < layer.history[0].captured / 2
+    assert coverage(gpm, tasks[0]) < layer.history[0].captured / 2
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("overlap", "most_left"), [(0, 0.5), (0.3, 0.6), (3, 0.5)])
+def test_the_warning_agrees_with_the_measured_coverage(method, overlap, most_left):
+    """Tasks that share most of their energy lose little, and the others push each other out.
+
+    The estimate misses what later tasks bring back, so a partial overlap warns somewhat early.
+    """
+    gpm = GPM(Pair(), threshold=0.999, max_rank=RANK, method=method, rebalance=True)
+    common, tasks, named = task(), [], []
+    for number in range(12):
+        tasks.append(overlap * common + task())
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            record(gpm, tasks[-1], weight=1.3**number)
+        history = gpm.report().layers[0].history
+        left = [coverage(gpm, x) / own.captured for x, own in zip(tasks, history, strict=True)]
+        for warning in caught:
+            named.append(int(re.search(r"of recording (\d+)", str(warning.message))[1]))
+            assert left[named[-1] - 1] < most_left
+        assert named or min(left) > 0.5
+    assert bool(named) == (overlap < 1)
 
 
 def test_a_recording_that_misses_a_layer_takes_nothing_from_it():
@@ -138,7 +173,7 @@ def test_a_recording_that_misses_a_layer_takes_nothing_from_it():
     with pytest.warns(CoverageWarning, match="earlier tasks outweigh this one"):
         record(gpm, along(2, 3))
     assert (axes_of(gpm, "q"), axes_of(gpm, "k")) == ([0, 2], [0, 1])
-    assert gpm.report().layers[0].protected == pytest.approx([0.8, None, 0.8], abs=1e-6)
+    assert estimates(gpm) == to_fp16([0.8, None, 0.8])
 
 
 @may_lose_tasks
@@ -151,7 +186,7 @@ def test_200_tasks_keep_the_size_and_a_resumed_memory_goes_on_bit_for_bit(tmp_pa
             gpm.save(tmp_path / "memory")
             sizes.append({key: t.numel() for key, t in load_file(tmp_path / "memory").items()})
     assert sizes[0]["basis.0"] == sizes[1]["basis.0"] == 32 * RANK
-    assert sizes[1]["energies.0"] - sizes[0]["energies.0"] < 180 * 3
+    assert sizes[0]["energies.0"] == sizes[1]["energies.0"] == RANK
     assert sizes[1]["energies.0.tasks"] == 200 * RANK
     assert_orthonormal(gpm.bases["q"])
     (resumed := GPM(model, **options)).load(tmp_path / "memory")
@@ -159,6 +194,7 @@ def test_200_tasks_keep_the_size_and_a_resumed_memory_goes_on_bit_for_bit(tmp_pa
         record(each, common, weight=2)
     assert same_bits(gpm.bases["q"], resumed.bases["q"])
     assert gpm.report().to_dict() == resumed.report().to_dict()
+    assert estimates(gpm) == estimates(resumed)
 
 
 @pytest.mark.parametrize("appends_first", [False, True])
@@ -171,9 +207,9 @@ def test_an_import_gets_energies_by_the_stated_rule_and_warns_at_its_first_cut(a
     with pytest.warns(CoverageWarning, match="without energies") as caught:
         record(gpm, along(7))
     assert (len(caught), axes_of(gpm)) == (1, [0, 1, 7])
-    energies = gpm.state_dict()["tensors"]["energies.0"][:3] * (2 + appends_first)
+    energies = gpm.state_dict()["tensors"]["energies.0"] * (2 + appends_first)
     assert sorted(energies.tolist()) == pytest.approx(sorted([6 / 11 + appends_first, 3 / 11, 1]))
-    assert gpm.report().layers[0].protected[0] is None
+    assert estimates(gpm)[0] is None
     record(gpm, along(7))
 
 
@@ -183,10 +219,21 @@ def test_a_file_of_version_1_opens_whole_and_can_shrink():
     gpm.load(ROOT / "tests/data/memory_v1.safetensors")
     whole = gpm.bases["q"]
     assert whole.shape == (8, 6)
-    assert gpm.report().layers[0].protected == pytest.approx([1, 1])
+    assert [own.captured for own in gpm.report().layers[0].history] == [1, 1]
     with pytest.warns(CoverageWarning, match="q, k: .* without energies"):
         gpm.shrink(2)
     assert same_bits(gpm.bases["q"], whole[:, [0, 3]])  # the first of each recording
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_file_that_also_holds_bounds_keeps_its_energies_and_estimates(version):
+    path = ROOT / f"tests/data/stack_v{version}.safetensors"
+    (gpm := GPM(nn.Conv1d(6, 12, 2, groups=3, bias=False))).load(path)
+    stored, state = load_file(path), gpm.state_dict()
+    for key in ("energies.0", "energies.1", "energies.2"):
+        assert state["energies"][key] == {"weight": 1.0, "guessed": False, "tasks": [[1, 2]]}
+        assert same_bits(state["tensors"][key], stored[key][:2])
+        assert same_bits(state["tensors"][f"{key}.tasks"], stored[f"{key}.tasks"])
 
 
 def test_bad_arguments_change_nothing():

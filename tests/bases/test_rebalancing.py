@@ -1,4 +1,4 @@
-"""Rebalancing and the bounds on what it still protects, as seeded properties against fp64.
+"""Rebalancing and the estimate of what it still protects, as seeded properties against fp64.
 
 At this width and rank the streaming methods really sketch.
 """
@@ -11,9 +11,10 @@ from support import random_basis, same_bits
 from support.bases import assert_orthonormal, assert_same_span, share
 
 from gpm_fast import BasisBuilder, CoverageWarning, reference
-from gpm_fast._bases import budget, retention
+from gpm_fast._bases import budget
 from gpm_fast._bases.accumulator import Accumulator
 from gpm_fast._bases.settings import Settings
+from gpm_fast._memory.balance import Balance
 
 each_method = pytest.mark.parametrize("method", ["exact", "randomized", "incremental"])
 WIDTH, RANK = 168, 10
@@ -122,51 +123,20 @@ def test_appending_gives_the_energies_that_a_later_rebalancing_needs(method):
     assert torch.allclose(outcome.energies, (earlier + 3 * own) / 4, atol=1e-4)
 
 
-@each_method
-@settings(max_examples=12)
-@given(
-    seed=st.integers(0, 99),
-    steps=st.lists(
-        st.sampled_from(["rebalance"] * 3 + ["append", "shrink"]), min_size=3, max_size=7
-    ),
-    overlap=st.sampled_from([0, 1, 10]),
-    decay=st.sampled_from([0.3, 0.95]),
-)
-def test_the_protected_share_is_never_overstated(method, seed, steps, overlap, decay):
-    torch.manual_seed(seed)
-    (basis, energies), common, tasks, bounds = NONE, task(300), [], []
-    for step in ["append", *steps]:
-        if step == "shrink":
-            kept = retention.strongest_columns(energies, max(1, len(energies) - 2))
-            bounds = retention.after_shrinking(bounds, energies, kept)
-            basis, energies = basis[:, kept], energies[kept]
-        else:
-            tasks.append(overlap * common + task(300, decay, rank=60))
-            weight = 10 ** torch.randn(()).item()
-            options = Settings(0.95, RANK, method, False, None, 1e9, weight, step == "rebalance")
-            accumulator = Accumulator("layer", WIDTH, basis, options, energies)
-            accumulator.add(tasks[-1])
-            outcome = accumulator.finish()
-            bounds = retention.after_recording(bounds, basis, outcome)
-            basis, energies = outcome.basis, outcome.energies
-        for x, bound in zip(tasks, bounds, strict=True):
-            assert bound.protected <= share(x, basis) + 1e-5
-
-
-def test_the_protected_share_is_exact_after_one_cut_of_tasks_that_do_not_overlap():
-    (basis, energies), bounds = NONE, []
+def test_the_estimated_share_is_exact_after_one_cut_of_tasks_that_do_not_overlap():
+    basis, balance = NONE[0], Balance.guessed(0, ())
     strengths = [(0.5 + n / 20) ** torch.arange(4)[:, None] for n in range(3)]
     tasks = [axes * own for axes, own in zip(torch.eye(WIDTH).split(4), strengths, strict=False)]
     for number, x in enumerate(tasks):
         options = Settings(1.0, RANK, "exact", False, None, 1e9, 1 / max(1, number), True)
-        accumulator = Accumulator("layer", WIDTH, basis, options, energies)
+        accumulator = Accumulator("layer", WIDTH, basis, options, balance.energies)
         accumulator.add(x)
         outcome = accumulator.finish()
-        bounds = retention.after_recording(bounds, basis, outcome)
-        basis, energies = outcome.basis, outcome.energies
+        basis, balance = outcome.basis, balance.after_recording(number, basis, outcome, 1.0)
     shares = [share(x, basis) for x in tasks]
     assert min(shares) < 0.99
-    assert [bound.protected for bound in bounds] == pytest.approx(shares, abs=1e-4)
+    estimates = [balance.estimated_share(number) for number in range(3)]
+    assert estimates == pytest.approx(shares, abs=torch.finfo(torch.float16).eps)
 
 
 def test_a_lower_cap_drops_the_weakest_columns_also_without_samples():

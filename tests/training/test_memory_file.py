@@ -123,7 +123,7 @@ DAMAGE = {
     "'k': .*where a str": lambda p: rewrite(p, lambda m, ls, _: ls["k"].update(kind=None)),
     "does not match its checksum": lambda p: rewrite(p, lambda m, _, t: t["basis.0"].neg_()),
     "'q': energies have a NaN": lambda p: rewrite(p, lambda m, _, t: t["energies.0"].neg_()),
-    "'q': its energies and bounds are not": lambda p: rewrite(
+    "'q': its energies are not": lambda p: rewrite(
         p, lambda m, _, t: t.update({"energies.0": t["energies.0"][1:]})
     ),
     "its seal: .*shape": lambda p: rewrite(p, lambda m, _, t: t.update(seal=t["seal"][1:])),
