@@ -103,9 +103,6 @@ class Balance:
         weight, rows = data["weight"], data["tasks"]
         if not (isinstance(weight, float) and 0 <= weight < math.inf and (weight or not rank)):
             raise ValueError(f"its weight is {weight!r:.40}")
-        if isinstance(energies, Tensor) and any(len(row) == 7 for row in rows):
-            # Earlier files also hold bounds for each task, in its row and after the energies.
-            rows, energies = [row[::6] for row in rows], energies.flatten()[:rank]
         for row in rows:
             if list(map(type, row)) != [int, int] or not 0 <= row[1] <= rank:
                 raise ValueError(f"its entry for a task is {row!r:.60}")
@@ -115,6 +112,10 @@ class Balance:
         each = _vector("estimates", estimates, sum(sizes), torch.float16).split_with_sizes(sizes)
         by_recording = {recording: own for (recording, _), own in zip(rows, each, strict=True)}
         return cls(energies, weight, by_recording, bool(data["guessed"]))
+
+
+# Layers without a basis share this, so that those which get one basis also get one balance.
+EMPTY_BALANCE = Balance.guessed(0, ())
 
 
 def _vector(name: str, numbers: object, size: int, dtype: torch.dtype) -> Tensor:

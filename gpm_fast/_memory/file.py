@@ -15,12 +15,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from gpm_fast._distributed.group import first_come, is_distributed
+from gpm_fast._memory import migrate
 from gpm_fast._memory.format import FORMAT, State, check_header, from_dict
 
 FilePath = str | os.PathLike[str]
 # This is its name in a folder. Hugging Face's Trainer uploads no name that starts with "_".
 CHECKPOINT_FILE = "_gpm_memory.safetensors"
-FORMER_FILE = "gpm_memory.safetensors"  # Folders with a memory of format 1 or 2 have this name.
+FORMER_FILE = migrate.FORMER_FILE
 _TENSOR_KEYS = ("bases", "tensors")
 
 
@@ -131,7 +132,7 @@ def read(path: FilePath) -> State:
         raise ValueError(f"{path} is damaged: its description cannot be read") from error
     state = from_dict(str(path), description | head | dict.fromkeys(_TENSOR_KEYS, tensors))
     # It comes last, since the checks above can say what is damaged.
-    has_checksum = head["version"] != 1 or "checksum" in metadata
+    has_checksum = migrate.needs_checksum(head["version"]) or "checksum" in metadata
     if has_checksum and metadata.get("checksum") != _checksum(metadata["memory"], tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     return state

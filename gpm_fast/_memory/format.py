@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpm_fast._linalg import orthonormalize
 from gpm_fast._memory import seal
 from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.memory import Entry, Memory
+from gpm_fast._memory.migrate import to_present_format
 from gpm_fast._memory.readings import SHAPE, Reading, unknown_scales
 from gpm_fast._memory.report_sizes import ParameterCounts, count_parameters
 from gpm_fast._memory.settings import MemorySettings
@@ -33,7 +35,7 @@ class State(NamedTuple):
     held_still: dict[str, str]
     running_statistics: list[str]
     excluded: list[str]
-    parameters: ParameterCounts  # It is empty for a file of version 1.
+    parameters: ParameterCounts  # It is empty if a file did not state them.
 
 
 def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
@@ -61,11 +63,10 @@ def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         if anchor is not None:
             key = anchor_keys.setdefault(id(anchor), f"anchor.{len(anchor_keys)}")
             layers[name]["anchor"], tensors[key] = key, anchor.to(dtype or anchor.dtype)
-        if balance:
-            key = balance_keys.setdefault(balance, f"energies.{len(balance_keys)}")
-            layers[name]["energies"] = key
-            if key not in balances:
-                balances[key], tensors[key], tensors[f"{key}.tasks"] = balance.as_data()
+        key = balance_keys.setdefault(balance, f"energies.{len(balance_keys)}")
+        layers[name]["energies"] = key
+        if key not in balances:
+            balances[key], tensors[key], tensors[f"{key}.tasks"] = balance.as_data()
     readings = dict(memory.seal or {})
     if dtype == torch.bfloat16:  # Rounding a basis moves its layer's response.
         for name in seal.reading_names(layers) & readings.keys():
@@ -97,7 +98,7 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
     """Return a text that is equal for states that give the same file."""
     memory = state.memory
     entries = [
-        (n, f"{checksum(basis):.4g}", kind, history, balance and balance.weight, anchor is None)
+        (n, f"{checksum(basis):.4g}", kind, history, balance.weight, anchor is None)
         for n, (basis, kind, history, balance, anchor) in memory.entries.items()
     ]
     readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in (memory.seal or {}).items()]
@@ -123,6 +124,8 @@ def from_dict(source: str, data: object) -> State:
     check_header(source, data.get("format"), data.get("version"))
     where = "its description"
     try:
+        data = to_present_format(data)
+        guessed = cache(Balance.guessed)  # Layers that share a basis must share the guess too.
         recordings = _typed(data["recordings"], int)
         entries, in_use, bases, balances, anchors = {}, [], {}, {}, {}
         for name, layer in _typed(data["layers"], dict).items():
@@ -136,12 +139,13 @@ def from_dict(source: str, data: object) -> State:
             if bases[key].shape[1] and recordings < 1:
                 raise ValueError("it has a basis, but nothing was recorded")
             history = tuple(map(_task, layer["history"]))
-            own = layer.get("energies") if data["version"] > 1 else None
+            own = layer.get("energies")
             rank = bases[key].shape[1]
             if own is not None and (own, rank) not in balances:
                 parts = data["energies"][own], *(data["tensors"][own + s] for s in ("", ".tasks"))
                 balances[own, rank] = Balance.from_data(where, rank, *parts)
-            kind, balance = _typed(layer["kind"], str), balances.get((own, rank))
+            kind = _typed(layer["kind"], str)
+            balance = guessed(rank, history) if own is None else balances[own, rank]
             if (own := layer.get("anchor")) is not None and (own, rank) not in anchors:
                 anchors[own, rank] = _anchor(data["tensors"][own], rank)
             anchor = anchors.get((own, rank))
@@ -157,16 +161,15 @@ def from_dict(source: str, data: object) -> State:
             _typed(scope, str): {
                 _typed(k, str): _typed(n, int) for k, n in _typed(own, dict).items()
             }
-            for scope, own in _typed(data.get("parameters", {}), dict).items()
+            for scope, own in _typed(data["parameters"], dict).items()
         }
-        sizes = _typed(data.get("embedding_sizes", {}), dict)
+        sizes = _typed(data["embedding_sizes"], dict)
         sizes = {_typed(name, str): _typed(size, int) for name, size in sizes.items()}
         where = "its settings"
-        stored = _typed(data["settings"], dict) if data["version"] > 2 else {}
-        settings = MemorySettings(**stored).checked()
+        settings = MemorySettings(**_typed(data["settings"], dict)).checked()
         where = "its seal"
-        readings = _seal(data) if data["version"] > 1 else None
-    except (KeyError, TypeError, ValueError) as error:
+        readings = _seal(data)
+    except (LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(
             f"{source} is damaged: {where}: {cause.removeprefix(f'{where}: ')}"
@@ -193,11 +196,8 @@ def _anchor(values: object, rank: int) -> Tensor:
 def _seal(data: Mapping[str, Any]) -> seal.Seal | None:
     if not data["seal"]:
         return None
-    if data["version"] > 2:
-        members = [_typed(count, int) for count in data["seal_members"]]
-        scales = _typed(data["tensors"]["seal.scales"], Tensor)
-    else:
-        members, scales = [1] * len(data["seal"]), unknown_scales(len(data["seal"]))
+    members = [_typed(count, int) for count in data["seal_members"]]
+    scales = _typed(data["tensors"]["seal.scales"], Tensor)
     values = _typed(data["tensors"]["seal"], Tensor)
     shapes = (sum(members), *SHAPE), (sum(members), 2)
     if min(members) < 1 or (values.shape, scales.shape) != shapes:

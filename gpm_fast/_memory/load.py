@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from gpm_fast._memory.balance import Task
+from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.format import State, sound_basis
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.seal import lost, reading_names
@@ -67,17 +68,15 @@ def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
     if not isinstance(bases, Mapping):
         if not isinstance(bases, list | tuple):
             raise TypeError(f"bases is a {type(bases).__name__}; expected a list or a mapping")
-        # A list may leave out the layers that stay held still without a basis.
-        ordinary = [site for site in scan.sites if not site.needs_recording]
-        listed = ordinary if len(bases) == len(ordinary) else scan.sites
-        if len(bases) != len(listed):
+        if len(bases) != len(scan.sites):
             raise ValueError(
                 f"got {len(bases)} bases for {len(scan.sites)} layers "
                 f"({some([site.label for site in scan.sites])}); exclude the others, or map "
                 "names to bases"
             )
-        bases = {site.name: basis for site, basis in zip(listed, bases, strict=True)}
+        bases = {site.name: basis for site, basis in zip(scan.sites, bases, strict=True)}
     entries: dict[Site, Entry] = {}
+    guessed = cache(Balance.guessed)
     for name, given in bases.items():
         if name not in sites:
             raise ValueError(f"{name!r} is no projected layer{near_names(str(name), list(sites))}")
@@ -91,7 +90,8 @@ def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
         if old.basis.shape[1]:
             raise ValueError(f"{site.label} has a basis already, which an import would lose")
         task = Task(memory.recordings + 1, basis.shape[1], 0, 0.0, "imported")
-        entries[site] = Entry(basis, site.kind, (*old.history, task))
+        history = (*old.history, task)
+        entries[site] = Entry(basis, site.kind, history, guessed(task.k, history))
     missing = (site for site in scan.sites if site not in entries and not site.needs_recording)
     if bare := [site for site in missing if not memory.entry(site).basis.shape[1]]:
         cause = "no basis was given, so nothing is protected there; import or record one"

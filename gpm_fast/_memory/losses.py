@@ -16,7 +16,7 @@ def warn_of_losses(
     guessed, fallen, crowded = [], [], []
     for site in scan.sites:
         old, new = before.entry(site), after.entry(site)
-        then, now = old.known_balance(), new.known_balance()
+        then, now = old.balance, new.balance
         guessed += [site.label] * (then.is_guessed and not now.is_guessed)
         lost = (t for t in old.history if _has_fallen(now, t) and not _has_fallen(then, t))
         fallen += [(now.estimated_share(t.recording), site.label, t) for t in lost]

@@ -1,6 +1,6 @@
 """`Memory`: what the recordings have left behind. It is the only state that is saved."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._bases.accumulator import Outcome
-from gpm_fast._memory.balance import Balance, Task
+from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
 from gpm_fast._memory.seal import Seal
 from gpm_fast._memory.settings import MemorySettings
 from gpm_fast._model.scan import ModelScan
@@ -19,12 +19,9 @@ from gpm_fast._warnings import CoverageWarning, some, warn
 class Entry(NamedTuple):
     basis: Tensor
     kind: str
-    history: tuple[Task, ...] = ()
-    balance: Balance | None = None  # An import has none, nor has a file of version 1.
+    history: tuple[Task, ...]
+    balance: Balance
     anchor: Tensor | None = None  # See anchors.py.
-
-    def known_balance(self) -> Balance:
-        return self.balance or Balance.guessed(self.basis.shape[1], self.history)
 
 
 @dataclass(frozen=True)
@@ -51,13 +48,22 @@ class Memory:
             if entry and len(entry.basis) == site.width:
                 return entry._replace(kind=site.kind)
         empty = torch.empty(site.width, 0, dtype=torch.float32, device=site.basis_device)
-        return Entry(empty, site.kind)
+        return Entry(empty, site.kind, (), EMPTY_BALANCE)
 
     def balance(self, site: Site) -> Balance:
-        return self.entry(site).known_balance()
+        return self.entry(site).balance
 
     def bases(self, scan: ModelScan) -> dict[Site, Tensor]:
         return {site: self.entry(site).basis for site in scan.sites}
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Yield every tensor that this holds. Some come twice, or share their storage."""
+        for basis, _, _, balance, anchor in self.entries.values():
+            yield from (basis, balance.energies, *balance.estimates.values())
+            if anchor is not None:
+                yield anchor
+        for reading in (self.seal or {}).values():
+            yield from (reading.values, reading.scales)
 
     def with_entries(self, entries: Mapping[Site, Entry]) -> "Memory":
         named = {name: entry for site, entry in entries.items() for name in site.names}
@@ -70,10 +76,8 @@ class Memory:
         balances: dict[Hashable, Balance] = {}
         for site, outcome in outcomes.items():
             old = self.entry(site)
-            if (key := (id(outcome), old.balance or old.history)) not in balances:
-                balances[key] = old.known_balance().after_recording(
-                    number, old.basis, outcome, weight
-                )
+            if (key := (id(outcome), old.balance)) not in balances:
+                balances[key] = old.balance.after_recording(number, old.basis, outcome, weight)
             basis = outcome.basis if outcome.added else old.basis
             task = Task(number, basis.shape[1], outcome.samples, outcome.captured, outcome.method)
             entries[site] = Entry(basis, site.kind, (*old.history, task), balances[key])
@@ -86,8 +90,8 @@ class Memory:
         for site, cap in caps.items():
             old = self.entry(site)
             if cap is not None and cap < old.basis.shape[1]:
-                if (key := (id(old.basis), old.balance or old.history, cap)) not in shared:
-                    kept, balance = old.known_balance().shrunk(cap)
+                if (key := (id(old.basis), old.balance, cap)) not in shared:
+                    kept, balance = old.balance.shrunk(cap)
                     shared[key] = old.basis.index_select(1, kept.to(old.basis.device)), balance
                 entries[site] = old._replace(basis=shared[key][0], balance=shared[key][1])
         return self.with_entries(entries) if entries else self

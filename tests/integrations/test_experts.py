@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from support import models, relative
-from support.models import as_released, assert_promise, evaluate, moved, recorded, tokens
+from support.models import assert_promise, evaluate, moved, recorded, tokens
 from torch import nn
 
 from gpm_fast import GPM, CoverageWarning
@@ -93,9 +93,9 @@ def test_lora_on_all_linear_layers_and_on_experts(build):
 
 
 def test_with_an_older_memory_they_stay_still_until_they_are_recorded():
-    model, old = models.mixtral(), tokens(2, 5)
+    model, old = models.with_fixed_weights(models.mixtral()), models.STORED_TOKENS
     gpm, before = GPM(model, threshold=1.0), copy.deepcopy(model.state_dict())
-    gpm.load_state_dict(as_released(recorded(model, old)))
+    gpm.load(models.format_1("mixtral"))
     assert_promise(gpm, model, old, tokens(6, 6), steps=8, rate=5e-3)
     assert not any("mlp" in name for name in moved(model, before))
     assert gpm.report().held_still[f"{BLOCK}.experts.down_proj"] == "not recorded yet"

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from support import models, relative
-from support.models import as_released, assert_promise, moved, recorded, tokens
+from support.models import assert_promise, moved, recorded, tokens
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 from gpm_fast import GPM, CoverageWarning, DriftWarning
@@ -163,7 +163,7 @@ def test_with_an_older_memory_the_adapters_stay_still_until_they_are_recorded(tm
         tokens(2, 5),
     )
     gpm = GPM(model, threshold=1.0)
-    gpm.load_state_dict(as_released(recorded(model, old)))
+    gpm.load(models.format_1("quantised_lora"))
     with pytest.warns(CoverageWarning, match="nothing in the optimiser can move"):
         assert train(gpm, model, tokens(4, 6)) == 0
     with pytest.warns(CoverageWarning, match="first recording, and it frees what was held still"):

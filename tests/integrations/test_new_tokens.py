@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 from support import models, relative, same_bits
-from support.models import WORDS, as_released, assert_promise, evaluate, moved, recorded, tokens
+from support.models import WORDS, assert_promise, evaluate, moved, recorded, tokens
 from torch import nn
 
 from gpm_fast import GPM, AdamW, CoverageWarning, DriftWarning
@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings"),
 ]
 
-OLD, NAMED = torch.arange(3, 13).view(2, 5), [30, 35]
+OLD, NAMED = models.STORED_TOKENS, [30, 35]
 each_head = pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 
 
@@ -108,9 +108,9 @@ def test_added_rows_learn_after_a_resume_and_stay_after_the_next_recording():
 
 
 def test_with_an_older_memory_the_embedding_stays_still():
-    model = models.llama(tie_word_embeddings=True)
+    model = models.with_fixed_weights(models.llama(tie_word_embeddings=True))
     gpm = GPM(model, new_tokens=NAMED)
-    gpm.load_state_dict(as_released(recorded(model, OLD)))
+    gpm.load(models.format_1("tied_llama"))
     before = model.resize_token_embeddings(WORDS + 1, mean_resizing=False).weight.detach().clone()
     train(gpm, model, [*NAMED, WORDS])
     assert changed_rows(model, before) == []
@@ -185,13 +185,14 @@ def test_what_trains_on_a_tied_head_learns_and_keeps_the_promise(config):
     assert max(gpm.verify().values()) < 1e-5
 
 
-def test_a_list_of_bases_may_leave_out_the_tied_head():
+def test_a_list_of_bases_must_include_the_tied_head():
     model = models.llama(tie_word_embeddings=True)
     bases = list(recorded(model, OLD).bases.values())
-    for given in (bases, bases[:-1]):
-        gpm = GPM(model)
-        gpm.import_bases(given)
-        assert sum(basis.shape[1] > 0 for basis in gpm.bases.values()) == len(given)
+    gpm = GPM(model)
+    with pytest.raises(ValueError, match="got 14 bases for 15 layers"):
+        gpm.import_bases(bases[:-1])
+    gpm.import_bases(bases)
+    assert all(basis.shape[1] > 0 for basis in gpm.bases.values())
 
 
 def test_new_rows_stay_still_under_a_head_that_is_no_module():

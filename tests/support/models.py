@@ -1,13 +1,17 @@
 """Tiny real architectures, and the promise that each must keep."""
 
+from zlib import crc32
+
+import numpy as np
 import torch
 import transformers as hf
 from torch import nn
 
 from gpm_fast import GPM
-from support import relative
+from support import ROOT, relative
 
 WORDS = 40
+STORED_TOKENS = torch.arange(3, 13).view(2, 5)
 _LAYERS = {
     "hidden_size": 48,
     "intermediate_size": 64,
@@ -131,12 +135,21 @@ def assert_promise(gpm, model, old, new, steps=30, rate=2e-3):
     assert (evaluate(model, new) - labels).norm() < 0.97 * (start - labels).norm()
 
 
-def as_released(gpm):
-    """Returns the memory as format 1 had it, without the layers that were then held still."""
-    state = gpm.state_dict() | {"version": 1, "embedding_sizes": {}}
-    unknown = {name for site in gpm._scan.sites if site.needs_recording for name in site.names}
-    state["layers"] = {n: layer for n, layer in state["layers"].items() if n not in unknown}
-    return state
+def with_fixed_weights(model):
+    """Give the model weights that depend on no release of torch, so that a stored memory fits it.
+
+    tests/data/mixtral_v1 and tied_llama_v1 hold `recorded(model, STORED_TOKENS)` of such models.
+    """
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            values = np.random.RandomState(crc32(name.encode())).normal(0, 0.02, parameter.shape)
+            parameter.data.copy_(torch.from_numpy(values))
+    return model
+
+
+def format_1(name):
+    """Return the path of a memory that the last code of format 1, commit e0600ee, wrote."""
+    return ROOT / f"tests/data/{name}_v1.safetensors"
 
 
 def moved(model, before):

@@ -17,7 +17,7 @@ from torch import nn
 from gpm_fast import GPM, CoverageWarning
 from gpm_fast._cli.main import main
 from gpm_fast._memory import file, load
-from gpm_fast._memory.format import identity
+from gpm_fast._memory.format import as_dict, identity
 
 pytestmark = pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")
 VERSION_1 = ROOT / "tests/data/memory_v1.safetensors"
@@ -75,6 +75,24 @@ def test_version_1_opens_for_good():
         torch.testing.assert_close(a @ a.T, b @ b.T)
 
 
+@pytest.mark.parametrize("path", sorted(VERSION_1.parent.glob("*_v?.*")), ids=lambda p: p.stem)
+def test_an_old_file_is_saved_again_in_the_present_format(path, tmp_path):
+    old = as_dict(file.read(path))
+    file.write(tmp_path / "memory", old)
+    new = as_dict(file.read(tmp_path / "memory"))
+    for key in ("bases", "tensors"):
+        torch.testing.assert_close(new.pop(key), old.pop(key), rtol=0, atol=0, equal_nan=True)
+    assert new == old
+    assert all("energies" in layer for layer in new["layers"].values())
+
+
+def test_a_memory_yields_every_tensor_that_it_stores():
+    state = file.read(ROOT / "tests/data/stack_v3.safetensors")
+    data = as_dict(state)
+    stored = [*data["bases"].values(), *data["tensors"].values()]
+    assert sum(t.nbytes for t in state.memory.tensors()) == sum(t.nbytes for t in stored)
+
+
 def test_bf16_is_made_orthonormal_again(tmp_path):
     gpm, other = two_tasks(), GPM(model())
     gpm.save(tmp_path / "half", dtype=torch.bfloat16)
@@ -109,6 +127,12 @@ def rewrite(path, change, version=2):
     save_file(tensors, path, {"memory": json.dumps(memory)} | metadata)
 
 
+def rewrite_task(path, row):
+    data = as_dict(file.read(path))
+    data["energies"]["energies.0"]["tasks"][0] = row
+    file.write(path, data)
+
+
 DAMAGE = {
     "cut short": lambda p: p.write_bytes(p.read_bytes()[:-5]),
     "is cut short": lambda p: p.write_bytes(b""),
@@ -126,6 +150,8 @@ DAMAGE = {
     "'q': its energies are not": lambda p: rewrite(
         p, lambda m, _, t: t.update({"energies.0": t["energies.0"][1:]})
     ),
+    "'q': its entry for a task": lambda p: rewrite_task(p, [1, 7]),
+    "its description: ": lambda p: rewrite_task(p, [1, 1.0, 0.0, False, "j", 2, 2]),
     "its seal: .*shape": lambda p: rewrite(p, lambda m, _, t: t.update(seal=t["seal"][1:])),
     "'k' is a Conv2d": lambda p: rewrite(p, lambda m, ls, _: ls["k"].update(kind="Conv2d"), 1),
     "'heads' is not in the model as a Linear; near names: head": lambda p: rewrite(

@@ -94,8 +94,7 @@ def test_a_model_and_its_file_alone_show_that_protection_held(tmp_path, dtype):
 
 def test_a_memory_of_format_1_is_sealed_at_its_first_step():
     scene = trained()
-    old = scene.gpm.state_dict() | {"version": 1}
-    scene.gpm.load_state_dict({key: old[key] for key in old.keys() - {"seal", "tensors"}})
+    scene.gpm.load(models.format_1("mlp"))
     assert scene.gpm.verify() == {}
     scene.train(scene.attached(), steps=3)
     assert 0 < max(scene.gpm.verify().values()) < 2e-6
