@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from hashlib import sha256
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,6 @@ from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.migrate import to_present_format
 from gpm_fast._memory.readings import SHAPE, Reading, unknown_scales
-from gpm_fast._memory.report_sizes import ParameterCounts, count_parameters
 from gpm_fast._memory.settings import MemorySettings
 from gpm_fast._memory.tolerances import tolerance
 from gpm_fast._model.scan import ModelScan
@@ -25,6 +25,9 @@ from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal
 FORMAT = "gpm_fast.memory"
 VERSION = 3
 _WIDEST = 2**40  # An empty basis takes no room in a file, however many rows it claims.
+
+ParameterCounts = dict[str, dict[str, int]]
+"""For "all" parameters and the "trainable" ones: how many are projected, held still, excluded."""
 
 
 class State(NamedTuple):
@@ -44,8 +47,26 @@ def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
     held = {held.name: held.reason for held in scan.held}
     held |= {r.name: f"all rows but {len(r.free)} new ones" for r in scan.tokens.learning}
     whole = replace(memory, entries=present | absent, settings=settings)
-    counts = count_parameters(scan)
+    counts = _count_parameters(scan)
     return State(whole, list(present), held, list(scan.norms), list(scan.excluded), counts)
+
+
+def _count_parameters(scan: ModelScan) -> ParameterCounts:
+    treatments: dict[Tensor, str] = {site.weight: "projected" for site in scan.projected()}
+    treatments |= {held.parameter: "held still" for held in scan.held}
+    treatments |= {rows.weight: "held still" for rows in scan.tokens.learning}
+    treatments |= dict.fromkeys(scan.excluded.values(), "excluded")
+    counts = {
+        scope: dict.fromkeys(("projected", "held still", "excluded"), 0)
+        for scope in ("all", "trainable")
+    }
+    for parameter, treatment in treatments.items():
+        # A 4-bit weight's own shape is that of its packed bytes.
+        shape = getattr(getattr(parameter, "quant_state", None), "shape", None)
+        size = prod(shape or parameter.shape)
+        counts["all"][treatment] += size
+        counts["trainable"][treatment] += size * parameter.requires_grad
+    return counts
 
 
 def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:

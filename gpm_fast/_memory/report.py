@@ -6,8 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from gpm_fast._memory.balance import Task
-from gpm_fast._memory.format import State, as_dict
-from gpm_fast._memory.report_sizes import ParameterCounts
+from gpm_fast._memory.format import ParameterCounts, State, as_dict
 from gpm_fast._memory.report_text import report_text
 
 _HEADER_BYTES = 76  # A tensor's entry in the header of a file takes about this.
