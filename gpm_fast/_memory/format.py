@@ -1,11 +1,11 @@
 """The memory as plain data and tensors: what `state_dict()` gives, and what a file holds."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from functools import cache
 from hashlib import sha256
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -41,6 +41,9 @@ class State(NamedTuple):
     parameters: ParameterCounts  # It is empty if a file did not state them.
 
 
+_FOR_THE_REPORT = State._fields[2:]
+
+
 def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
     present = {n: memory.entry(site) for site in scan.sites for n in site.names}
     absent = {name: entry for name, entry in memory.entries.items() if name not in present}
@@ -70,24 +73,40 @@ def _count_parameters(scan: ModelScan) -> ParameterCounts:
 
 
 def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
-    memory, keys = state.memory, dict[int, str]()
-    bases, layers, in_use = {}, {}, set(state.in_use)
-    balances, tensors, balance_keys = {}, {}, dict[Balance, str]()
-    anchor_keys = dict[int, str]()
+    """Return the state as plain data and CPU tensors, with the bases and anchors in `dtype`."""
+    data = contents(state, dtype)
+    data["bases"] = {
+        key: basis.to("cpu", dtype or basis.dtype, copy=True, memory_format=torch.contiguous_format)
+        for key, basis in data["bases"].items()
+    }
+    return data
+
+
+def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
+    """Return what `as_dict` does, but with the memory's own bases and not copies of them."""
+    memory, in_use = state.memory, set(state.in_use)
+    layers, bases, balances, tensors = dict[str, dict[str, Any]](), {}, {}, {}
+    keys = defaultdict[str, dict[int, str]](dict)
+
+    def key_of(prefix: str, value: object) -> str:
+        """Return one key for each object, so that what layers share is stored once."""
+        return keys[prefix].setdefault(id(value), f"{prefix}.{len(keys[prefix])}")
+
     for name, (basis, kind, history, balance, anchor) in memory.entries.items():
-        key = keys.setdefault(id(basis), f"basis.{len(keys)}")
-        if key not in bases:
-            options: dict[str, Any] = {"copy": True, "memory_format": torch.contiguous_format}
-            bases[key] = basis.to("cpu", dtype or basis.dtype, **options)
-        layers[name] = {"basis": key, "kind": kind, "width": len(basis), "in_use": name in in_use}
-        layers[name]["history"] = [task._asdict() for task in history]
-        if anchor is not None:
-            key = anchor_keys.setdefault(id(anchor), f"anchor.{len(anchor_keys)}")
-            layers[name]["anchor"], tensors[key] = key, anchor.to(dtype or anchor.dtype)
-        key = balance_keys.setdefault(balance, f"energies.{len(balance_keys)}")
-        layers[name]["energies"] = key
+        layer = layers[name] = {
+            "basis": key_of("basis", basis),
+            "energies": (key := key_of("energies", balance)),
+            "kind": kind,
+            "width": len(basis),
+            "in_use": name in in_use,
+            "history": [task._asdict() for task in history],
+        }
+        bases[layer["basis"]] = basis
         if key not in balances:
             balances[key], tensors[key], tensors[f"{key}.tasks"] = balance.as_data()
+        if anchor is not None:
+            layer["anchor"] = key = key_of("anchor", anchor)
+            tensors[key] = anchor.to(dtype or anchor.dtype)
     readings = dict(memory.seal or {})
     if dtype == torch.bfloat16:  # Rounding a basis moves its layer's response.
         for name in seal.reading_names(layers) & readings.keys():
@@ -109,7 +128,7 @@ def as_dict(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         "embedding_sizes": dict(memory.embedding_sizes),
         "seal": [[n, *r[2:5], *r.skipped] for n, r in readings.items()] or None,
         "seal_members": [len(reading.values) for reading in readings.values()],
-        **{name: getattr(state, name) for name in State._fields[2:]},
+        **{name: getattr(state, name) for name in _FOR_THE_REPORT},
         "bases": bases,
         "tensors": tensors,
     }
@@ -141,62 +160,60 @@ def check_header(source: str, format_name: object, version: object) -> None:
 
 
 def from_dict(source: str, data: object) -> State:
+    """Undo `as_dict` for any version, or raise a ValueError that says what is damaged."""
     data = data if isinstance(data, Mapping) else {}
     check_header(source, data.get("format"), data.get("version"))
-    where = "its description"
+    where, shared = "its description", dict[Hashable, Any]()
     try:
         data = to_present_format(data)
-        guessed = cache(Balance.guessed)  # Layers that share a basis must share the guess too.
         recordings = _typed(data["recordings"], int)
-        entries, in_use, bases, balances, anchors = {}, [], {}, {}, {}
-        for name, layer in _typed(data["layers"], dict).items():
-            where, key = f"layer {name!r}", layer["basis"]
-            if key not in bases:
-                bases[key] = sound_basis(where, data["bases"][key])
-            if len(bases[key]) != layer["width"]:
-                raise ValueError(f"its basis has {len(bases[key])} rows, not {layer['width']}")
-            if not 0 < len(bases[key]) <= _WIDEST:
-                raise ValueError(f"its width is {len(bases[key])}")
-            if bases[key].shape[1] and recordings < 1:
-                raise ValueError("it has a basis, but nothing was recorded")
-            history = tuple(map(_task, layer["history"]))
-            own = layer.get("energies")
-            rank = bases[key].shape[1]
-            if own is not None and (own, rank) not in balances:
-                parts = data["energies"][own], *(data["tensors"][own + s] for s in ("", ".tasks"))
-                balances[own, rank] = Balance.from_data(where, rank, *parts)
-            kind = _typed(layer["kind"], str)
-            balance = guessed(rank, history) if own is None else balances[own, rank]
-            if (own := layer.get("anchor")) is not None and (own, rank) not in anchors:
-                anchors[own, rank] = _anchor(data["tensors"][own], rank)
-            anchor = anchors.get((own, rank))
-            entries[_typed(name, str)] = Entry(bases[key], kind, history, balance, anchor)
+        bypassed = frozenset(_typed(data["bypassed"], list[str]))
+        sizes = _typed(data["embedding_sizes"], dict[str, int])
+        notes = [_typed(data[name], State.__annotations__[name]) for name in _FOR_THE_REPORT]
+        entries, in_use = {}, []
+        for name, layer in _typed(data["layers"], dict[str, object]).items():
+            where = f"layer {name!r}"
+            entries[name] = _entry(where, layer, data, shared)
             in_use += [name] * _typed(layer["in_use"], bool)
-        where = "its description"
-        held = {_typed(k, str): _typed(v, str) for k, v in _typed(data["held_still"], dict).items()}
-        bypassed, norms, excluded = (
-            [_typed(name, str) for name in _typed(data[key], list)]
-            for key in ("bypassed", "running_statistics", "excluded")
-        )
-        counts = {
-            _typed(scope, str): {
-                _typed(k, str): _typed(n, int) for k, n in _typed(own, dict).items()
-            }
-            for scope, own in _typed(data["parameters"], dict).items()
-        }
-        sizes = _typed(data["embedding_sizes"], dict)
-        sizes = {_typed(name, str): _typed(size, int) for name, size in sizes.items()}
         where = "its settings"
         settings = MemorySettings(**_typed(data["settings"], dict)).checked()
         where = "its seal"
-        readings = _seal(data)
-    except (LookupError, TypeError, ValueError) as error:
+        readings = _seal(data) if data["seal"] else None
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(
             f"{source} is damaged: {where}: {cause.removeprefix(f'{where}: ')}"
         ) from error
-    memory = Memory(recordings, entries, frozenset(bypassed), readings, sizes, settings)
-    return State(memory, in_use, held, norms, excluded, counts)
+    return State(Memory(recordings, entries, bypassed, readings, sizes, settings), in_use, *notes)
+
+
+def _entry(
+    label: str, layer: Mapping[str, Any], data: Mapping[str, Any], shared: dict[Hashable, Any]
+) -> Entry:
+    """Return a layer's entry. `shared` has what was read for other layers, which is reused."""
+
+    def once(key: Hashable, read: Callable[..., Any], *arguments: object) -> Any:
+        if (read, key) not in shared:
+            shared[read, key] = read(*arguments)
+        return shared[read, key]
+
+    basis = once(layer["basis"], sound_basis, label, data["bases"][layer["basis"]])
+    (width, rank), tensors = basis.shape, data["tensors"]
+    if width != layer["width"]:
+        raise ValueError(f"its basis has {width} rows, not {layer['width']}")
+    if not 0 < width <= _WIDEST:
+        raise ValueError(f"its width is {width}")
+    if rank and data["recordings"] < 1:
+        raise ValueError("it has a basis, but nothing was recorded")
+    history = tuple(map(_task, layer["history"]))
+    if (key := layer.get("energies")) is None:
+        balance = once((rank, history), Balance.guessed, rank, history)
+    else:
+        parts = data["energies"][key], tensors[key], tensors[f"{key}.tasks"]
+        balance = once((rank, key), Balance.from_data, label, rank, *parts)
+    key = layer.get("anchor")
+    anchor = None if key is None else once((rank, key), _anchor, tensors[key], rank)
+    return Entry(basis, _typed(layer["kind"], str), history, balance, anchor)
 
 
 def sound_basis(label: str, basis: Tensor) -> Tensor:
@@ -214,10 +231,8 @@ def _anchor(values: object, rank: int) -> Tensor:
     return anchor.detach().to("cpu", torch.float32, copy=True)
 
 
-def _seal(data: Mapping[str, Any]) -> seal.Seal | None:
-    if not data["seal"]:
-        return None
-    members = [_typed(count, int) for count in data["seal_members"]]
+def _seal(data: Mapping[str, Any]) -> seal.Seal:
+    members = _typed(data["seal_members"], list[int])
     scales = _typed(data["tensors"]["seal.scales"], Tensor)
     values = _typed(data["tensors"]["seal"], Tensor)
     shapes = (sum(members), *SHAPE), (sum(members), 2)
@@ -231,7 +246,7 @@ def _seal(data: Mapping[str, Any]) -> seal.Seal | None:
             _typed(m, int),
             _typed(n, int),
             _typed(limit, float),
-            tuple(_typed(row, int) for row in rows),
+            tuple(_typed(rows, list[int])),
         )
         for own_values, own_scales, (name, m, n, limit, *rows) in zip(
             *parts, data["seal"], strict=True
@@ -243,7 +258,11 @@ def _task(data: Mapping[str, Any]) -> Task:
     return Task(*(_typed(data[name], kind) for name, kind in Task.__annotations__.items()))
 
 
-def _typed(value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"found {value!r:.40} where a {kind.__name__} belongs")
-    return value
+def _typed(value: Any, kind: Any) -> Any:
+    """Return the value if it has this type, such as `dict[str, int]`, or raise a TypeError."""
+    outer, inner = get_origin(kind) or kind, get_args(kind)
+    if not isinstance(value, outer):
+        raise TypeError(f"found {value!r:.40} where a {outer.__name__} belongs")
+    if inner and outer is dict:
+        return {_typed(k, inner[0]): _typed(v, inner[1]) for k, v in value.items()}
+    return [_typed(item, inner[0]) for item in value] if inner else value

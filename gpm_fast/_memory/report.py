@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any
 
 from gpm_fast._memory.balance import Task
-from gpm_fast._memory.format import ParameterCounts, State, as_dict
+from gpm_fast._memory.format import ParameterCounts, State, contents
 from gpm_fast._memory.report_text import report_text
 
 _HEADER_BYTES = 76  # A tensor's entry in the header of a file takes about this.
@@ -74,30 +74,19 @@ def make_report(
         (width, rank), last = basis.shape, history[-1][2:] if history else (0, 0.0, "")
         free, kept = 1 - rank / max(1, width), gradient_kept.get(name)
         layers.append(LayerReport(name, kind, width, rank, free, *last, kept, history))
+    data = contents(state)
+    bases, others = data.pop("bases").values(), data.pop("tensors").values()
+    # The description is a JSON string inside the file's JSON header.
+    description_bytes = len(json.dumps(json.dumps(data)))
+    tensor_bytes = sum(tensor.nbytes + _HEADER_BYTES for tensor in (*bases, *others))
     return Report(
         state.memory.recordings,
-        sum(
-            {
-                id(entry.basis): entry.basis.nbytes for entry in state.memory.entries.values()
-            }.values()
-        ),
+        sum(basis.nbytes for basis in bases),
         tuple(layers),
         state.held_still,
         tuple(state.running_statistics),
         tuple(state.excluded),
         state.parameters,
-        bytes_on_disk or _file_bytes(state),
+        bytes_on_disk or description_bytes + tensor_bytes,
         bytes_in_memory,
     )
-
-
-def _file_bytes(state: State) -> int:
-    """Return about the size of the state's file, without copying its bases."""
-    bases = {id(entry.basis): entry.basis for entry in state.memory.entries.values()}
-    empty = {key: basis[:, :0] for key, basis in bases.items()}
-    entries = {n: e._replace(basis=empty[id(e.basis)]) for n, e in state.memory.entries.items()}
-    data = as_dict(state._replace(memory=replace(state.memory, entries=entries)))
-    del data["bases"]
-    tensors = [*bases.values(), *data.pop("tensors").values()]
-    # The description is a JSON string inside the JSON header.
-    return len(json.dumps(json.dumps(data))) + sum(t.nbytes + _HEADER_BYTES for t in tensors)
