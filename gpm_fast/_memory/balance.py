@@ -1,4 +1,4 @@
-"""`Balance`: a layer's energies, which rebalancing and `shrink` need, and what each task keeps."""
+"""A layer's energies, which rebalancing and `shrink` rank its directions by."""
 
 import math
 import sys
@@ -17,47 +17,51 @@ from gpm_fast._linalg import to_fp64
 class Task(NamedTuple):
     """What one recording did to a layer."""
 
-    recording: int  # It is counted from 1.
-    k: int  # This is the rank afterwards.
+    recording: int  # Recordings are counted from 1.
+    k: int  # This is the basis's rank after the recording.
     samples: int
-    captured: float  # This is the share of their energy.
+    captured: float  # The basis then protected this share of the samples' energy.
     method: str
 
 
 @dataclass(frozen=True, eq=False)
 class Balance:
-    """It never changes, and layers that share a basis share it too."""
+    """The energy in each column of a basis, over all tasks and for each of them.
+
+    It never changes, and layers that share a basis share it too.
+    """
 
     energies: Tensor  # These are shares of `weight`, one for each column, in fp64 on the CPU.
     weight: float  # This sums the weights of the recordings that brought the layer any energy.
     # By recording, the estimated share of a task's energy in each of the first columns. These are
     # fp16, since every task keeps them. A task whose energies were guessed has none.
     estimates: Mapping[int, Tensor]
-    is_guessed: bool = False  # It is set until the first cut, which warns.
+    is_guessed: bool = False  # This stays set until columns are first dropped, which warns.
 
     @classmethod
     def guessed(cls, rank: int, history: Sequence[Task]) -> "Balance":
-        """Return the balance of a basis without energies.
+        """Return a balance for a basis that came without energies, as an imported one does.
 
         Each recording has weight 1. The share that it captured lies on the columns that it added,
         or else on all so far, in proportion to 1, 1/2, 1/3, …, as they came strongest first.
         """
-        spans, first = [], 0
+        spans, first = [], 0  # A span is a range of columns, and the share that lies on them.
         for task in history:
             last = max(first, min(task.k, rank))
             if last > first or (last and task.samples):
                 share = min(1.0, max(0.0, task.captured)) if task.samples else 1.0
                 spans.append((first if last > first else 0, last, share))
             first = last
-        spans += [(first, rank, 1.0)] * (first < rank)
+        if first < rank:
+            spans.append((first, rank, 1.0))
         energies = torch.zeros(rank, dtype=torch.float64, device="cpu")
         for first, last, share in spans:
-            own = 1 / torch.arange(1, last - first + 1, dtype=torch.float64, device="cpu")
-            energies[first:last] += own * (share / len(spans) / own.sum())
+            decay = 1 / torch.arange(1, last - first + 1, dtype=torch.float64, device="cpu")
+            energies[first:last] += decay * (share / len(spans) / decay.sum())
         return cls(energies, float(len(spans)), {}, is_guessed=rank > 0)
 
     def relative(self, weight: float) -> float:
-        """Return a new task's weight against all earlier ones together."""
+        """Return a new task's weight, relative to that of all earlier tasks together."""
         if not len(self.energies):
             return 1.0
         return min(max(weight / self.weight, 1 / WIDEST_WEIGHT), WIDEST_WEIGHT)
@@ -67,16 +71,16 @@ class Balance:
     ) -> "Balance":
         """Return the balance once recording `number` has replaced the basis `old`."""
         estimates, total = dict(self.estimates), self.weight
-        if outcome.cut is not None:
+        if is_rebalanced := outcome.cut is not None:
             # The samples are gone, so an old column passes its energy on by its squared cosines.
             cosines = to_fp64(outcome.basis).T @ to_fp64(old.to(outcome.basis.device))
             squares = cosines.cpu().square()
             for recording, own in self.estimates.items():
                 estimates[recording] = (squares[:, : len(own)] @ own.double()).half()
-        if outcome.share:
+        if outcome.share:  # A recording that brought the layer no energy has no weight there.
             estimates[number] = outcome.task_energies.half()
             total = min(weight + total * (old.shape[1] > 0), sys.float_info.max)
-        return Balance(outcome.energies, total, estimates, self.is_guessed and outcome.cut is None)
+        return Balance(outcome.energies, total, estimates, self.is_guessed and not is_rebalanced)
 
     def shrunk(self, max_rank: int) -> tuple[Tensor, "Balance"]:
         """Return the indices of the strongest columns, and the balance of those alone."""

@@ -19,14 +19,14 @@ from gpm_fast._memory import migrate
 from gpm_fast._memory.format import FORMAT, State, check_header, from_dict
 
 FilePath = str | os.PathLike[str]
-# This is its name in a folder. Hugging Face's Trainer uploads no name that starts with "_".
+# This is the memory's name in a folder. Hugging Face's Trainer uploads none that starts with "_".
 CHECKPOINT_FILE = "_gpm_memory.safetensors"
 FORMER_FILE = migrate.FORMER_FILE
 _TENSOR_KEYS = ("bases", "tensors")
 
 
 def write(path: FilePath, data: dict[str, Any]) -> None:
-    """Replace the old file only by a whole new one that has reached the disk."""
+    """Write a memory file. An old one is replaced only once the new one has reached the disk."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir() or target.is_dir():
         cause = "it is a folder" if target.is_dir() else f"there is no folder {target.parent}"
@@ -37,7 +37,7 @@ def write(path: FilePath, data: dict[str, Any]) -> None:
     metadata = {"format": data["format"], "version": str(data["version"]), "memory": text}
     metadata["checksum"] = _checksum(text, tensors)
     try:
-        # The draft, and safetensors' own, stay as private as the file even if a kill leaves them.
+        # A private folder hides the draft, and safetensors' own, even if a kill leaves them behind.
         with TemporaryDirectory(prefix="_gpm_draft_", dir=target.parent) as folder:
             save_file(tensors, draft := Path(folder, "memory"), metadata)
             with draft.open("rb+") as file:
@@ -58,6 +58,7 @@ def stored_directions(path: Path) -> int | None:
 
 
 def _check_replaceable(path: FilePath, target: Path, has_directions: bool) -> None:
+    """Refuse to overwrite another kind of file, or a memory by an empty one."""
     if not target.exists() or (target.is_file() and not target.stat().st_size):
         return
     if not target.is_file() or (directions := stored_directions(target)) is None:
@@ -72,7 +73,7 @@ def _check_replaceable(path: FilePath, target: Path, has_directions: bool) -> No
 def write_once(
     path: FilePath, identity: Callable[[], str], data: Callable[[], dict[str, Any]]
 ) -> None:
-    """Let the first of the processes that save one memory to one file write, and the rest wait."""
+    """Write the file once, however many processes save this memory to it. The others wait."""
     if not is_distributed():
         return write(path, data())
     target = Path(path).expanduser().resolve()
@@ -82,12 +83,14 @@ def write_once(
         return _stamp(target)
 
     stamp = first_come(f"file/{target} {identity()}", write_and_stamp)
-    if not stamp or stamp != _stamp(target):  # it failed there, or that was another disk or time
+    # The first process may have failed, or written to another disk, or the file has changed since.
+    if not stamp or stamp != _stamp(target):
         write(path, data())
     return None
 
 
 def _stamp(path: Path) -> str:
+    """Return a text that changes when the file is replaced, or "" if there is none."""
     with suppress(OSError):
         status = path.stat()
         return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
@@ -95,13 +98,14 @@ def _stamp(path: Path) -> str:
 
 
 def located(path: FilePath) -> Path:
-    """Return a file's own path, or that of the memory in a folder; of two, the later one."""
+    """Return a file's own path, or that of a folder's memory with the most recordings."""
     target = Path(path).expanduser()
     if not target.is_dir():
         return target
     own, former = target / CHECKPOINT_FILE, target / FORMER_FILE
     if not (own.exists() and former.exists()):
         return former if former.exists() else own
+    # Both are read whole, so that a damaged count cannot select the older one in silence.
     return max(own, former, key=lambda found: read(found).memory.recordings)
 
 

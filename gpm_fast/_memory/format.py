@@ -24,14 +24,14 @@ from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal
 
 FORMAT = "gpm_fast.memory"
 VERSION = 3
-_WIDEST = 2**40  # An empty basis takes no room in a file, however many rows it claims.
+_MAX_WIDTH = 2**40  # An empty basis takes no room in a file, so it could claim any width.
 
 ParameterCounts = dict[str, dict[str, int]]
-"""For "all" parameters and the "trainable" ones: how many are projected, held still, excluded."""
+"""How many of "all" and of the "trainable" parameters are projected, held still and excluded."""
 
 
 class State(NamedTuple):
-    """A memory, and what a report needs to know of the model that it was saved from."""
+    """What is saved: a memory, and what a report needs to know of its model."""
 
     memory: Memory
     in_use: list[str]  # The other entries belong to layers that had left the model.
@@ -45,6 +45,7 @@ _FOR_THE_REPORT = State._fields[2:]
 
 
 def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
+    """Return the state to save, which has an entry for each layer that the model has now."""
     present = {n: memory.entry(site) for site in scan.sites for n in site.names}
     absent = {name: entry for name, entry in memory.entries.items() if name not in present}
     held = {held.name: held.reason for held in scan.held}
@@ -108,12 +109,13 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
             layer["anchor"] = key = key_of("anchor", anchor)
             tensors[key] = anchor.to(dtype or anchor.dtype)
     readings = dict(memory.seal or {})
-    if dtype == torch.bfloat16:  # Rounding a basis moves its layer's response.
+    if dtype == torch.bfloat16:  # Rounding M changes W M, which the seal must allow for.
         for name in seal.reading_names(layers) & readings.keys():
             own = readings[name]
             scales = own.scales + unknown_scales(len(own.scales))
             allowed = max(own.tolerance, tolerance(dtype))
             readings[name] = own._replace(scales=scales, tolerance=allowed)
+    seal_rows = [[n, r.rows, r.columns, r.tolerance, *r.skipped] for n, r in readings.items()]
     if readings:
         tensors["seal"] = torch.cat([reading.values for reading in readings.values()])
         tensors["seal.scales"] = torch.cat([reading.scales for reading in readings.values()])
@@ -126,7 +128,7 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         "energies": balances,
         "bypassed": sorted(memory.bypassed),
         "embedding_sizes": dict(memory.embedding_sizes),
-        "seal": [[n, *r[2:5], *r.skipped] for n, r in readings.items()] or None,
+        "seal": seal_rows or None,
         "seal_members": [len(reading.values) for reading in readings.values()],
         **{name: getattr(state, name) for name in _FOR_THE_REPORT},
         "bases": bases,
@@ -135,7 +137,7 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
 
 
 def identity(state: State, dtype: torch.dtype | None) -> str:
-    """Return a text that is equal for states that give the same file."""
+    """Return a hash that is equal for states that give the same file."""
     memory = state.memory
     entries = [
         (n, f"{checksum(basis):.4g}", kind, history, balance.weight, anchor is None)
@@ -148,6 +150,7 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
 
 
 def check_header(source: str, format_name: object, version: object) -> None:
+    """Refuse data that is no memory, or that a newer release wrote."""
     if format_name != FORMAT:
         raise ValueError(f"{source} is not a gpm_fast memory")
     if type(version) is not int or version < 1:
@@ -173,12 +176,12 @@ def from_dict(source: str, data: object) -> State:
         entries, in_use = {}, []
         for name, layer in _typed(data["layers"], dict[str, object]).items():
             where = f"layer {name!r}"
-            entries[name] = _entry(where, layer, data, shared)
+            entries[name] = _read_entry(where, layer, data, shared)
             in_use += [name] * _typed(layer["in_use"], bool)
         where = "its settings"
         settings = MemorySettings(**_typed(data["settings"], dict)).checked()
         where = "its seal"
-        readings = _seal(data) if data["seal"] else None
+        readings = _read_seal(data) if data["seal"] else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(
@@ -187,7 +190,7 @@ def from_dict(source: str, data: object) -> State:
     return State(Memory(recordings, entries, bypassed, readings, sizes, settings), in_use, *notes)
 
 
-def _entry(
+def _read_entry(
     label: str, layer: Mapping[str, Any], data: Mapping[str, Any], shared: dict[Hashable, Any]
 ) -> Entry:
     """Return a layer's entry. `shared` has what was read for other layers, which is reused."""
@@ -197,41 +200,41 @@ def _entry(
             shared[read, key] = read(*arguments)
         return shared[read, key]
 
-    basis = once(layer["basis"], sound_basis, label, data["bases"][layer["basis"]])
+    basis = once(layer["basis"], checked_basis, label, data["bases"][layer["basis"]])
     (width, rank), tensors = basis.shape, data["tensors"]
     if width != layer["width"]:
         raise ValueError(f"its basis has {width} rows, not {layer['width']}")
-    if not 0 < width <= _WIDEST:
+    if not 0 < width <= _MAX_WIDTH:
         raise ValueError(f"its width is {width}")
     if rank and data["recordings"] < 1:
         raise ValueError("it has a basis, but nothing was recorded")
-    history = tuple(map(_task, layer["history"]))
+    history = tuple(map(_read_task, layer["history"]))
     if (key := layer.get("energies")) is None:
         balance = once((rank, history), Balance.guessed, rank, history)
     else:
         parts = data["energies"][key], tensors[key], tensors[f"{key}.tasks"]
         balance = once((rank, key), Balance.from_data, label, rank, *parts)
     key = layer.get("anchor")
-    anchor = None if key is None else once((rank, key), _anchor, tensors[key], rank)
+    anchor = None if key is None else once((rank, key), _read_anchor, tensors[key], rank)
     return Entry(basis, _typed(layer["kind"], str), history, balance, anchor)
 
 
-def sound_basis(label: str, basis: Tensor) -> Tensor:
-    """Return a copy in fp32 or better, made orthonormal again if it was rounded."""
+def checked_basis(label: str, basis: Tensor) -> Tensor:
+    """Return a copy of the basis in fp32 or better, made orthonormal again if it was rounded."""
     error = check_orthonormal(label, basis)
     dtype = torch.promote_types(basis.dtype, torch.float32)
     exact = basis.detach() if error <= ORTHONORMAL_ENOUGH else orthonormalize(basis)
     return exact.to(dtype, copy=True)
 
 
-def _anchor(values: object, rank: int) -> Tensor:
+def _read_anchor(values: object, rank: int) -> Tensor:
     anchor: Tensor = _typed(values, Tensor)
     if anchor.ndim != 2 or anchor.shape[1] != rank:
         raise ValueError(f"its anchor has shape {tuple(anchor.shape)}, but k is {rank}")
     return anchor.detach().to("cpu", torch.float32, copy=True)
 
 
-def _seal(data: Mapping[str, Any]) -> seal.Seal:
+def _read_seal(data: Mapping[str, Any]) -> seal.Seal:
     members = _typed(data["seal_members"], list[int])
     scales = _typed(data["tensors"]["seal.scales"], Tensor)
     values = _typed(data["tensors"]["seal"], Tensor)
@@ -243,18 +246,18 @@ def _seal(data: Mapping[str, Any]) -> seal.Seal:
         _typed(name, str): Reading(
             own_values,
             own_scales,
-            _typed(m, int),
-            _typed(n, int),
-            _typed(limit, float),
-            tuple(_typed(rows, list[int])),
+            _typed(rows, int),
+            _typed(columns, int),
+            _typed(allowed, float),
+            tuple(_typed(skipped, list[int])),
         )
-        for own_values, own_scales, (name, m, n, limit, *rows) in zip(
+        for own_values, own_scales, (name, rows, columns, allowed, *skipped) in zip(
             *parts, data["seal"], strict=True
         )
     }
 
 
-def _task(data: Mapping[str, Any]) -> Task:
+def _read_task(data: Mapping[str, Any]) -> Task:
     return Task(*(_typed(data[name], kind) for name, kind in Task.__annotations__.items()))
 
 

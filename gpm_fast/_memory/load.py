@@ -1,4 +1,4 @@
-"""Checks a memory from elsewhere against the model. Only a memory that fits is returned."""
+"""Checks that a loaded memory, or imported bases, fit the model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from gpm_fast._memory.balance import Balance, Task
-from gpm_fast._memory.format import State, sound_basis
+from gpm_fast._memory.format import State, checked_basis
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.seal import lost, reading_names
 from gpm_fast._model.patterns import near_names
@@ -19,6 +19,7 @@ from gpm_fast._warnings import CoverageWarning, some, warn
 
 
 def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: bool) -> Memory:
+    """Return the state's memory, to replace `present`. Without `strict`, misfits are left out."""
     sites, found = {name: site for site in scan.sites for name in site.names}, state.memory
 
     def fits(name: str) -> bool:
@@ -44,15 +45,15 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
     )
     seal = found.seal and {name: r for name, r in found.seal.items() if name not in unsealed}
     listed = {n for n, e in entries.items() if n in sites and len(e.basis) == sites[n].width}
-    bare = [
+    unprotected = [
         site.label
         for site in scan.sites
         if listed.isdisjoint(site.names)
         and not (site.name in found.bypassed or site.needs_recording)
     ]
-    if bare and found.recordings:
+    if unprotected and found.recordings:
         cure = "record the old tasks to protect it"
-        warn(CoverageWarning, f"{some(bare)}: {source} has no basis for it; {cure}")
+        warn(CoverageWarning, f"{some(unprotected)}: {source} has no basis for it; {cure}")
     if present.recordings > found.recordings:
         warn(
             CoverageWarning,
@@ -64,6 +65,7 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
 
 
 def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
+    """Return the memory with these bases, given by name or in order, as one more recording."""
     sites = {name: site for site in scan.sites for name in site.names}
     if not isinstance(bases, Mapping):
         if not isinstance(bases, list | tuple):
@@ -81,7 +83,7 @@ def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
         if name not in sites:
             raise ValueError(f"{name!r} is no projected layer{near_names(str(name), list(sites))}")
         site = sites[name]
-        basis = sound_basis(
+        basis = checked_basis(
             site.label, torch.tensor(given.copy()) if isinstance(given, np.ndarray) else given
         )
         if len(basis) != site.width:
@@ -93,7 +95,7 @@ def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:
         history = (*old.history, task)
         entries[site] = Entry(basis, site.kind, history, guessed(task.k, history))
     missing = (site for site in scan.sites if site not in entries and not site.needs_recording)
-    if bare := [site for site in missing if not memory.entry(site).basis.shape[1]]:
+    if unprotected := [site.label for site in missing if not memory.entry(site).basis.shape[1]]:
         cause = "no basis was given, so nothing is protected there; import or record one"
-        warn(CoverageWarning, f"{some([s.label for s in bare])}: {cause}")
+        warn(CoverageWarning, f"{some(unprotected)}: {cause}")
     return replace(memory.with_entries(entries), recordings=memory.recordings + 1)

@@ -5,14 +5,14 @@ from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._warnings import CoverageWarning, some, warn
 
-_FAR = 0.5  # This is a share of what a task's own recording protected.
-_CROWDED_OUT = 0.1
+_FALLEN = 0.5  # A task has fallen below this share of what its own recording protected.
+_CROWDED_OUT = 0.1  # A task is crowded out below this share of what random directions protect.
 
 
 def warn_of_losses(
     before: Memory, after: Memory, scan: ModelScan, *, rebalances: bool = False
 ) -> None:
-    """Warn of a first cut by guessed energies, and once of each task that falls far in a layer."""
+    """Warn of tasks that are crowded out or have newly fallen, and of a first use of a guess."""
     guessed, fallen, crowded = [], [], []
     for site in scan.sites:
         old, new = before.entry(site), after.entry(site)
@@ -36,11 +36,12 @@ def warn_of_losses(
         )
     if fallen:
         fallen.sort()
-        (has, label, task), labels = fallen[0], [*dict.fromkeys(own[1] for own in fallen)]
+        share, label, task = fallen[0]
+        labels = [*dict.fromkeys(name for _, name, _ in fallen)]
         warn(
             CoverageWarning,
             f"{some(labels)}: an earlier task has probably lost over half of its protection; of "
-            f"recording {task.recording} in {label}, {has:.0%} of the energy is protected by "
+            f"recording {task.recording} in {label}, {share:.0%} of the energy is protected by "
             f"estimate, where {task.captured:.0%} was; gpm.coverage() can measure it; raise "
             "max_rank or that task's weight",
         )
@@ -55,5 +56,6 @@ def _is_crowded_out(entry: Entry, memory: Memory) -> bool:
 
 
 def _has_fallen(balance: Balance, task: Task) -> bool:
+    """Return whether, by estimate, the task has lost over half of its protection."""
     share = balance.estimated_share(task.recording)
-    return share is not None and share < _FAR * task.captured
+    return share is not None and share < _FALLEN * task.captured

@@ -17,25 +17,30 @@ from gpm_fast._warnings import CoverageWarning, some, warn
 
 
 class Entry(NamedTuple):
+    """What the memory holds for one layer."""
+
     basis: Tensor
     kind: str
     history: tuple[Task, ...]
     balance: Balance
-    anchor: Tensor | None = None  # See anchors.py.
+    anchor: Tensor | None = None  # This is W M of a half-precision weight; see anchors.py.
 
 
 @dataclass(frozen=True)
 class Memory:
-    """It never changes: a new one takes its place, so an interrupt leaves the old one whole."""
+    """Each layer's basis and history, the seal, and the settings.
+
+    It never changes: a new one takes its place, so an interrupt leaves the old one whole.
+    """
 
     recordings: int = 0
     # Names that have left the model stay here: a head may be swapped out and in again.
     entries: Mapping[str, Entry] = field(default_factory=dict)
     bypassed: frozenset[str] = frozenset()  # These layers' weights are used outside their calls.
     seal: Seal | None = None
-    # Rows past these, by the name of an embedding's weight, were added since the last recording.
+    # Each embedding had this many rows at the last recording, so any further ones are new tokens.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
-    settings: MemorySettings = field(default_factory=MemorySettings)  # It was saved with these.
+    settings: MemorySettings = field(default_factory=MemorySettings)  # These come from a file.
 
     def recorded(self) -> set[str] | None:
         """Return the names of the layers that have been recorded, or None before any recording."""
@@ -66,14 +71,16 @@ class Memory:
             yield from (reading.values, reading.scales)
 
     def with_entries(self, entries: Mapping[Site, Entry]) -> "Memory":
+        """Return the memory with these entries, each under all of its layer's names."""
         named = {name: entry for site, entry in entries.items() for name in site.names}
         return replace(self, entries={**self.entries, **named})
 
     def after_recording(
         self, outcomes: Mapping[Site, Outcome], bypassed: Iterable[Site], weight: float
     ) -> "Memory":
+        """Return the memory with one more recording's bases, energies and history."""
         number, entries = self.recordings + 1, {}
-        balances: dict[Hashable, Balance] = {}
+        balances: dict[Hashable, Balance] = {}  # A shared balance stays shared.
         for site, outcome in outcomes.items():
             old = self.entry(site)
             if (key := (id(outcome), old.balance)) not in balances:
@@ -105,8 +112,8 @@ class Memory:
             old = earlier.get((id(site.weight), site.region), site)
             entry = self.entry(old if old.width == site.width else site)
             key = (id(entry.basis), site.basis_device)
-            is_elsewhere = old.names != site.names or entry.basis.device != site.basis_device
-            if is_elsewhere and (entry.history or entry.basis.shape[1]):
+            has_moved = old.names != site.names or entry.basis.device != site.basis_device
+            if has_moved and (entry.history or entry.basis.shape[1]):
                 if key not in copies:
                     copies[key] = entry.basis.to(key[1])
                 entries[site] = entry._replace(basis=copies[key])
@@ -119,6 +126,7 @@ class Memory:
         return memory
 
     def _warn_of_lost_bases(self, before: Sequence[Site], after: Sequence[Site]) -> None:
+        """Warn of layers whose input width has changed, or that replace one with a basis."""
         known = {(site.name, site.width) for site in before}
         names = {name for site in after for name in site.names}
         gone = (s for s in before if names.isdisjoint(s.names) and self.entry(s).basis.shape[1])

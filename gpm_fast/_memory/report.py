@@ -14,32 +14,36 @@ _HEADER_BYTES = 76  # A tensor's entry in the header of a file takes about this.
 
 @dataclass(frozen=True)
 class LayerReport:
+    """One layer's capacity. `samples`, `captured` and `method` are of its last recording."""
+
     name: str
     kind: str
     d: int
     k: int
-    free: float  # the share of the directions that is left to learn in
-    samples: int  # in the last recording
-    captured: float  # the share of their energy that is protected
-    method: str  # that the last recording took
-    gradient_kept: float | None  # the share of the energy; only with `track_gradients`
+    free: float  # This share of the directions is left to learn in.
+    samples: int
+    captured: float  # This share of the samples' energy is protected.
+    method: str
+    gradient_kept: float | None  # Projection leaves this share of it; see `track_gradients`.
     history: tuple[Task, ...]
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """What a memory protects in a model. Printing it gives a summary."""
+
     recordings: int
-    bytes_stored: int  # of the bases, a shared one counted once
+    bytes_stored: int  # The bases take this, with a shared one counted once.
     layers: tuple[LayerReport, ...]
-    held_still: dict[str, str]  # a parameter's name, and the reason
-    running_statistics: tuple[str, ...]  # norms that no longer update theirs
+    held_still: dict[str, str]  # This gives the reason, by a parameter's name.
+    running_statistics: tuple[str, ...]  # These norms no longer update their statistics.
     excluded: tuple[str, ...]
     parameters: ParameterCounts
     bytes_on_disk: int
-    bytes_in_memory: dict[str, int] | None  # by device; a file's report has None
+    bytes_in_memory: dict[str, int] | None  # The keys are devices. A file's report has None.
 
     def to_dict(self) -> dict[str, Any]:
-        """Only dicts, lists, strings, numbers and None."""
+        """Return the report as dicts, lists, strings, numbers and None."""
         layers = {
             layer.name: {field.name: getattr(layer, field.name) for field in fields(layer)[1:]}
             | {"history": [task._asdict() for task in layer.history]}
@@ -68,10 +72,12 @@ def make_report(
     bytes_in_memory: dict[str, int] | None = None,
     bytes_on_disk: int | None = None,
 ) -> Report:
+    """Return a state's report. Without `bytes_on_disk`, the size of its file is estimated."""
     layers = []
     for name in state.in_use:
         basis, kind, history, *_ = state.memory.entries[name]
-        (width, rank), last = basis.shape, history[-1][2:] if history else (0, 0.0, "")
+        width, rank = basis.shape
+        last = history[-1][2:] if history else (0, 0.0, "")  # These are the fields after k.
         free, kept = 1 - rank / max(1, width), gradient_kept.get(name)
         layers.append(LayerReport(name, kind, width, rank, free, *last, kept, history))
     data = contents(state)

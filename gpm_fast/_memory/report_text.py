@@ -18,15 +18,16 @@ Layers = Sequence["LayerReport"]
 
 _WRAPPER = TextWrapper(100, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
 _FEW_ROWS = 12  # Up to this many layers are shown one by one.
-_MOST_ROWS = 30
+_MOST_ROWS = 30  # A longer table is grouped more coarsely.
 _FEW_NAMES = 4
 _MOST_NAMES = 8
-_EXTREMES = 2
+_WORST_LAYERS = 2  # The summary names this many of the fullest and of the least covered.
 _MEMBER = re.compile(r":\d+$")
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.:])")
 
 
 def report_text(report: "Report", *, full: bool) -> str:
+    """Return the report as text. Unless it is `full`, similar layers and names are grouped."""
     folded = stacks(report.layers)
     rows = folded if full or len(folded) <= _FEW_ROWS else _kinds(report.layers)
     names = _names(report, full=full)
@@ -37,7 +38,7 @@ def report_text(report: "Report", *, full: bool) -> str:
 
 
 def stacks(layers: Layers) -> dict[str, list["LayerReport"]]:
-    """Return the layers by name, with those that differ only in a last :number under one."""
+    """Group the layers by name, so that a stack's members, such as `conv:0`, are together."""
     return _grouped(layers, attrgetter("name"), _stack_name)
 
 
@@ -46,10 +47,12 @@ def _stack_name(name: str) -> str:
 
 
 def _pattern(name: str) -> str:
+    """Return `layers.*.mlp.up` for `layers.3.mlp.up`."""
     return _INDEX.sub("*", _stack_name(name))
 
 
 def _ending(name: str) -> str:
+    """Return `*.up` for `layers.3.mlp.up`."""
     return "*." * ("." in name) + _pattern(name).rpartition(".")[2]
 
 
@@ -88,27 +91,27 @@ def _summary(report: "Report", folded: dict[str, list["LayerReport"]]) -> Iterat
             shares = [f"{_share(own, total)} {name}" for name, own in counts.items()]
             yield _listed(f"{total:,} {title}", shares)
     if count:
-        yield from _extremes(folded)
+        yield from _worst_layers(folded)
         yield _sizes(report)
 
 
-def _extremes(folded: dict[str, list["LayerReport"]]) -> Iterator[str]:
-    """Yield the layers that need attention. A stack is represented by its worst member."""
+def _worst_layers(folded: dict[str, list["LayerReport"]]) -> Iterator[str]:
+    """Yield lines on the layers that need attention. A stack is represented by its worst member."""
 
     def worst(field: str, groups: Iterable[Layers]) -> Layers:
         key = attrgetter(field)
         distinct: dict[object, LayerReport] = {}
         for layer in (min(own, key=key) for own in groups if own):
             distinct.setdefault((layer.d, layer.history), layer)  # Layers may share one basis.
-        return nsmallest(_EXTREMES, distinct.values(), key=key)
+        return nsmallest(_WORST_LAYERS, distinct.values(), key=key)
 
     groups = folded.values()
     if fullest := worst("free", ([x for x in own if x.k] for own in groups)):
         yield _listed("Fullest", [f"{_label(x.name)} ({x.k} of {x.d})" for x in fullest])
     if least := worst("captured", ([x for x in own if x.samples] for own in groups)):
         yield _listed("Least covered", [f"{_label(x.name)} ({x.captured:.1%})" for x in least])
-    if bare := [layer.name for own in groups for layer in own if not layer.k]:
-        yield _listed("Unprotected (k = 0)", _folded_names(bare, full=False))
+    if unprotected := [layer.name for own in groups for layer in own if not layer.k]:
+        yield _listed("Unprotected (k = 0)", _folded_names(unprotected, full=False))
 
 
 def _sizes(report: "Report") -> str:
@@ -143,6 +146,7 @@ def _table(rows: dict[str, list["LayerReport"]]) -> str:
 
 
 def _names(report: "Report", *, full: bool) -> list[str]:
+    """Return a line for each reason why tensors are held still or left free."""
     by_reason = defaultdict[str, list[str]](list)
     for name, reason in report.held_still.items():
         by_reason[f"Held still ({reason})"].append(name)
@@ -156,6 +160,7 @@ def _names(report: "Report", *, full: bool) -> list[str]:
 
 
 def _folded_names(names: Sequence[str], *, full: bool) -> list[str]:
+    """Return the names, with similar ones as a pattern and a count if there are many."""
     groups = _grouped(names, str, _stack_name)
     for key, room in [(_pattern, _FEW_NAMES), (_ending, _MOST_NAMES)]:
         if not full and len(groups) > room:
@@ -173,8 +178,8 @@ def _folded_names(names: Sequence[str], *, full: bool) -> list[str]:
 
 
 def _listed(title: str, items: Iterable[str]) -> str:
-    """Return a list that wraps between its items."""
-    # A name's own control characters are spelt out, so NUL can stand for a space that holds.
+    """Return a titled list, which wraps only between its items."""
+    # `printable` leaves no NUL in a name, so NUL can stand for a non-breaking space.
     words = ", ".join(printable(item).replace(" ", "\0") for item in items)
     return _WRAPPER.fill(f"{printable(title)}: {words}").replace("\0", " ")
 

@@ -12,12 +12,14 @@ MaxRank = int | Mapping[str, int | None] | None
 
 
 class MemorySettings(NamedTuple):
+    """The settings of a whole `GPM`. `threshold` and `max_rank` may differ by layer."""
+
     threshold: Threshold = settings.DEFAULT_THRESHOLD
     max_rank: MaxRank = None
     method: str = "auto"
     normalize: bool = True
     memory_budget: float = settings.DEFAULT_MEMORY_BUDGET
-    rebalance: bool | None = None  # None appends, until a `max_rank` comes.
+    rebalance: bool | None = None  # None means that it rebalances only under a `max_rank`.
 
     def checked(self) -> "MemorySettings":
         """Return the settings as plain data, or raise an error that names the wrong one."""
@@ -34,12 +36,13 @@ class MemorySettings(NamedTuple):
         )
 
     def overridden(self, given: Mapping[str, Any]) -> "MemorySettings":
-        """Return these settings, except for the given ones."""
+        """Return these settings with the given ones in their place, and a cap set to rebalance."""
         own = self._replace(**given)
         is_capped = own.rebalance is None and own.max_rank is not None
         return own._replace(rebalance=True) if is_capped else own
 
     def of_layer(self, names: Sequence[str], backend: str | None) -> settings.Settings:
+        """Return the settings for the layer that has these names."""
         return settings.Settings(
             setting_for(names, self.threshold, settings.DEFAULT_THRESHOLD),
             setting_for(names, self.max_rank, None),
@@ -58,6 +61,7 @@ def check_for_layers(scan: ModelScan, threshold: Threshold, max_rank: MaxRank) -
 
 
 def _plain(role: str, setting: Any, check: Callable[[object, str], None], kind: type) -> Any:
+    """Return a checked number, or a mapping of them, in built-in types that JSON can hold."""
     if not isinstance(setting, Mapping):
         check(setting, role)
         return None if setting is None else kind(setting)
