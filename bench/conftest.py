@@ -19,6 +19,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     cases = [
         pytest.param(workload.shrunk() if tiny else workload, name, id=f"{workload.name}-{name}")
         for workload in workloads.select([], device)
+        if not workload.optimizer
         for name in (OURS, *peer_names(workload, device))
     ]
     metafunc.parametrize(("workload", "contender"), cases)

@@ -7,14 +7,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from gpm_fast._cli.bench.results import Row
+
 
 def speed_ups(results: dict[str, Any]) -> dict[str, float]:
-    """Return each workload's ratio to its fastest peer. Our own `project_` is not a peer."""
-    return {
-        row["workload"]: min(peers) / row["seconds"]
-        for row in results["rows"]
-        if (peers := [time for name, time in row["peer_seconds"].items() if name != "project_"])
-    }
+    """Return each workload's ratio to its fastest peer."""
+    rows = (Row(**row) for row in results["rows"])
+    return {row.workload: row.speed_up(row.fastest_peer) for row in rows if row.fastest_peer}
 
 
 def draw(results: dict[str, Any]) -> Figure:

@@ -6,7 +6,6 @@ from pytest_benchmark.fixture import BenchmarkFixture
 
 from gpm_fast._cli.bench.contenders import OURS, Arena
 from gpm_fast._cli.bench.measure import measure
-from gpm_fast._cli.bench.results import as_cells
 from gpm_fast._cli.bench.workloads import Workload
 
 
@@ -27,6 +26,6 @@ def test_step(
     benchmark.group = workload.name
     benchmark.pedantic(step_and_wait, rounds=7, warmup_rounds=1)
     if is_ours and benchmark.enabled:  # rates and ratios come from one interleaved run
-        header, [cells] = as_cells([measure(arena, backend=backend, rounds=5)])
-        benchmark.extra_info.update(zip(header, cells, strict=True), copies=arena.copies)
+        cells = measure(arena, backend=backend, rounds=5).cells()
+        benchmark.extra_info.update(cells, copies=arena.copies)
     assert all(tensor.isfinite().all() for tensor in arena.tensors[0])

@@ -2,17 +2,17 @@
 
 import gc
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from gpm_fast._cli.bench import bases, workloads
+from gpm_fast._cli.bench import bases, results, workloads
 from gpm_fast._cli.bench.activations import synthetic_samples
 from gpm_fast._cli.bench.contenders import PEERS, Arena
 from gpm_fast._cli.bench.measure import measure
 from gpm_fast._cli.bench.whole_step import measure_step
-from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, StepWorkload, Workload
+from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, Workload
 from gpu_check.rows import GPU, Setting, attempt
 from gpu_check.summary import Row
 
@@ -32,13 +32,14 @@ def headline(setting: Setting) -> Iterator[Row]:
 def whole_steps(setting: Setting) -> Iterator[Row]:
     """`gpm_fast.AdamW` under `attach` meets PyTorch's three steps, and AdamW with no protection."""
 
-    def measured(workload: StepWorkload) -> Row:
+    def measured(workload: Workload) -> Row:
         row = measure_step(workload, GPU, backend=setting.backend, rounds=1 if setting.tiny else 7)
         is_fused = all("whole step" in kernel for kernel in row.kernels)
-        return asdict(row) | {
+        cells = row.cells()
+        return row.to_dict() | {
             "result": f"{row.seconds * 1e3:.3f} ms {'fused' if is_fused else 'in three steps'}, "
-            f"{row.speed_up:.2f}× the speed of PyTorch's three steps, "
-            f"{row.cost:.2f}× the time of unprotected AdamW"
+            f"{cells['vs mm+addmm_']} the speed of PyTorch's three steps, "
+            f"{cells['cost']} the time of unprotected AdamW"
         }
 
     chosen = workloads.STEPS_ON_GPU
@@ -59,21 +60,14 @@ def basis_updates(setting: Setting) -> Iterator[Row]:
     samples = samples[:, :128] if setting.tiny else samples
     bench = bases.Bench(samples, setting.backend, 1 if setting.tiny else 3, cpu_peers=False)
 
-    def measured(case: Callable[[bases.Bench], bases.BasisRow]) -> Row:
+    def measured(case: Callable[[bases.Bench], results.Row]) -> Row:
         row = case(bench)
-        _, seconds, peer, ratio, quality = row.cells()
-        against = f", {ratio} {peer}" if row.peer_seconds else ""
-        return asdict(row) | {"name": row.workload, "result": f"{seconds} s{against}; {quality}"}
+        against = "".join(f", {row.speed_up(peer):.2f}× {peer}" for peer in row.peer_seconds)
+        result = f"{row.seconds:.3f} s{against}; {row.quality}"
+        return row.to_dict() | {"name": row.workload, "result": result}
 
     for case in bases.CASES:
         yield attempt(case.__name__, partial(measured, case))
-
-
-def fastest_peer(row: Row) -> tuple[str, float]:
-    """Return its name, and its time divided by ours. `project_` is our own, and so no peer."""
-    peers = {name: seconds for name, seconds in row["peer_seconds"].items() if name != "project_"}
-    name = min(peers, key=peers.__getitem__)
-    return name, peers[name] / row["seconds"]
 
 
 def _timed(chosen: Iterable[Workload], setting: Setting, peers: Collection[str]) -> Iterator[Row]:
@@ -87,11 +81,10 @@ def _timed(chosen: Iterable[Workload], setting: Setting, peers: Collection[str])
 
 def _measured(workload: Workload, setting: Setting, peers: Collection[str]) -> Row:
     arena, rounds = Arena(workload, GPU), 1 if setting.tiny else 7
-    row = asdict(measure(arena, backend=setting.backend, peers=peers, rounds=rounds))
-    peer, ratio = fastest_peer(row)
-    backends = " and ".join(dict.fromkeys(kernel.split()[0] for kernel in row["kernels"]))
-    row["result"] = (
-        f"{row['seconds'] * 1e3:.3f} ms on {backends}, {row['floor_seconds'] / row['seconds']:.0%} "
-        f"of the floor, {ratio:.2f}× the speed of the fastest peer ({peer})"
-    )
-    return row
+    row = measure(arena, backend=setting.backend, peers=peers, rounds=rounds)
+    backends = " and ".join(dict.fromkeys(kernel.split()[0] for kernel in row.kernels))
+    cells = row.cells()
+    return row.to_dict() | {
+        "result": f"{row.seconds * 1e3:.3f} ms on {backends}, {cells['of floor']} of the floor, "
+        f"{cells['vs fastest']} the speed of the fastest peer ({row.fastest_peer})"
+    }

@@ -26,8 +26,7 @@ def timed_cases(tiny: bool) -> list[Case]:
     """Return the cases whose steps are timed, without those that this chip cannot fuse."""
     if tiny:
         return [Case("tiny", ((24, 64),), torch.bfloat16, 16)]
-    matrices = [workload.matrices for workload in STEPS_ON_GPU]
-    cases = [Case("block", one.shapes, one.dtype, int(one.rank)) for one in matrices]
+    cases = [Case("block", one.shapes, one.dtype, int(one.rank)) for one in STEPS_ON_GPU]
     return [c for c in cases if c.rank <= largest_adamw_rank(c.dtype, True, gpu_arch(GPU))]
 
 

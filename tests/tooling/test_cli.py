@@ -10,8 +10,7 @@ from support import ROOT, assert_projected, relative, run_python
 
 from gpm_fast._cli.bench import bases, whole_step, workloads
 from gpm_fast._cli.bench.contenders import Arena, padded, peer_names
-from gpm_fast._cli.bench.measure import Row
-from gpm_fast._cli.bench.results import as_cells
+from gpm_fast._cli.bench.results import Row, as_data, as_table
 from gpm_fast._cli.main import main
 
 CPU = torch.device("cpu")
@@ -45,7 +44,7 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
     words = ["bench", "--device", "cpu", "--tiny", "--rounds", "1", "--skip", "compile"]
     assert main([*words, "--json", str(path)]) == 0
     results, out = json.loads(path.read_text()), capsys.readouterr().out
-    rows, steps = results["rows"], results["step_rows"]
+    rows, steps = results["rows"][: len(workloads.ON_CPU)], results["rows"][len(workloads.ON_CPU) :]
     assert [row["workload"] for row in rows] == [w.shrunk().name for w in workloads.ON_CPU]
     for row in rows:
         assert row["workload"] in out
@@ -58,10 +57,10 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
 
 
 def test_globs_choose_among_both_kinds_of_row():
-    assert len(set(workloads.NAMES)) == len(workloads.NAMES)
-    assert not workloads.select(["step-*"], CPU)
-    assert not workloads.select_steps(["gpt2-*"], CPU)
-    assert workloads.select_steps(["step-llama*"], CPU) == workloads.STEPS_ON_GPU
+    assert len({workload.name for workload in workloads.ALL}) == len(workloads.ALL)
+    assert all(workload.optimizer for workload in workloads.select(["step-*"], CPU))
+    assert not any(workload.optimizer for workload in workloads.select(["gpt2-*"], CPU))
+    assert workloads.select(["step-llama*"], CPU) == workloads.STEPS_ON_GPU
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -74,21 +73,34 @@ def test_the_whole_steps_contenders_do_the_same_job(transposed):
             step()
         return layer.weight.detach() - start, arena.bases[0]
 
-    def attached(arena, model, is_ours):
-        step, gpm = whole_step.attached_step(arena, model, None, is_ours=is_ours)
+    def attached(arena, model, make):
+        step, gpm = whole_step.attached_step(arena, model, make, None)
         assert "fused with AdamW" in gpm.describe()
         return step
 
-    plain, basis = change(lambda *both: whole_step.plain_steps(*both)[0])
-    unprotected, _ = change(lambda *both: whole_step.plain_steps(*both)[1])
+    ours, torchs = whole_step.OPTIMIZERS["adamw"]
+    plain, basis = change(lambda *both: whole_step.plain_steps(*both, torchs)[0])
+    unprotected, _ = change(lambda *both: whole_step.plain_steps(*both, torchs)[1])
     assert relative(plain @ basis, plain) < 1e-4 < 0.1 < relative(unprotected @ basis, plain)
-    for is_ours in (True, False):
-        assert relative(change(partial(attached, is_ours=is_ours))[0] - plain, plain) < 1e-4
+    for make in (ours, torchs):
+        assert relative(change(partial(attached, make=make))[0] - plain, plain) < 1e-4
 
 
 def test_a_whole_steps_ratios():
-    row = whole_step.StepRow("w", [], 2.0, 1.6, {"mm+addmm_": 5.0, "attach": 3.0})
-    assert row.cells() == ["w", "2000.00", "2.50×", "1.50×", "1.25×"]
+    peers = {"mm+addmm_": 5.0, "attach": 3.0}
+    row = Row(workload="w", seconds=2.0, unprotected_seconds=1.6, peer_seconds=peers)
+    ratios = {"vs fastest": "2.50×", "vs mm+addmm_": "2.50×", "vs attach": "1.50×", "cost": "1.25×"}
+    assert row.cells() == {"workload": "w", "ms": "2000.00"} | ratios
+
+
+@pytest.mark.parametrize("name", ["bases", "cpu", "cpu-avx2", "cpu-step", "cpu-torch", "cpu-xeon"])
+def test_the_stored_results_have_the_form_that_json_writes(name):
+    stored = json.loads((ROOT / f"bench/results/{name}.json").read_text())
+    rows = [Row(**row) for row in stored["rows"]]
+    written = as_data(rows, CPU)
+    assert stored.keys() - {"samples"} == written.keys()
+    assert stored["rows"] == written["rows"]
+    assert len(as_table(rows).splitlines()) == 1 + len(rows)
 
 
 @pytest.mark.slow
@@ -97,7 +109,7 @@ def test_the_benchmark_of_bases_gives_each_row_a_peer_and_a_quality(tmp_path):
     assert main(["bench", "--bases", "--tiny", "--device=cpu", "--rounds=1", f"--json={path}"]) == 0
     rows = json.loads(path.read_text())["rows"]
     assert len(rows) == 2 * len(bases.CASES)
-    assert all(row["peer_seconds"] > 0 and row["quality"] for row in rows)
+    assert all(min(row["peer_seconds"].values()) > 0 and row["quality"] for row in rows)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -122,9 +134,8 @@ def test_the_padded_peer_runs_wherever_a_rank_is_no_multiple_of_8():
 
 
 def test_the_headline_ratio_is_against_the_fastest_peer():
-    row = Row("w", [], 2.0, 1, 1, 1.0, {"mm+addmm_": 8.0, "padded": 3.0, "project_": 2.0})
-    header, [cells] = as_cells([row])
-    assert dict(zip(header, cells, strict=True))["vs fastest"] == "1.50×"
+    peers = {"mm+addmm_": 8.0, "padded": 3.0, "project_": 2.0}
+    assert Row(workload="w", seconds=2.0, peer_seconds=peers).cells()["vs fastest"] == "1.50×"
 
 
 @pytest.mark.slow

@@ -1,11 +1,11 @@
 """The basis updates beside the usual ways to the same end, each with the quality of its result."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.util import find_spec
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,26 +15,12 @@ from gpm_fast import reference
 from gpm_fast._bases.builder import BasisBuilder, update_basis
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.samples import Piece, rows_and_peaks
-from gpm_fast._timing import race
+from gpm_fast._cli.bench.results import Row
+from gpm_fast._timing import Step, race
 from gpm_fast._warnings import CoverageWarning
 
 _THRESHOLD = 0.97
 _BATCH = 1024
-
-
-@dataclass
-class BasisRow:
-    HEADER: ClassVar = ("workload", "s", "peer", "vs peer", "quality")
-
-    workload: str
-    seconds: float
-    peer: str
-    peer_seconds: float | None
-    quality: str
-
-    def cells(self) -> list[str]:
-        ratio = f"{self.peer_seconds / self.seconds:.2f}×" if self.peer_seconds else "-"
-        return [self.workload, f"{self.seconds:.3f}", self.peer, ratio, self.quality]
 
 
 @dataclass
@@ -68,23 +54,16 @@ class Bench:
         with warnings.catch_warnings(action="ignore", category=CoverageWarning):
             return builder.finish().basis
 
-    def row(
-        self,
-        name: str,
-        ours: Callable[[], object],
-        peer: str,
-        theirs: Callable[[], object] | None,
-        quality: str,
-    ) -> BasisRow:
-        steps = {"ours": ours} | ({"peer": theirs} if theirs else {})
-        times = race(steps, self.tasks.device, self.rounds, budget=3)
+    def row(self, name: str, ours: Step, peers: Mapping[str, Step], quality: str) -> Row:
+        """Time our update and its peers in turns."""
+        times = race({"ours": ours, **peers}, self.tasks.device, self.rounds, budget=3)
         workload = f"{name}-d{self.tasks.shape[-1]}"
-        return BasisRow(
-            workload, times["ours"], peer if theirs else "-", times.get("peer"), quality
+        return Row(
+            workload=workload, seconds=times.pop("ours"), peer_seconds=times, quality=quality
         )
 
 
-def exact_later_task(bench: Bench) -> BasisRow:
+def exact_later_task(bench: Bench) -> Row:
     update = partial(update_basis, threshold=_THRESHOLD, method="exact", backend=bench.backend)
     old, samples = update(bench.tasks[0]), bench.tasks[1]
     rank = update(samples, old).shape[1]
@@ -96,33 +75,33 @@ def exact_later_task(bench: Bench) -> BasisRow:
         np.linalg.svd(x - m @ (m.T @ x), full_matrices=False)
 
     quality = f"k from {old.shape[1]} to {rank}; by fp64 SVD {expected}"
-    peer = two_svds if bench.cpu_peers else None
-    return bench.row("exact-later", partial(update, samples, old), "two numpy SVDs", peer, quality)
+    peers = {"two numpy SVDs": two_svds} if bench.cpu_peers else {}
+    return bench.row("exact-later", partial(update, samples, old), peers, quality)
 
 
-def randomized(bench: Bench, rank: int | None = None) -> BasisRow:
+def randomized(bench: Bench, rank: int | None = None) -> Row:
     rank = rank or bench.rank
     ours = partial(bench.streamed, "randomized", rank)
-    peer = partial(torch.svd_lowrank, bench.tasks[0], q=rank + 10)
-    return bench.row(f"randomized-k{rank}", ours, "svd_lowrank", peer, bench.share_of_best(ours()))
+    peers = {"svd_lowrank": partial(torch.svd_lowrank, bench.tasks[0], q=rank + 10)}
+    return bench.row(f"randomized-k{rank}", ours, peers, bench.share_of_best(ours()))
 
 
-def randomized_low_rank(bench: Bench) -> BasisRow:
+def randomized_low_rank(bench: Bench) -> Row:
     """At the other row's rank, these layers are narrow enough for the Gram matrix."""
     return randomized(bench, bench.rank // 4)
 
 
-def incremental(bench: Bench) -> BasisRow:
-    ours, peer = partial(bench.streamed, "incremental", bench.rank), None
+def incremental(bench: Bench) -> Row:
+    ours, peers = partial(bench.streamed, "incremental", bench.rank), {}
     if bench.cpu_peers and find_spec("sklearn"):
         from sklearn.decomposition import IncrementalPCA
 
-        peer = partial(IncrementalPCA(bench.rank).fit, bench.tasks[0].cpu().numpy())
-    quality = bench.share_of_best(ours())
-    return bench.row(f"incremental-k{bench.rank}", ours, "IncrementalPCA", peer, quality)
+        samples = bench.tasks[0].cpu().numpy()
+        peers["IncrementalPCA"] = partial(IncrementalPCA(bench.rank).fit, samples)
+    return bench.row(f"incremental-k{bench.rank}", ours, peers, bench.share_of_best(ours()))
 
 
-def sketch(bench: Bench) -> BasisRow:
+def sketch(bench: Bench) -> Row:
     """One pass over bf16 samples, of which an eighth are padding."""
     samples, device = bench.tasks[0].bfloat16(), bench.tasks.device
     count, width = samples.shape
@@ -148,7 +127,7 @@ def sketch(bench: Bench) -> BasisRow:
 
     found, wanted = ours()[0], theirs()[0]
     quality = f"differs by {(found - wanted).norm() / wanted.norm():.0e}"
-    return bench.row("sketch-bf16-masked", ours, "the same in PyTorch", theirs, quality)
+    return bench.row("sketch-bf16-masked", ours, {"the same in PyTorch": theirs}, quality)
 
 
 CASES = (exact_later_task, randomized, randomized_low_rank, incremental, sketch)

@@ -13,8 +13,18 @@ from gpm_fast._timing import Step as Step
 _LayerStep = Callable[[Tensor, Tensor, Tensor | None], object]
 
 OURS = "gpm_fast"
-PEERS = ("mm+addmm_", "padded", "swapped", "via fp32", "graph", "compile", "dense", "project_")
 _RANK_MULTIPLE = 8  # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes
+# Each peer of a projection, and whether it applies to a workload on a type of device.
+PEERS: dict[str, Callable[[Workload, str], bool]] = {
+    "mm+addmm_": lambda w, _: True,
+    "padded": lambda w, _: any(w.rank_at(d) % _RANK_MULTIPLE for _, d in w.shapes),
+    "swapped": lambda w, _: w.transposed,
+    "via fp32": lambda w, device: device != "cuda" and w.dtype != torch.float32,
+    "graph": lambda _, device: device == "cuda",
+    "compile": lambda w, _: True,
+    "dense": lambda w, _: not w.restore,  # The paper has no restore.
+    "project_": lambda w, _: w.restore,
+}
 
 
 def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
@@ -54,16 +64,7 @@ def _dense(g: Tensor, projector: Tensor, anchor: Tensor | None) -> Tensor:
 
 def peer_names(workload: Workload, device: torch.device) -> list[str]:
     """Return the peers that apply to the workload on this device."""
-    on_gpu = device.type == "cuda"
-    absent = {
-        "padded": not any(workload.rank_at(d) % _RANK_MULTIPLE for _, d in workload.shapes),
-        "swapped": not workload.transposed,
-        "via fp32": on_gpu or workload.dtype == torch.float32,
-        "graph": not on_gpu,
-        "dense": workload.restore,  # the paper has no restore
-        "project_": not workload.restore,
-    }
-    return [name for name in PEERS if not absent.get(name)]
+    return [name for name, applies in PEERS.items() if applies(workload, device.type)]
 
 
 class Arena:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
 
@@ -11,32 +10,13 @@ import torch
 from gpm_fast._backends.precision import fp32_precision
 from gpm_fast._backends.pytorch import matrix_unit_dtypes
 from gpm_fast._cli.bench.contenders import OURS, PEERS, Arena, Step, peer_names
+from gpm_fast._cli.bench.results import Row
 from gpm_fast._cli.bench.workloads import Workload
 from gpm_fast._timing import laps
 
 _LARGEST_SCALED = 1 << 30  # bytes; far past any cache
 _TF32 = "product TF32"
 _TF32_PRODUCTS = 3  # this many give the accuracy of one in fp32, as in our GPU kernels
-
-
-@dataclass
-class Row:
-    """One workload's median times, in seconds for a step."""
-
-    workload: str
-    kernels: list[str]
-    seconds: float
-    bytes_moved: int  # one read and one write
-    operations: int
-    floor_seconds: float
-    peer_seconds: dict[str, float]
-    failed_peers: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def speed_up(self) -> float | None:
-        """The fastest peer's time divided by ours. Our own `project_` does not count as a peer."""
-        times = [time for name, time in self.peer_seconds.items() if name != "project_"]
-        return min(times) / self.seconds if times else None
 
 
 class Ceilings:
@@ -103,12 +83,12 @@ def measure(
     times = laps(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
     per_copy = {name: median(times[name]) / arena.copies for name in steps}
     return Row(
-        workload.name,
-        kernels_in(projector.describe()),
-        per_copy.pop(OURS),
-        2 * workload.nbytes,
-        workload.operations,
-        ceilings.floor({name: min(times[name]) for name in ceilings.steps}),
-        per_copy,
-        failed,
+        workload=workload.name,
+        kernels=kernels_in(projector.describe()),
+        seconds=per_copy.pop(OURS),
+        bytes_moved=2 * workload.nbytes,
+        operations=workload.operations,
+        floor_seconds=ceilings.floor({name: min(times[name]) for name in ceilings.steps}),
+        peer_seconds=per_copy,
+        failed_peers=failed,
     )

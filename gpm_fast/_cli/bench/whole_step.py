@@ -1,9 +1,8 @@
 """One row of the whole step's benchmark: projection, AdamW and restore, beside PyTorch's way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
 
 import torch
 from torch import nn
@@ -11,64 +10,45 @@ from torch import nn
 from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._cli.bench.contenders import OURS, Arena, for_each, mm_addmm, padded
 from gpm_fast._cli.bench.measure import kernels_in
-from gpm_fast._cli.bench.workloads import StepWorkload
+from gpm_fast._cli.bench.results import Row
+from gpm_fast._cli.bench.workloads import Workload
 from gpm_fast._timing import Step, race
 from gpm_fast._training.adamw import AdamW
 from gpm_fast._training.gpm import GPM
 
-PLAIN, ATTACHED, UNPROTECTED = "mm+addmm_", "attach", "unprotected"
+_MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
-
-@dataclass
-class StepRow:
-    """One workload's median times, in seconds for a step."""
-
-    HEADER: ClassVar = ("whole step", "ms", f"vs {PLAIN}", f"vs {ATTACHED}", "cost")
-
-    workload: str
-    kernels: list[str]
-    seconds: float
-    unprotected_seconds: float
-    peer_seconds: dict[str, float]
-
-    @property
-    def speed_up(self) -> float:
-        """The time of PyTorch's own three steps, divided by ours."""
-        return self.peer_seconds[PLAIN] / self.seconds
-
-    @property
-    def cost(self) -> float:
-        """Our time, divided by that of torch's fused AdamW with no protection."""
-        return self.seconds / self.unprotected_seconds
-
-    def cells(self) -> list[str]:
-        attached = self.peer_seconds.get(ATTACHED)
-        return [
-            self.workload,
-            f"{self.seconds * 1e3:.2f}",
-            f"{self.speed_up:.2f}×",
-            "-" if attached is None else f"{attached / self.seconds:.2f}×",
-            f"{self.cost:.2f}×",
-        ]
+_TORCH_ADAMW = partial(torch.optim.AdamW, fused=True)
+# For each workload's `optimizer`: the one that is timed, and torch's own for the same rule.
+OPTIMIZERS: dict[str | None, tuple[_MakeOptimizer, _MakeOptimizer]] = {
+    "adamw": (partial(AdamW, fused=True), _TORCH_ADAMW),
+    "torch-adamw": (_TORCH_ADAMW, _TORCH_ADAMW),
+}
 
 
 def measure_step(
-    workload: StepWorkload, device: torch.device, *, backend: str | None = None, rounds: int = 15
-) -> StepRow:
+    workload: Workload, device: torch.device, *, backend: str | None = None, rounds: int = 15
+) -> Row:
     """Time our step, its peers and an unprotected step in turns, all at the same precision.
 
     It needs ten times the memory of the workload's matrices.
     """
+    timed, torchs = OPTIMIZERS[workload.optimizer]
     with _precision(workload.precision):
-        arena = Arena(workload.matrices, device)
-        ours, gpm = attached_step(arena, new_model(arena), backend, is_ours=workload.has_our_adamw)
+        arena = Arena(workload, device)
+        ours, gpm = attached_step(arena, new_model(arena), timed, backend)
         steps = {OURS: ours}
-        if workload.has_our_adamw:
-            steps[ATTACHED], _ = attached_step(arena, new_model(arena), backend, is_ours=False)
-        steps[PLAIN], steps[UNPROTECTED] = plain_steps(arena, new_model(arena))
+        if timed is not torchs:
+            steps["attach"], _ = attached_step(arena, new_model(arena), torchs, backend)
+        steps["mm+addmm_"], steps["unprotected"] = plain_steps(arena, new_model(arena), torchs)
         times = race(steps, device, rounds, budget=rounds)
-        kernels = kernels_in(gpm.describe())
-    return StepRow(workload.name, kernels, times.pop(OURS), times.pop(UNPROTECTED), times)
+        return Row(
+            workload=workload.name,
+            kernels=kernels_in(gpm.describe()),
+            seconds=times.pop(OURS),
+            unprotected_seconds=times.pop("unprotected"),
+            peer_seconds=times,
+        )
 
 
 def new_model(arena: Arena) -> nn.ModuleList:
@@ -84,19 +64,19 @@ def new_model(arena: Arena) -> nn.ModuleList:
 
 
 def attached_step(
-    arena: Arena, model: nn.Module, backend: str | None, *, is_ours: bool
+    arena: Arena, model: nn.Module, make: _MakeOptimizer, backend: str | None
 ) -> tuple[Step, GPM]:
-    """Return the step of our AdamW, or of torch's, under `attach`, and the GPM that protects it."""
-    optimizer = (AdamW if is_ours else torch.optim.AdamW)(model.parameters(), fused=True)
+    """Return an optimiser's step under `attach`, and the GPM that protects it."""
+    optimizer = make(model.parameters())
     gpm = GPM(model, backend=backend)
     gpm.import_bases(arena.bases)
     gpm.attach(optimizer)
     return optimizer.step, gpm
 
 
-def plain_steps(arena: Arena, model: nn.Module) -> tuple[Step, Step]:
+def plain_steps(arena: Arena, model: nn.Module, make: _MakeOptimizer) -> tuple[Step, Step]:
     """Return the protected step as one would write it in plain PyTorch, and the unprotected one."""
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer = make(model.parameters())
     projections, restores = [], []
     for weight, basis in zip(model.parameters(), arena.bases, strict=True):
         own = (padded(basis) if weight.is_cuda else basis).to(weight.dtype)

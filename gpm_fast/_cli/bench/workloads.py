@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import TypeVar
+from functools import partial
 
 import torch
 
 Shapes = tuple[tuple[int, int], ...]  # each matrix's number of vectors, and d
-W = TypeVar("W", "Workload", "StepWorkload")
 
 _GPT2_BLOCK = ((2304, 768), (768, 768), (3072, 768), (768, 3072))
 LLAMA_BLOCK = (*((m, 4096) for m in (4096, 1024, 1024, 4096, 14_336, 14_336)), (4096, 14_336))
@@ -23,12 +22,18 @@ class Workload:
     dtype: torch.dtype = torch.float32
     transposed: bool = False  # as GPT-2's Conv1D stores its weights
     restore: bool = False
+    optimizer: str | None = None  # with one, the whole step is timed
+    precision: str = "highest"  # of a whole step, for torch.set_float32_matmul_precision
 
     @property
     def name(self) -> str:
         rank = f"k{self.rank}" + "d" * (self.rank < 1)
         extras = ["conv1d"] * self.transposed + ["restore"] * self.restore
-        return "-".join([self.model, _DTYPE_NAMES[self.dtype], rank, *extras])
+        name = "-".join([self.model, _DTYPE_NAMES[self.dtype], rank, *extras])
+        if self.optimizer is None:
+            return name
+        unusual = [x for x in (self.precision, self.optimizer) if x not in ("highest", "adamw")]
+        return "-".join(["step", name, *unusual])
 
     def rank_at(self, width: int) -> int:
         return max(1, round(self.rank * width)) if self.rank < 1 else min(int(self.rank), width - 1)
@@ -51,30 +56,8 @@ class Workload:
         return replace(self, model=f"tiny-{self.model}", shapes=shapes[:2])
 
 
-@dataclass(frozen=True)
-class StepWorkload:
-    """Matrices that take a whole step of AdamW."""
-
-    matrices: Workload
-    precision: str = "highest"  # for torch.set_float32_matmul_precision
-    has_our_adamw: bool = True  # otherwise torch's own fused AdamW is attached
-
-    @property
-    def name(self) -> str:
-        precision = [self.precision] * (self.precision != "highest")
-        optimizer = ["torch-adamw"] * (not self.has_our_adamw)
-        return "-".join(["step", self.matrices.name, *precision, *optimizer])
-
-    def shrunk(self) -> "StepWorkload":
-        return replace(self, matrices=self.matrices.shrunk())
-
-
 def _both_ways(*workloads: Workload) -> list[Workload]:
     return [replace(w, transposed=way) for w in workloads for way in (False, True)]
-
-
-def _gpt2(rank: float, dtype: torch.dtype = torch.float32, restore: bool = False) -> Workload:
-    return Workload("gpt2", _GPT2_BLOCK * 12, rank, dtype, restore=restore)
 
 
 def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = False) -> Workload:
@@ -83,6 +66,7 @@ def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = Fal
     return Workload("llama8b", LLAMA_BLOCK * 32, rank, dtype, restore=restore)
 
 
+_gpt2 = partial(Workload, "gpt2", _GPT2_BLOCK * 12)
 _SMALL_LAYERS = Workload("small", ((128, 128),) * 200, 16)
 ON_CPU = [
     *_both_ways(_gpt2(16), _gpt2(50), _gpt2(0.4), _gpt2(0.8), _gpt2(50, torch.bfloat16)),
@@ -106,35 +90,24 @@ _ONE_BLOCK = _both_ways(
     Workload("block", _GPT2_BLOCK, 0.4, restore=True),
     *(Workload("block", _GPT2_BLOCK, 50, torch.bfloat16, restore=way) for way in (False, True)),
 )
-ALL = list(dict.fromkeys([*ON_CPU, *ON_GPU, *_SCALING, *_ONE_BLOCK]))
-
 STEPS_ON_CPU = [
-    *(StepWorkload(_gpt2(rank)) for rank in (16, 32, 128)),
-    StepWorkload(_gpt2(128), "medium"),
-    StepWorkload(Workload("224x32x32", ((32, 32),) * 224, 4), has_our_adamw=False),
+    *(_gpt2(rank, optimizer="adamw") for rank in (16, 32, 128)),
+    _gpt2(128, optimizer="adamw", precision="medium"),
+    Workload("224x32x32", ((32, 32),) * 224, 4, optimizer="torch-adamw"),
 ]
 STEPS_ON_GPU = [
-    StepWorkload(Workload("llama8b/32", LLAMA_BLOCK, rank, dtype))
+    Workload("llama8b/32", LLAMA_BLOCK, rank, dtype, optimizer="adamw")
     for dtype in (torch.bfloat16, torch.float32)
     for rank in (16, 128)
 ]
-ALL_STEPS = [*STEPS_ON_CPU, *STEPS_ON_GPU]
-NAMES = [workload.name for workload in ALL] + [workload.name for workload in ALL_STEPS]
+ALL = list(dict.fromkeys(ON_CPU + ON_GPU + _SCALING + _ONE_BLOCK + STEPS_ON_CPU + STEPS_ON_GPU))
 
 
 def select(patterns: Sequence[str], device: torch.device) -> list[Workload]:
-    """Return the projections that globs name; without any, those that suit the device."""
-    return _matching(patterns, ALL) if patterns else ON_CPU if device.type == "cpu" else ON_GPU
-
-
-def select_steps(patterns: Sequence[str], device: torch.device) -> list[StepWorkload]:
-    """Return the whole steps that globs name; without any, those that suit the device."""
-    usual = STEPS_ON_CPU if device.type == "cpu" else STEPS_ON_GPU
-    return _matching(patterns, ALL_STEPS) if patterns else usual
-
-
-def _matching(patterns: Sequence[str], workloads: Sequence[W]) -> list[W]:
+    """Return the workloads that globs name; without any, those that suit the device."""
+    if not patterns:
+        return ON_CPU + STEPS_ON_CPU if device.type == "cpu" else ON_GPU + STEPS_ON_GPU
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in NAMES):
+        if not any(fnmatchcase(workload.name, pattern) for workload in ALL):
             raise ValueError(f"no workload matches {pattern!r}; `gpm-fast bench --list` names them")
-    return [w for w in workloads if any(fnmatchcase(w.name, pattern) for pattern in patterns)]
+    return [w for w in ALL if any(fnmatchcase(w.name, pattern) for pattern in patterns)]
