@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle, islice, repeat
 from math import ceil
 from typing import Any, cast
@@ -28,6 +29,7 @@ from gpm_fast.integrations._examples import (
 from gpm_fast.integrations._text import (
     Batch,
     check_counts,
+    padded_batch,
     padded_batches,
     token_bar,
     within_budget,
@@ -37,19 +39,12 @@ GENERATED_TOKENS = 16384
 _NEW_TOKENS, _BATCH_SIZE = 128, 32
 _QUESTION_TOKENS = 48
 _PLACEHOLDER = "GPMFASTQUESTION"
-# These override whatever the model's own generation_config would do to its distribution.
-_PLAIN_DECODING = {
-    "do_sample": False,
+_PLAIN_SAMPLING = {
+    "do_sample": True,
+    "top_k": 0,
     "num_beams": 1,
     "num_return_sequences": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "temperature": 1.0,
-    "top_p": 1.0,
-    "top_k": 50,
-    "max_length": None,
     "use_cache": True,
-    "return_dict_in_generate": False,
 }
 
 
@@ -70,28 +65,30 @@ def generated_batches(
     and answers them. With such a template, a prompt that is a string is a user's message.
     """
     check_counts(tokens=tokens, max_new_tokens=max_new_tokens, batch_size=batch_size)
-    writer = Writer(model, bare(tokenizer), seed)
-    examples = None if prompts is None else examples_in(prompts, "prompts", random.Random(seed))
+    writer = Writer(model, bare(tokenizer))
     return written_batches(
-        writer, tokenizer, examples, tokens, max_new_tokens, batch_size, progress
+        writer, tokenizer, prompts, tokens, max_new_tokens, batch_size, seed, progress
     )
 
 
 def written_batches(
     writer: "Writer",
     tokenizer: Any,
-    examples: Iterator[Any] | None = None,
+    prompts: Any = None,
     tokens: int = GENERATED_TOKENS,
     max_new_tokens: int = _NEW_TOKENS,
     batch_size: int = _BATCH_SIZE,
+    seed: int = 0,
     progress: bool = True,
 ) -> list[Batch]:
-    if examples is None:
-        starts = _own_starts(writer, tokenizer, min(batch_size, ceil(tokens / max_new_tokens)))
-    else:
-        starts = cycle(filter(None, (_prompt(tokenizer, example) for example in examples)))
     sequences, count = list[Tokens](), 0
-    with evaluating(writer.model), token_bar("generating", tokens, progress) as bar:
+    seeded = _seeded(input_device(writer.model), seed)
+    with evaluating(writer.model), seeded, token_bar("generating", tokens, progress) as bar:
+        if prompts is None:
+            starts = _own_starts(writer, tokenizer, min(batch_size, ceil(tokens / max_new_tokens)))
+        else:
+            examples = examples_in(prompts, "prompts", random.Random(seed))
+            starts = cycle(filter(None, (_prompt(tokenizer, example) for example in examples)))
         while count < tokens:
             usual_length = count / len(sequences) if sequences else max_new_tokens
             rows = list(islice(starts, min(batch_size, ceil((tokens - count) / usual_length))))
@@ -104,13 +101,13 @@ def written_batches(
 
 
 class Writer:
-    """Samples from the model's unaltered distribution, with a random generator of its own.
+    """Samples from the model's unaltered distribution.
 
-    With `processes`, all write the first one's tokens, so that they make the same calls.
+    With `processes`, all keep the first one's text, so that they make the same calls.
     """
 
     def __init__(
-        self, model: nn.Module, tokenizer: Any, seed: int, processes: Processes | None = None
+        self, model: nn.Module, tokenizer: Any, processes: Processes | None = None
     ) -> None:
         self._processes = processes
         self.model = cast(Any, unwrapped(model) if isinstance(model, nn.Module) else model)
@@ -127,40 +124,47 @@ class Writer:
         pads = (tokenizer.pad_token_id, *self.ends, 0)
         self.pad: int = next(pad for pad in pads if pad is not None and pad < config.vocab_size)
         self._positions = max(0, getattr(config, "max_position_embeddings", None) or 0)
-        self._generator = torch.Generator().manual_seed(seed)
 
     def continued(self, starts: Sequence[Tokens], new_tokens: int) -> list[Tokens]:
         """Return each start with its continuation, up to and with the token that ends it."""
         if self._positions:
             starts = [start[: self._positions - 1] for start in starts]
-        width = max(map(len, starts))
-        ids = [[self.pad] * (width - len(start)) + start for start in starts]
-        mask = [[0] * (width - len(start)) + [1] * len(start) for start in starts]
-        rows = self.model.generate(
-            input_ids=torch.tensor(ids, device=input_device(self.model)),
-            attention_mask=torch.tensor(mask, device=input_device(self.model)),
-            max_new_tokens=min(new_tokens, self._positions - width if self._positions else 2**62),
-            logits_processor=LogitsProcessorList([self._draw]),
-            eos_token_id=self.ends or None,
-            pad_token_id=self.pad,
-            **_PLAIN_DECODING,
+            new_tokens = min(new_tokens, self._positions - max(map(len, starts)))
+        batch = padded_batch(starts, self.pad, "left")
+        # None undoes each option that the model's own generation_config sets.
+        options = dict.fromkeys(self.model.generation_config.to_diff_dict()) | _PLAIN_SAMPLING
+        options.update(
+            max_new_tokens=new_tokens, eos_token_id=self.ends or None, pad_token_id=self.pad
         )
+        rows = self.model.generate(
+            **{key: tensor.to(input_device(self.model)) for key, tensor in batch.items()},
+            logits_processor=LogitsProcessorList([_checked_logits]),
+            **options,
+        )[:, batch["input_ids"].shape[1] :]
         sequences = []
-        for start, row in zip(starts, rows[:, width:].tolist(), strict=True):
+        for start, row in zip(starts, rows.tolist(), strict=True):
             end = next((at for at, token in enumerate(row) if token in self.ends), len(row))
             sequences.append(start + row[: end + 1])
-        return sequences
+        return self._processes.from_process(0, sequences) if self._processes else sequences
 
-    def _draw(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """Return scores whose maximum is a sampled token, which greedy decoding then takes."""
-        totals = scores.float().softmax(dim=-1).cumsum(dim=-1)
-        if not totals[:, -1].isfinite().all():
-            raise ValueError("the model's logits have a NaN or inf, so no text can be sampled")
-        shares = 1 - torch.rand(len(scores), 1, generator=self._generator, device="cpu")
-        drawn = torch.searchsorted(totals, shares.to(totals) * totals[:, -1:])
-        if self._processes:
-            self._processes.broadcast_(0, drawn)
-        return torch.zeros_like(scores).scatter_(1, drawn, 1.0)
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the generators of the CPU and of one device, and put them back afterwards."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed every device.
+        if accelerators:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
+
+
+def _checked_logits(input_ids: Tensor, logits: Tensor) -> Tensor:
+    """Return the logits, or raise here, since on a GPU the sampler would end the process."""
+    if not logits.amax(dim=-1).isfinite().all():
+        raise ValueError("the model's logits have a NaN or inf, so no text can be sampled")
+    return logits
 
 
 def _prompt(tokenizer: Any, example: Any) -> Tokens:

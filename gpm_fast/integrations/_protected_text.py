@@ -19,7 +19,7 @@ def protected_batches(
         raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
     progress = not args.disable_tqdm
     if protect is True:
-        writer = Writer(model, bare(tokenizer), 0, processes)
+        writer = Writer(model, bare(tokenizer), processes)
         count = min(tokens or GENERATED_TOKENS, GENERATED_TOKENS)
         batches = written_batches(writer, tokenizer, tokens=count, progress=progress)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from gpm_fast._distributed.group import Processes
@@ -87,13 +88,19 @@ def padded_batches(sequences: Iterable[Tokens], pad: int | None) -> list[Batch]:
     """
     rest, batches, start = sorted(filter(None, sequences), key=len, reverse=True), [], 0
     while start < len(rest):
-        width = len(rest[start])
-        rows = rest[start : start + max(1, _BATCH_TOKENS // width)]
-        ids = [row + [pad or 0] * (width - len(row)) for row in rows]
-        mask = [[1] * len(row) + [0] * (width - len(row)) for row in rows]
-        batches.append({"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)})
-        start += len(rows)
+        count = max(1, _BATCH_TOKENS // len(rest[start]))
+        batches.append(padded_batch(rest[start : start + count], pad or 0, "right"))
+        start += count
     return batches
+
+
+def padded_batch(sequences: Iterable[Tokens], pad: int, side: str) -> Batch:
+    """Return the sequences as one batch, with the mask of its padding."""
+    rows = [torch.tensor(sequence) for sequence in sequences]
+    return {
+        "input_ids": pad_sequence(rows, batch_first=True, padding_value=pad, padding_side=side),
+        "attention_mask": pad_sequence(list(map(torch.ones_like, rows)), True, padding_side=side),
+    }
 
 
 def _special_tokens(tokenizer: Any) -> tuple[Tokens, Tokens]:

@@ -180,6 +180,8 @@ def test_each_process_records_its_own_part_after_sharding(tmp_path, layout, prot
         if layout != "tp":  # The Trainer does this.
             dist.fsdp.register_fsdp_forward_method(model, "generate")
         model._tp_size = 2 if layout == "tp" else None
+    if layout != "tp":  # Processes whose logits differ must still agree on the text.
+        model.lm_head.register_forward_hook(lambda _, x, logits: logits.roll(int(rank), -1))
     consolidate = gpm.consolidate
     gpm.consolidate = lambda batches, **own: (seen.extend(batches), consolidate(batches, **own))
     arguments = hf.TrainingArguments(tmp_path, use_cpu=True, ddp_backend="gloo", disable_tqdm=True)

@@ -242,6 +242,7 @@ def test_generation_is_seeded_meets_its_budget_and_leaves_all_as_it_was():
     modes, state = [module.training for module in model.modules()], torch.get_rng_state()
     settings = model.generation_config.to_dict()
     first = generated(model, words, max_new_tokens=128)  # The model has only 16 positions.
+    generated(model, words, DataLoader([{"input_ids": torch.arange(5, 9)}]))
     assert torch.equal(torch.get_rng_state(), state)
     assert [module.training for module in model.modules()] == modes
     assert (model.generation_config.to_dict(), words.pad_token) == (settings, None)
@@ -258,6 +259,7 @@ def test_tokens_follow_the_models_distribution_whatever_its_generation_config():
     model.generation_config.update(
         do_sample=True, temperature=0.1, top_k=2, repetition_penalty=9.0, num_beams=2
     )
+    model.generation_config.update(min_p=0.5, typical_p=0.2, suppress_tokens=list(range(5, 25)))
     prompts = ["7", "8 9 10 11"]  # The shorter one is padded, which must not move its positions.
     rows = generated(model, words, prompts, tokens=18000, max_new_tokens=1, batch_size=1000)
     for prompt in words(prompts).input_ids:
@@ -266,6 +268,14 @@ def test_tokens_follow_the_models_distribution_whatever_its_generation_config():
         found = drawn.bincount(minlength=models.WORDS) / len(drawn)
         assert len(drawn) > 1900
         assert (found - expected).abs().sum() < 0.15 < 0.5 < (expected - 1 / 40).abs().sum()
+
+
+def test_tokens_are_not_cut_to_the_fifty_that_generate_keeps_by_default():
+    model = models.gpt2()
+    model.resize_token_embeddings(200, mean_resizing=False)
+    words = text.tokenizer(chat_template=None)
+    rows = generated(model, words, ["7"], tokens=1500, max_new_tokens=1, batch_size=500)
+    assert len({row[-1] for row in rows}) > 100
 
 
 @pytest.mark.parametrize(
