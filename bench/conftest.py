@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpm_fast._cli.bench import workloads
-from gpm_fast._cli.bench.contenders import OURS, peer_names
+from gpm_fast._cli.bench.steps import OURS, peer_names
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -4,8 +4,7 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 
-from gpm_fast._cli.bench.contenders import OURS, Arena
-from gpm_fast._cli.bench.measure import measure
+from gpm_fast._cli.bench.steps import OURS, Arena, measure
 from gpm_fast._cli.bench.workloads import Workload
 
 

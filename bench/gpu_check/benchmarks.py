@@ -8,10 +8,8 @@ from functools import partial
 import torch
 
 from gpm_fast._cli.bench import bases, results, workloads
-from gpm_fast._cli.bench.activations import synthetic_samples
-from gpm_fast._cli.bench.contenders import PEERS, Arena
-from gpm_fast._cli.bench.measure import measure
-from gpm_fast._cli.bench.whole_step import measure_step
+from gpm_fast._cli.bench.bases import synthetic_samples
+from gpm_fast._cli.bench.steps import PEERS, Arena, measure, measure_step
 from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, Workload
 from gpu_check.rows import GPU, Setting, attempt
 from gpu_check.summary import Row

@@ -10,7 +10,7 @@ from gpm_fast import GPM, AdamW, reference
 from gpm_fast._backends.self_check import ERROR_BOUNDS
 from gpm_fast._backends.triton.config import largest_adamw_rank
 from gpm_fast._backends.tuned import gpu_arch
-from gpm_fast._cli.bench.measure import kernels_in
+from gpm_fast._cli.bench.steps import kernels_in
 from gpm_fast._cli.bench.workloads import STEPS_ON_GPU
 from gpm_fast._timing import Step
 from gpu_check.check import Case, half_in_span, relative_error

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from gpm_fast import GPM, AdamW
 from gpm_fast._backends.self_check import ERROR_BOUNDS
-from gpm_fast._cli.bench.measure import kernels_in
+from gpm_fast._cli.bench.steps import kernels_in
 from gpm_fast._timing import race
 from gpu_check.rows import GPU, Setting, attempt, counted_waits, drift, random_basis
 from gpu_check.summary import Row

@@ -11,10 +11,8 @@ from torch.nn.functional import cross_entropy
 from gpm_fast import GPM
 from gpm_fast._backends.cuda.config import MAX_RANK
 from gpm_fast._backends.self_check import ERROR_BOUNDS
-from gpm_fast._cli.bench.measure import kernels_in
-from gpm_fast._cli.demo.digits import Wave, load_waves
-from gpm_fast._cli.demo.model import DigitTransformer
-from gpm_fast._cli.demo.waves import learn
+from gpm_fast._cli.bench.steps import kernels_in
+from gpm_fast._cli.demo import DigitTransformer, Wave, learn, load_waves
 from gpu_check.rows import GPU, Setting, attempt, drift
 from gpu_check.summary import Row
 

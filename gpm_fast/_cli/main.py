@@ -6,10 +6,7 @@ from collections.abc import Sequence
 
 from gpm_fast import __version__
 from gpm_fast._backends.interface import BackendUnavailableError
-from gpm_fast._cli import info, inspect
-from gpm_fast._cli.bench import command as bench
-from gpm_fast._cli.demo import command as demo
-from gpm_fast._cli.plan import command as plan
+from gpm_fast._cli import bench, demo, info, inspect, plan
 from gpm_fast._table import printable
 
 _COMMANDS = {"demo": demo, "info": info, "bench": bench, "inspect": inspect, "plan": plan}

@@ -1,8 +1,9 @@
-"""`text_batches`: text, chats or tokens as the batches that `GPM.consolidate` takes."""
+"""Turns text, chats, tokens or a Trainer's own data into the batches that a recording takes."""
 
 import random
-from collections.abc import Iterable
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, islice, zip_longest
+from math import ceil
 from numbers import Integral
 from typing import Any
 
@@ -12,12 +13,20 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from gpm_fast._distributed.group import Processes
-from gpm_fast.integrations._examples import Tokens, bare, examples_in, sequences_of, text_tokens
+from gpm_fast.integrations._examples import (
+    Tokens,
+    bare,
+    examples_in,
+    sequences_of,
+    text_tokens,
+    unpacked,
+)
 
 Batch = dict[str, Tensor]
 
 DEFAULT_TOKENS = 65536
 _BATCH_TOKENS = 1024  # The logits of a batch are most of a recording's transient memory.
+_LABELS = ("labels", "shift_labels")
 
 
 def text_batches(
@@ -122,3 +131,63 @@ def _pieces(
     first, *others = (head + body[at : at + step] + tail for at in range(0, len(body), step))
     order.shuffle(others)
     return [first, *others]
+
+
+def training_batches(
+    loader: Iterable[Any], model: Any, tokens: int | None, rows: int, processes: Processes
+) -> Iterable[Any]:
+    """Return the loader's first batches, until all processes together have `tokens` tokens.
+
+    In data without tokens an example counts as one, and `rows` is how many a batch has.
+    """
+    batches = iter(loader)
+    first = list(islice(batches, 1))
+    batches = chain(first, batches)
+    if tokens is None or not any(processes.each(lambda: any(map(_has_tokens, first)))):
+        count = tokens and ceil(tokens / (rows * processes.size))
+        return (own for batch in islice(batches, count) for own in _recordable(batch, model))
+    kept: list[Any] = []
+
+    def take_one() -> int:
+        new = [own for batch in islice(batches, 1) for own in _recordable(batch, model)]
+        kept.extend(new)
+        return sum(map(_count_tokens, new))
+
+    # The processes stop together, since drawing a batch may itself be a collective.
+    while tokens > 0 and (taken := sum(processes.each(take_one))):
+        tokens -= taken
+    return kept
+
+
+def _has_tokens(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor)
+
+
+def _count_tokens(batch: Mapping[str, Any]) -> int:
+    mask = batch.get("attention_mask")
+    is_flat = isinstance(mask, Tensor) and mask.shape == batch["input_ids"].shape
+    return int(batch["attention_mask"].count_nonzero() if is_flat else batch["input_ids"].numel())
+
+
+def _recordable(batch: Any, model: Any) -> Iterator[Any]:
+    config = getattr(model, "config", None)
+    # A model of the user's own may need its labels, and an encoder-decoder reads them as inputs.
+    if not isinstance(batch, Mapping) or getattr(config, "is_encoder_decoder", True):
+        yield batch
+    elif _is_packed(batch):
+        yield from padded_batches(unpacked(batch), getattr(config, "pad_token_id", None))
+    else:  # Given labels, a fused loss would use the head's weight without calling the head.
+        yield {key: value for key, value in batch.items() if key not in _LABELS}
+
+
+def _is_packed(batch: Mapping[str, Any]) -> bool:
+    positions = batch.get("position_ids")
+    return (
+        _has_tokens(batch)
+        and batch.get("attention_mask") is None
+        and isinstance(positions, Tensor)
+        and positions.shape == batch["input_ids"].shape
+        and not any(
+            isinstance(v, Tensor) and v.is_floating_point() and v.ndim > 1 for v in batch.values()
+        )
+    )

@@ -9,18 +9,30 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import file
 from gpm_fast._model.modes import evaluating
 from gpm_fast._recording.batches import call_model
 from gpm_fast._training.gpm import GPM
-from gpm_fast._warnings import CoverageWarning, warn
-from gpm_fast.integrations._generation import generated_batches
-from gpm_fast.integrations._protected_text import protected_batches
-from gpm_fast.integrations._text import DEFAULT_TOKENS, check_counts, text_batches
-from gpm_fast.integrations._training_data import training_batches
-from gpm_fast.integrations._uploads import keep_private, set_aside, warn_of_uploads
+from gpm_fast._warnings import CoverageWarning, PrivacyWarning, some, warn
+from gpm_fast.integrations._examples import Tokens, bare, unpacked
+from gpm_fast.integrations._generation import (
+    GENERATED_TOKENS,
+    Writer,
+    generated_batches,
+    written_batches,
+)
+from gpm_fast.integrations._text import (
+    DEFAULT_TOKENS,
+    Batch,
+    check_counts,
+    padded_batches,
+    text_batches,
+    training_batches,
+)
 
 __all__ = ["GPMCallback", "generated_batches", "text_batches"]
+_LEFT_OUT = ("_", "checkpoint-")  # The Trainer uploads no path that starts with these.
 
 
 class GPMCallback(TrainerCallback):  # type: ignore[misc]
@@ -98,7 +110,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 "are not protected; call gpm.load() on that folder first",
             )
         text = (self._protect, model, tokenizer, self._tokens)
-        batches, first_new_token = protected_batches(*text, args, self._gpm._processes)
+        batches, first_new_token = _protected_batches(*text, args, self._gpm._processes)
         self._consolidate(batches, model, args)
         if first_new_token is not None:
             self._gpm._count_as_added(model.get_input_embeddings().weight, first_new_token)
@@ -115,8 +127,8 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.should_save:
-            keep_private(args)
-            warn_of_uploads(args)
+            _keep_private(args)
+            _warn_of_uploads(args)
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -157,14 +169,14 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._consolidate(batches, model, args)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-            keep_private(args)
+            _keep_private(args)
             path = Path(args.output_dir, file.CHECKPOINT_FILE)
             # This memory does not go on from one that has as many recordings.
             if (
                 file.stored_directions(path)
                 and self._recordings <= file.read(path).memory.recordings
             ):
-                set_aside(path)
+                _set_aside(path)
             self._gpm.save(path)
 
     @property
@@ -178,3 +190,75 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
 def _folder(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+
+def _protected_batches(
+    protect: Any, model: Any, tokenizer: Any, tokens: int | None, args: Any, processes: Processes
+) -> tuple[list[Batch], int | None]:
+    """Return this process's share of the text, and the first new token. `args` are the Trainer's.
+
+    All processes make the same text and then deal it out, since a sharded model writes together.
+    """
+    if tokenizer is None:
+        raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
+    progress = not args.disable_tqdm
+    if protect is True:
+        writer = Writer(model, bare(tokenizer), processes)
+        count = min(tokens or GENERATED_TOKENS, GENERATED_TOKENS)
+        batches = written_batches(writer, tokenizer, tokens=count, progress=progress)
+    else:
+        batches = text_batches(tokenizer, protect, tokens=tokens, progress=progress)
+    # The neighbours that form a tensor-parallel group must see the same text.
+    owners = (model, getattr(args, "parallelism_config", None))
+    group = max(getattr(owner, "tp_size", None) or 1 for owner in owners)
+    sequences = [sequence for batch in batches for sequence in unpacked(batch)]
+    own = sequences[processes.index // group :: max(1, processes.size // group)]
+    known = [] if protect is True else sequences
+    return padded_batches(own, None), _first_new_token(bare(tokenizer), known)
+
+
+def _first_new_token(tokenizer: Any, known: list[Tokens]) -> int | None:
+    """Return the first id that was added since the tokenizer was loaded, past all that is known."""
+    if (loaded := tokenizer.init_kwargs.get("added_tokens_decoder")) is None:
+        return None
+    last = max(tokenizer.vocab_size - 1, *map(int, loaded), *map(max, known), -1)
+    return min((token for token in tokenizer.added_tokens_decoder if token > last), default=None)
+
+
+def _set_aside(path: Path) -> None:
+    """Give a memory a name that neither `load` nor an upload takes."""
+    path.replace(path.with_name(f"_{path.stat().st_mtime_ns}{file.CHECKPOINT_FILE}"))
+
+
+def _keep_private(args: Any) -> None:
+    """Rename a memory under its former name in `output_dir`. `args` are the Trainer's."""
+    folder = Path(args.output_dir)
+    own, former = folder / file.CHECKPOINT_FILE, folder / file.FORMER_FILE
+    if not former.is_file() or file.stored_directions(former) is None:
+        return
+    if own.exists():
+        _set_aside(own if file.located(folder) == former else former)
+    if former.exists():
+        former.chmod(0o600)
+        former.replace(own)
+
+
+def _warn_of_uploads(args: Any) -> None:
+    """Warn of memories that the user's own choices expose."""
+    folder = Path(args.output_dir)
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    names = (str(path.relative_to(folder)) for path in paths)
+    uploaded = (name for name in names if not name.startswith(_LEFT_OUT))
+    exposed = [name for name in uploaded if file.stored_directions(folder / name)]
+    cure = 'move it, or begin its path with "_"'
+    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        exposed, cure = (
+            ["each checkpoint"],
+            'use hub_strategy="every_save", or a private repository',
+        )
+    if exposed:
+        warn(
+            PrivacyWarning,
+            f"{some(exposed)}: the Trainer uploads this, with a memory from which the recorded "
+            f"data's tokens can be read; {cure}",
+        )

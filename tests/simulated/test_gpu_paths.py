@@ -16,7 +16,7 @@ import gpm_fast
 from gpm_fast import GPM, BasisBuilder, GPMWarning, Projector
 from gpm_fast._backends.autotune import Autotuner
 from gpm_fast._backends.triton.launcher import TritonBackend
-from gpm_fast._cli.bench.measure import Ceilings
+from gpm_fast._cli.bench.steps import Ceilings
 from gpm_fast._cli.bench.workloads import Workload
 
 pytestmark = pytest.mark.host

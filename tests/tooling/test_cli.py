@@ -8,9 +8,9 @@ import pytest
 import torch
 from support import ROOT, assert_projected, relative, run_python
 
-from gpm_fast._cli.bench import bases, whole_step, workloads
-from gpm_fast._cli.bench.contenders import Arena, padded, peer_names
+from gpm_fast._cli.bench import bases, steps, workloads
 from gpm_fast._cli.bench.results import Row, as_data, as_table
+from gpm_fast._cli.bench.steps import Arena, padded, peer_names
 from gpm_fast._cli.main import main
 
 CPU = torch.device("cpu")
@@ -44,15 +44,15 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
     words = ["bench", "--device", "cpu", "--tiny", "--rounds", "1", "--skip", "compile"]
     assert main([*words, "--json", str(path)]) == 0
     results, out = json.loads(path.read_text()), capsys.readouterr().out
-    rows, steps = results["rows"][: len(workloads.ON_CPU)], results["rows"][len(workloads.ON_CPU) :]
+    rows, whole = results["rows"][: len(workloads.ON_CPU)], results["rows"][len(workloads.ON_CPU) :]
     assert [row["workload"] for row in rows] == [w.shrunk().name for w in workloads.ON_CPU]
     for row in rows:
         assert row["workload"] in out
         assert "mm+addmm_" in row["peer_seconds"]
         assert not row["failed_peers"]
-    assert [row["workload"] for row in steps] == [w.shrunk().name for w in workloads.STEPS_ON_CPU]
-    assert all(row["workload"] in out and row["kernels"] for row in steps)
-    assert [len(row["peer_seconds"]) for row in steps] == [2, 2, 2, 2, 1]
+    assert [row["workload"] for row in whole] == [w.shrunk().name for w in workloads.STEPS_ON_CPU]
+    assert all(row["workload"] in out and row["kernels"] for row in whole)
+    assert [len(row["peer_seconds"]) for row in whole] == [2, 2, 2, 2, 1]
     assert torch.get_float32_matmul_precision() == "highest"
 
 
@@ -67,20 +67,20 @@ def test_globs_choose_among_both_kinds_of_row():
 def test_the_whole_steps_contenders_do_the_same_job(transposed):
     def change(make_step):
         arena = Arena(workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed), CPU)
-        [layer] = model = whole_step.new_model(arena)
+        [layer] = model = steps.new_model(arena)
         step, start = make_step(arena, model), layer.weight.detach().clone()
         for _ in range(3):
             step()
         return layer.weight.detach() - start, arena.bases[0]
 
     def attached(arena, model, make):
-        step, gpm = whole_step.attached_step(arena, model, make, None)
+        step, gpm = steps.attached_step(arena, model, make, None)
         assert "fused with AdamW" in gpm.describe()
         return step
 
-    ours, torchs = whole_step.OPTIMIZERS["adamw"]
-    plain, basis = change(lambda *both: whole_step.plain_steps(*both, torchs)[0])
-    unprotected, _ = change(lambda *both: whole_step.plain_steps(*both, torchs)[1])
+    ours, torchs = steps.OPTIMIZERS["adamw"]
+    plain, basis = change(lambda *both: steps.plain_steps(*both, torchs)[0])
+    unprotected, _ = change(lambda *both: steps.plain_steps(*both, torchs)[1])
     assert relative(plain @ basis, plain) < 1e-4 < 0.1 < relative(unprotected @ basis, plain)
     for make in (ours, torchs):
         assert relative(change(partial(attached, make=make))[0] - plain, plain) < 1e-4

@@ -1,0 +1,313 @@
+"""Times a projection, a restore or a whole step beside its peers in plain PyTorch."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+
+from gpm_fast._backends.precision import fp32_precision, matmul_precision
+from gpm_fast._backends.pytorch import matrix_unit_dtypes
+from gpm_fast._cli.bench.results import Row
+from gpm_fast._cli.bench.workloads import Workload
+from gpm_fast._projection.projector import Projector
+from gpm_fast._timing import Step, laps, race
+from gpm_fast._training.adamw import AdamW
+from gpm_fast._training.gpm import GPM
+
+_LayerStep = Callable[[Tensor, Tensor, Tensor | None], object]
+
+OURS = "gpm_fast"
+_RANK_MULTIPLE = 8  # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes
+# Each peer of a projection, and whether it applies to a workload on a type of device.
+PEERS: dict[str, Callable[[Workload, str], bool]] = {
+    "mm+addmm_": lambda w, _: True,
+    "padded": lambda w, _: any(w.rank_at(d) % _RANK_MULTIPLE for _, d in w.shapes),
+    "swapped": lambda w, _: w.transposed,
+    "via fp32": lambda w, device: device != "cuda" and w.dtype != torch.float32,
+    "graph": lambda _, device: device == "cuda",
+    "compile": lambda w, _: True,
+    "dense": lambda w, _: not w.restore,  # The paper has no restore.
+    "project_": lambda w, _: w.restore,
+}
+_LARGEST_SCALED = 1 << 30  # bytes; far past any cache
+_TF32 = "product TF32"
+_TF32_PRODUCTS = 3  # this many give the accuracy of one in fp32, as in our GPU kernels
+_MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+_TORCH_ADAMW = partial(torch.optim.AdamW, fused=True)
+# For each workload's `optimizer`: the one that is timed, and torch's own for the same rule.
+OPTIMIZERS: dict[str | None, tuple[_MakeOptimizer, _MakeOptimizer]] = {
+    "adamw": (partial(AdamW, fused=True), _TORCH_ADAMW),
+    "torch-adamw": (_TORCH_ADAMW, _TORCH_ADAMW),
+}
+
+
+def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    """Project the rows of `g`, or restore them to `anchor`, as one would in plain PyTorch."""
+    if g.is_contiguous():
+        coefficients = g @ basis
+        g.addmm_(coefficients if anchor is None else coefficients.sub_(anchor), basis.T, alpha=-1)
+    else:  # written for the weight as it is stored, as a user of Conv1D would
+        coefficients = basis.T @ g.T
+        g.T.addmm_(basis, coefficients if anchor is None else coefficients.sub_(anchor.T), alpha=-1)
+
+
+def padded(basis: Tensor) -> Tensor:
+    """Return the basis with columns of zeros appended, up to a multiple of 8."""
+    return torch.nn.functional.pad(basis, (0, -basis.shape[1] % _RANK_MULTIPLE))
+
+
+def _swapped(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    """Take a Conv1D's first product in the other order, which some BLAS libraries run faster."""
+    coefficients = g @ basis
+    g.addmm_(coefficients if anchor is None else coefficients.sub_(anchor), basis.T, alpha=-1)
+
+
+def _via_fp32(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    wide = g.float()
+    mm_addmm(wide, basis, anchor)
+    g.copy_(wide)
+
+
+def _formula(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    g.sub_((g @ basis if anchor is None else g @ basis - anchor) @ basis.T)
+
+
+def _dense(g: Tensor, projector: Tensor, anchor: Tensor | None) -> Tensor:
+    return g - g @ projector if g.is_contiguous() else g.T - projector @ g.T
+
+
+def peer_names(workload: Workload, device: torch.device) -> list[str]:
+    """Return the peers that apply to the workload on this device."""
+    return [name for name, applies in PEERS.items() if applies(workload, device.type)]
+
+
+class Arena:
+    """Random data for a workload. On a GPU a step runs over `copies` of it, to outgrow the L2."""
+
+    def __init__(self, workload: Workload, device: torch.device) -> None:
+        self.workload = workload
+        self.device = device
+        self.copies = 1
+        if device.type == "cuda":
+            cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+            self.copies = min(32, 1 + 3 * cache_bytes // workload.nbytes)
+        random = partial(
+            torch.randn, generator=torch.Generator(device).manual_seed(0), device=device
+        )
+        self._first_bases = {
+            width: torch.linalg.qr(random(width, workload.rank_at(width))).Q.contiguous()
+            for width in dict.fromkeys(width for _, width in workload.shapes)
+        }
+        # Each layer has a basis of its own, as in a real model.
+        self.bases = [self._first_bases[d].roll(i, 0) for i, (_, d) in enumerate(workload.shapes)]
+        stored = [shape[::-1] if workload.transposed else shape for shape in workload.shapes]
+        self.tensors = [
+            [random(shape, dtype=workload.dtype) for shape in stored] for _ in range(self.copies)
+        ]
+
+    def projector(self, backend: str | None) -> Projector:
+        return Projector(self.bases, dims=0 if self.workload.transposed else 1, backend=backend)
+
+    def ours(self, projector: Projector, restore: bool) -> Step:
+        if restore:
+            anchored = [(weights, projector.anchors(weights)) for weights in self.tensors]
+            return for_each(projector.restore_, anchored)
+        return for_each(projector.project_, [(grads,) for grads in self.tensors])
+
+    def peer(self, name: str, projector: Projector) -> Step:
+        dtype = self.workload.dtype
+        if name == "project_":
+            return self.ours(projector, restore=False)
+        if name == "graph":
+            return _replayed(self.peer("padded", projector))
+        if name == "via fp32":
+            return self._loop(_via_fp32, self.bases)
+        if name == "dense":  # one projector for each width, which can only flatter it
+            dense = cache(lambda d: (self._first_bases[d] @ self._first_bases[d].T).to(dtype))
+            return self._loop(_dense, [dense(width) for _, width in self.workload.shapes])
+        bases = [basis.to(dtype) for basis in self.bases]
+        if name in ("padded", "swapped"):
+            step = mm_addmm if name == "padded" else _swapped
+            return self._loop(step, [padded(basis) for basis in bases])
+        if name == "compile":
+            torch.compiler.reset()  # or earlier workloads use up the limit on recompilations
+            return self._loop(torch.compile(_formula, dynamic=False, fullgraph=True), bases)
+        return self._loop(mm_addmm, bases)
+
+    def _loop(self, step: _LayerStep, operands: Sequence[Tensor]) -> Step:
+        layers = []
+        for tensors in self.tensors:
+            for tensor, operand in zip(tensors, operands, strict=True):
+                rows, anchor = tensor.T if self.workload.transposed else tensor, None
+                if self.workload.restore:
+                    anchor = rows.to(operand.dtype) @ operand
+                    if self.workload.transposed and step is not _swapped:
+                        anchor = anchor.T.contiguous().T
+                layers.append((rows, operand, anchor))
+        return for_each(step, layers)
+
+
+def for_each(function: Callable[..., object], calls: Sequence[tuple[object, ...]]) -> Step:
+    def loop() -> None:
+        for arguments in calls:
+            function(*arguments)
+
+    return loop
+
+
+def _replayed(step: Step) -> Step:
+    step()  # cuBLAS sets itself up outside the capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return lambda keeps_the_operands_alive=step: graph.replay()  # type: ignore[misc]
+
+
+class Ceilings:
+    """The device's best speed at an in-place scale and at a large matrix product."""
+
+    def __init__(self, workload: Workload, device: torch.device, copies: int = 1) -> None:
+        self._workload = workload
+        nbytes = min(workload.nbytes * copies, _LARGEST_SCALED)
+        self._scaled = torch.randn(nbytes // 4, device=device)
+        self._side = min(2048 if device.type == "cpu" else 8192, 4 * int(workload.nbytes**0.5))
+        self.steps: dict[str, Step] = {"scale": self._scaled.neg_}
+        # A CPU without half-precision arithmetic is fastest in fp32, even for half-precision data.
+        is_native = device.type != "cpu" or workload.dtype in matrix_unit_dtypes(device)
+        dtypes = [workload.dtype] * is_native + [torch.float32] * (device.type == "cpu")
+        for dtype in dict.fromkeys(dtypes):
+            a, b, out = torch.randn(3, self._side, self._side, device=device).to(dtype)
+            self.steps[f"product {dtype}"] = partial(torch.mm, a, b, out=out)
+        if device.type == "cuda" and workload.dtype == torch.float32:
+            self.steps[_TF32] = partial(_in_tf32, self.steps[f"product {torch.float32}"])
+        if device.type == "cpu" and torch.backends.mkldnn.is_available():
+            # The BLAS behind mm runs far below the peak on some processors.
+            a, b = (torch.randn(self._side, self._side).to_mkldnn() for _ in range(2))
+            self.steps["product oneDNN"] = partial(torch.nn.functional.linear, a, b)
+
+    def floor(self, times: dict[str, float]) -> float:
+        """Return the larger of the times that memory and arithmetic alone would take."""
+        memory = times["scale"] * self._workload.nbytes / self._scaled.nbytes
+        products = (name for name in self.steps if name != "scale")
+        product = min(times[name] * (_TF32_PRODUCTS if name == _TF32 else 1) for name in products)
+        return max(memory, product * self._workload.operations / (2 * self._side**3))
+
+
+def _in_tf32(product: Step) -> None:
+    with fp32_precision(torch.backends.cuda.matmul, "tf32"):
+        product()
+
+
+def kernels_in(description: str) -> list[str]:
+    """Return the distinct kernels in a `Projector.describe()`."""
+    return sorted(set(re.findall(r": (\w+ \(.*?\))", description)))
+
+
+def measure(
+    arena: Arena,
+    *,
+    backend: str | None = None,
+    peers: Collection[str] = PEERS,
+    rounds: int = 15,
+) -> Row:
+    """Time our step, each peer that applies and the two ceilings, in turns."""
+    workload, device = arena.workload, arena.device
+    projector = arena.projector(backend)
+    steps = {OURS: arena.ours(projector, workload.restore)}
+    failed = {}
+    for name in (name for name in peer_names(workload, device) if name in peers):
+        try:
+            step = arena.peer(name, projector)
+            step()
+        except RuntimeError as error:  # torch.compile without a compiler; no memory for a peer
+            failed[name] = str(error).strip().splitlines()[0]
+        else:
+            steps[name] = step
+    ceilings = Ceilings(workload, device, arena.copies)
+    times = laps(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
+    per_copy = {name: median(times[name]) / arena.copies for name in steps}
+    return Row(
+        workload=workload.name,
+        kernels=kernels_in(projector.describe()),
+        seconds=per_copy.pop(OURS),
+        bytes_moved=2 * workload.nbytes,
+        operations=workload.operations,
+        floor_seconds=ceilings.floor({name: min(times[name]) for name in ceilings.steps}),
+        peer_seconds=per_copy,
+        failed_peers=failed,
+    )
+
+
+def measure_step(
+    workload: Workload, device: torch.device, *, backend: str | None = None, rounds: int = 15
+) -> Row:
+    """Time our step, its peers and an unprotected step in turns, all at the same precision.
+
+    It needs ten times the memory of the workload's matrices.
+    """
+    timed, torchs = OPTIMIZERS[workload.optimizer]
+    with _precision(workload.precision):
+        arena = Arena(workload, device)
+        ours, gpm = attached_step(arena, new_model(arena), timed, backend)
+        steps = {OURS: ours}
+        if timed is not torchs:
+            steps["attach"], _ = attached_step(arena, new_model(arena), torchs, backend)
+        steps["mm+addmm_"], steps["unprotected"] = plain_steps(arena, new_model(arena), torchs)
+        times = race(steps, device, rounds, budget=rounds)
+        return Row(
+            workload=workload.name,
+            kernels=kernels_in(gpm.describe()),
+            seconds=times.pop(OURS),
+            unprotected_seconds=times.pop("unprotected"),
+            peer_seconds=times,
+        )
+
+
+def new_model(arena: Arena) -> nn.ModuleList:
+    """Return linear layers with weights of their own, whose gradients are the arena's tensors."""
+    model = nn.ModuleList()
+    for stored in arena.tensors[0]:
+        gradient = stored.T if arena.workload.transposed else stored
+        count, width = gradient.shape
+        model.append(layer := nn.Linear(width, count, bias=False, device="meta"))
+        layer.weight = nn.Parameter(gradient.flip(0).mul_(0.02))
+        layer.weight.grad = gradient
+    return model
+
+
+def attached_step(
+    arena: Arena, model: nn.Module, make: _MakeOptimizer, backend: str | None
+) -> tuple[Step, GPM]:
+    """Return an optimiser's step under `attach`, and the GPM that protects it."""
+    optimizer = make(model.parameters())
+    gpm = GPM(model, backend=backend)
+    gpm.import_bases(arena.bases)
+    gpm.attach(optimizer)
+    return optimizer.step, gpm
+
+
+def plain_steps(arena: Arena, model: nn.Module, make: _MakeOptimizer) -> tuple[Step, Step]:
+    """Return the protected step as one would write it in plain PyTorch, and the unprotected one."""
+    optimizer = make(model.parameters())
+    projections, restores = [], []
+    for weight, basis in zip(model.parameters(), arena.bases, strict=True):
+        own = (padded(basis) if weight.is_cuda else basis).to(weight.dtype)
+        projections.append((weight.grad, own, None))
+        restores.append((weight.detach(), own, weight.detach() @ own))
+    project, restore = for_each(mm_addmm, projections), for_each(mm_addmm, restores)
+    return lambda: (project(), optimizer.step(), restore()), optimizer.step
+
+
+@contextmanager
+def _precision(precision: str) -> Iterator[None]:
+    before = matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,1 +1,0 @@
-"""The demo: a small transformer learns digits in waves."""

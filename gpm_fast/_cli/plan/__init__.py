@@ -1,1 +1,0 @@
-"""`gpm-fast plan`: what protection would cost a sharded model."""
