@@ -1,6 +1,7 @@
-"""The command line has a module for each command. These are the options that they share."""
+"""The command line has a module for each command. This holds what they share."""
 
 from argparse import ArgumentParser, ArgumentTypeError
+from importlib.util import find_spec
 
 import torch
 
@@ -25,3 +26,9 @@ def parse_device(text: str) -> torch.device:
 
 def add_backend(parser: ArgumentParser) -> None:
     parser.add_argument("--backend", choices=BACKEND_NAMES, help="default: the fastest")
+
+
+def require(module: str, needed_by: str, extra: str) -> None:
+    """Raise a one-line error if an optional package is missing."""
+    if find_spec(module) is None:
+        raise ValueError(f"{needed_by} needs {module}: install this package's {extra} extra")

@@ -4,7 +4,6 @@ import copy
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from math import ceil
 from statistics import fmean
 from typing import NamedTuple
@@ -15,7 +14,7 @@ from torch.nn.functional import cross_entropy, gelu, interpolate, scaled_dot_pro
 
 from gpm_fast import GPM, AdamW, CoverageWarning, GPMWarning, Projector
 from gpm_fast._backends.select import Chooser
-from gpm_fast._cli import add_backend, positive
+from gpm_fast._cli import add_backend, positive, require
 from gpm_fast._cli.bench.steps import for_each, kernels_in, mm_addmm
 from gpm_fast._table import format_table
 from gpm_fast._timing import race
@@ -122,8 +121,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> None:
-    if find_spec("sklearn") is None:
-        raise ValueError("the demo needs scikit-learn: install it, or this package's demo extra")
+    require("sklearn", "the demo", extra="demo")
     Chooser(arguments.backend, _CPU)  # a backend that cannot run says so before the training
     torch.manual_seed(arguments.seed)
     waves, model = load_waves(_WAVES), DigitTransformer()

@@ -2,10 +2,10 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 
+from gpm_fast._cli import require
 from gpm_fast._memory import file
 from gpm_fast._memory.report import LayerReport, Report, make_report
 from gpm_fast._memory.report_text import stacks
@@ -40,8 +40,7 @@ def _used(layer: LayerReport, task: int) -> float:
 
 
 def _plot(report: Report, path: Path) -> None:
-    if find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: install it, or this package's plot extra")
+    require("matplotlib", "--plot", extra="plot")
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 

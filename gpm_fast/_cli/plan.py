@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from gpm_fast._bases.budget import Budget, Plan
 from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, METHODS
-from gpm_fast._cli import positive
+from gpm_fast._cli import positive, require
 from gpm_fast._model.scan import scan_model
 from gpm_fast._model.sites import Site
-from gpm_fast._table import format_table
+from gpm_fast._table import format_bytes, format_table
 
 _FP32 = 4
 # These are the endings of older class names, each with the Auto classes that may now serve it.
@@ -205,8 +204,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> None:
     if not arguments.rank and not arguments.share:
         raise ValueError("give the bases' size, as --rank 256 or --share 0.4")
-    if find_spec("transformers") is None:
-        raise ValueError("plan needs transformers: install this package's transformers extra")
+    require("transformers", "plan", extra="transformers")
     shapes, parameters, sharing_is_known, architecture, heads = outline(arguments.config)
     meshes, itemsize = arguments.mesh or [Mesh()], _ITEMSIZES[arguments.dtype]
     if any(mesh.tp > 1 for mesh in meshes) and not any(shape.tp_cuts for shape in shapes):
@@ -237,16 +235,11 @@ def run(arguments: Namespace) -> None:
     print("The last four columns are for one step: a projection and a restore.")
 
 
-def _cells(found: Costs) -> list[object]:
-    return [
-        value if name == "all_reduces" else _scaled(value, "FLOP" if name == "operations" else "B")
-        for name, value in found._asdict().items()
-    ]
-
-
-def _scaled(count: int, unit: str) -> str:
-    power = min((len(str(count)) - 1) // 3, 5)
-    return f"{float(f'{count / 1000**power:.3g}'):g} {' kMGTP'[power].strip()}{unit}"
+def _cells(found: Costs) -> list[str]:
+    cells = {name: format_bytes(value) for name, value in found._asdict().items()}
+    cells["operations"] = cells["operations"].replace("B", "FLOP")
+    cells["all_reduces"] = str(found.all_reduces)
+    return list(cells.values())
 
 
 def _share(text: str) -> float:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice, zip_longest
 from math import ceil
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
+from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
 from gpm_fast.integrations._examples import (
     Tokens,
@@ -44,7 +44,9 @@ def text_batches(
     prompts with completions, or tokens. Whatever is longer than `max_length` is cut into pieces.
     """
     inner, order = bare(tokenizer), random.Random(seed)
-    check_counts(max_length=max_length, **({} if tokens is None else {"tokens": tokens}))
+    check_count(max_length, "max_length", least=1)
+    if tokens is not None:
+        check_count(tokens, "tokens", least=1)
     length = min(max_length, inner.model_max_length)
     head, tail = _special_tokens(inner)
     if length <= len(head) + len(tail):
@@ -65,12 +67,6 @@ def text_batches(
         raise ValueError("data has no text; was it an iterator that has been used up?")
     pieces = (piece for turn in zip_longest(*documents) for piece in turn if piece)
     return padded_batches(within_budget(pieces, tokens), inner.pad_token_id)
-
-
-def check_counts(**counts: Any) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 1:
-            raise ValueError(f"{name} is {count!r}; expected a whole number above 0")
 
 
 def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":

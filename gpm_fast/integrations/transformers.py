@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import file
 from gpm_fast._model.modes import evaluating
@@ -16,16 +17,10 @@ from gpm_fast._recording.batches import call_model
 from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CoverageWarning, PrivacyWarning, some, warn
 from gpm_fast.integrations._examples import Tokens, bare, unpacked
-from gpm_fast.integrations._generation import (
-    GENERATED_TOKENS,
-    Writer,
-    generated_batches,
-    written_batches,
-)
+from gpm_fast.integrations._generation import GENERATED_TOKENS, TextSampler, generated_batches
 from gpm_fast.integrations._text import (
     DEFAULT_TOKENS,
     Batch,
-    check_counts,
     padded_batches,
     text_batches,
     training_batches,
@@ -60,7 +55,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         if not isinstance(gpm, GPM):
             raise TypeError(f"gpm is a {type(gpm).__name__}; expected a gpm_fast.GPM")
         if tokens is not None:
-            check_counts(tokens=tokens)
+            check_count(tokens, "tokens", least=1)
         self._gpm = gpm
         self._protect = None if protect is False else protect
         self._record = record
@@ -203,9 +198,8 @@ def _protected_batches(
         raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
     progress = not args.disable_tqdm
     if protect is True:
-        writer = Writer(model, bare(tokenizer), processes)
         count = min(tokens or GENERATED_TOKENS, GENERATED_TOKENS)
-        batches = written_batches(writer, tokenizer, tokens=count, progress=progress)
+        batches = TextSampler(model, tokenizer, processes).batches(None, count, progress=progress)
     else:
         batches = text_batches(tokenizer, protect, tokens=tokens, progress=progress)
     # The neighbours that form a tensor-parallel group must see the same text.

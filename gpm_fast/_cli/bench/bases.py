@@ -16,6 +16,7 @@ from gpm_fast import reference
 from gpm_fast._bases.builder import BasisBuilder, update_basis
 from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.samples import Piece, rows_and_peaks
+from gpm_fast._cli import require
 from gpm_fast._cli.bench.results import Row
 from gpm_fast._timing import Step, race
 from gpm_fast._warnings import CoverageWarning
@@ -138,8 +139,7 @@ CASES = (exact_later_task, randomized, randomized_low_rank, incremental, sketch)
 def distilgpt2_samples(path: Path) -> list[Tensor]:
     """The inputs of a middle block's two MLP layers, on the start and on the end of a text."""
     text = path.read_text(encoding="utf-8-sig")
-    if find_spec("transformers") is None:
-        raise ValueError("--text needs the transformers package")
+    require("transformers", "--text", extra="transformers")
     from transformers import AutoModel, AutoTokenizer
 
     name = "distilbert/distilgpt2"

@@ -184,7 +184,8 @@ class Ceilings:
             a, b, out = torch.randn(3, self._side, self._side, device=device).to(dtype)
             self.steps[f"product {dtype}"] = partial(torch.mm, a, b, out=out)
         if device.type == "cuda" and workload.dtype == torch.float32:
-            self.steps[_TF32] = partial(_in_tf32, self.steps[f"product {torch.float32}"])
+            in_tf32 = fp32_precision(torch.backends.cuda.matmul, "tf32")
+            self.steps[_TF32] = in_tf32(self.steps[f"product {torch.float32}"])
         if device.type == "cpu" and torch.backends.mkldnn.is_available():
             # The BLAS behind mm runs far below the peak on some processors.
             a, b = (torch.randn(self._side, self._side).to_mkldnn() for _ in range(2))
@@ -196,11 +197,6 @@ class Ceilings:
         products = (name for name in self.steps if name != "scale")
         product = min(times[name] * (_TF32_PRODUCTS if name == _TF32 else 1) for name in products)
         return max(memory, product * self._workload.operations / (2 * self._side**3))
-
-
-def _in_tf32(product: Step) -> None:
-    with fp32_precision(torch.backends.cuda.matmul, "tf32"):
-        product()
 
 
 def kernels_in(description: str) -> list[str]:
