@@ -9,7 +9,7 @@ import torch
 
 from gpm_fast._cli.bench import bases, results, workloads
 from gpm_fast._cli.bench.bases import synthetic_samples
-from gpm_fast._cli.bench.steps import PEERS, Arena, measure, measure_step
+from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection, measure_step
 from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, Workload
 from gpu_check.rows import GPU, Setting, attempt
 from gpu_check.summary import Row
@@ -56,9 +56,11 @@ def basis_updates(setting: Setting) -> Iterator[Row]:
     """The samples are synthetic, as there is no network for a model. No peer runs on the CPU."""
     samples = synthetic_samples(setting.tiny)[0 if setting.tiny else -1].to(GPU)
     samples = samples[:, :128] if setting.tiny else samples
-    bench = bases.Bench(samples, setting.backend, 1 if setting.tiny else 3, cpu_peers=False)
+    bench = bases.BasisBenchmark(
+        samples, setting.backend, 1 if setting.tiny else 3, cpu_peers=False
+    )
 
-    def measured(case: Callable[[bases.Bench], results.Row]) -> Row:
+    def measured(case: Callable[[bases.BasisBenchmark], results.Row]) -> Row:
         row = case(bench)
         against = "".join(f", {row.speed_up(peer):.2f}× {peer}" for peer in row.peer_seconds)
         result = f"{row.seconds:.3f} s{against}; {row.quality}"
@@ -78,8 +80,8 @@ def _timed(chosen: Iterable[Workload], setting: Setting, peers: Collection[str])
 
 
 def _measured(workload: Workload, setting: Setting, peers: Collection[str]) -> Row:
-    arena, rounds = Arena(workload, GPU), 1 if setting.tiny else 7
-    row = measure(arena, backend=setting.backend, peers=peers, rounds=rounds)
+    data, rounds = WorkloadData(workload, GPU), 1 if setting.tiny else 7
+    row = measure_projection(data, backend=setting.backend, peers=peers, rounds=rounds)
     backends = " and ".join(dict.fromkeys(kernel.split()[0] for kernel in row.kernels))
     cells = row.cells()
     return row.to_dict() | {

@@ -9,12 +9,14 @@ from gpm_fast._backends.registry import BACKEND_NAMES, available_backends
 
 
 def positive(text: str) -> int:
+    """Parse a whole number of 1 or more."""
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
 
 
 def parse_device(text: str) -> torch.device:
+    """Parse the name of a device that this machine has."""
     try:
         found = torch.device(text)
     except RuntimeError:

@@ -22,10 +22,10 @@ from gpm_fast._timing import race
 _WAVES = 4
 _THRESHOLD = 0.99  # The recommended max_rank is this whole model's width, so a threshold serves.
 _CPU = torch.device("cpu")
+_HEADS, _PATCHES = 4, 4
+# The second part has more waves than its memory has room for.
 _MANY_WAVES, _GROUP = 20, 5
 _SIDE, _HIDDEN, _MAX_RANK = 16, 128, 64
-_HEADS = 4
-_PATCHES = 4
 
 
 class Wave(NamedTuple):
@@ -38,7 +38,8 @@ class Wave(NamedTuple):
 def load_waves(count: int, side: int = 8) -> list[Wave]:
     """Return waves of side × side images, each after the first with its pixels in a new order.
 
-    A quarter of the images is kept for testing.
+    The images are scikit-learn's 1,797 scans of handwritten digits (E. Alpaydin, UCI repository).
+    A quarter of them is kept for testing.
     """
     from sklearn.datasets import load_digits
 
@@ -69,7 +70,7 @@ class Block(nn.Module):
 
 
 class DigitTransformer(nn.Module):
-    """One head serves all waves, and the model is never told which wave an image is from."""
+    """A transformer over the four quarters of an 8 × 8 image, with one head for all waves."""
 
     def __init__(self, width: int = 128, depth: int = 2) -> None:
         super().__init__()
@@ -122,7 +123,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> None:
     require("sklearn", "the demo", extra="demo")
-    Chooser(arguments.backend, _CPU)  # a backend that cannot run says so before the training
+    Chooser(arguments.backend, _CPU)  # A backend that cannot run should fail before the training.
     torch.manual_seed(arguments.seed)
     waves, model = load_waves(_WAVES), DigitTransformer()
     print(f"A transformer learns {_WAVES} waves of digits, each with its pixels in another order.")

@@ -10,7 +10,7 @@ from gpm_fast._machine import hardware, versions
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no options."""
 
 
 def run(arguments: Namespace) -> None:

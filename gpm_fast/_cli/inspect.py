@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> None:
         print(report.table() if arguments.full else report)
 
 
-def _used(layer: LayerReport, task: int) -> float:
+def _percent_used(layer: LayerReport, task: int) -> float:
     """Return the percentage of a layer's directions that were in use after a task."""
     return 100 * max((t.k for t in layer.history if t.recording <= task), default=0) / layer.d
 
@@ -49,7 +49,7 @@ def _plot(report: Report, path: Path) -> None:
     axes, before = figure.subplots(), [0.0] * len(layers)
     tasks = sorted({task.recording for layer in report.layers for task in layer.history})
     for index, task in enumerate(tasks):
-        used = [fmean(_used(layer, task) for layer in members) for members in layers.values()]
+        used = [fmean(_percent_used(layer, task) for layer in stack) for stack in layers.values()]
         added = [now - then for now, then in zip(used, before, strict=True)]
         colour = colormaps["viridis"](index / len(tasks))
         axes.barh(range(len(layers)), added, left=before, color=colour, label=f"task {task}")

@@ -1,4 +1,4 @@
-"""`gpm-fast`: parses the command, and turns bad input into one line."""
+"""The entry point of `gpm-fast`. It runs a command, and reports bad input in one line."""
 
 import sys
 from argparse import ArgumentParser
@@ -9,6 +9,7 @@ from gpm_fast._backends.interface import BackendUnavailableError
 from gpm_fast._cli import bench, demo, info, inspect, plan
 from gpm_fast._table import printable
 
+# A command's module has `add_arguments` and `run`, and its docstring is the help text.
 _COMMANDS = {"demo": demo, "info": info, "bench": bench, "inspect": inspect, "plan": plan}
 
 

@@ -23,7 +23,7 @@ from gpm_fast._table import format_bytes, format_table
 _FP32 = 4
 # These are the endings of older class names, each with the Auto classes that may now serve it.
 _ANY_LANGUAGE_MODEL = ("ForSeq2SeqLM", "ForCausalLM", "ForMaskedLM")
-_HEADS = {
+_AUTO_CLASSES = {
     "LMHeadModel": _ANY_LANGUAGE_MODEL,
     "WithLMHead": _ANY_LANGUAGE_MODEL,
     "ForConditionalGeneration": ("ForSeq2SeqLM", "ForImageTextToText", "ForCausalLM"),
@@ -33,6 +33,8 @@ _ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
 class Mesh(NamedTuple):
+    """The number of processes along each axis of parallelism."""
+
     ddp: int = 1
     fsdp: int = 1
     tp: int = 1
@@ -47,12 +49,12 @@ class Shape(NamedTuple):
     outputs: int  # 0 for a tied head, which is only recorded
     width: int
     source: Hashable  # equal for layers that read the same tensor
-    fsdp_cuts: str  # "outputs" or "width"
-    tp_cuts: str | None
+    fsdp_splits: str  # "outputs" or "width"
+    tp_splits: str | None
 
 
 class Costs(NamedTuple):
-    """Bytes, but for `operations` and `all_reduces`. The last four are for one step."""
+    """Costs in bytes, except `operations` and `all_reduces`. The last four are for one step."""
 
     whole_bases: int
     packed_bases: int
@@ -67,40 +69,41 @@ class Costs(NamedTuple):
 def costs(
     shapes: Sequence[Shape], ranks: Sequence[int], mesh: Mesh, itemsize: int, method: str
 ) -> Costs:
+    """Return what GPM costs the busiest process of the mesh."""
     packed: dict[Hashable, int] = {}
     splitting: set[str] = set()
     anchors = operations = traffic = reduced = 0
     for shape, k in zip(shapes, ranks, strict=True):
         if not shape.outputs:
             continue
-        sizes, cut_by = {"outputs": shape.outputs, "width": shape.width}, set()
-        for axis, side in (("tp", shape.tp_cuts), ("fsdp", shape.fsdp_cuts)):
+        sizes, split_by = {"outputs": shape.outputs, "width": shape.width}, set()
+        for axis, side in (("tp", shape.tp_splits), ("fsdp", shape.fsdp_splits)):
             if side and (parts := getattr(mesh, axis)) > 1:
                 sizes[side] = math.ceil(sizes[side] / parts)
-                cut_by |= {axis} if side == "width" else set()
+                split_by |= {axis} if side == "width" else set()
         m, d = sizes.values()
-        if k == shape.width:  # no kernel: the gradient is cleared and the weight copied back
+        if k == shape.width:  # No kernel runs: the gradient is cleared and the weight copied back.
             anchors, traffic = anchors + m * d * itemsize, traffic + 4 * m * d * itemsize
             continue
-        projecting = k if cut_by else min(k, d - k)
+        projecting = k if split_by else min(k, d - k)
         packed[shape.source, d] = d * (k if projecting == k else d) * itemsize
-        passes = 3 if cut_by else 2  # a split layer is read once more, before the all-reduce
+        passes = 3 if split_by else 2  # A split layer is read once more, before the all-reduce.
         anchors += m * k * _FP32
         operations += 2 * passes * m * d * (projecting + k)
         traffic += (2 * passes * m + projecting + k) * d * itemsize + m * k * _FP32
-        reduced += 2 * len(cut_by) * m * k * _FP32
-        splitting |= cut_by
+        reduced += 2 * len(split_by) * m * k * _FP32
+        splitting |= split_by
     whole = {shape.source: shape.width * k * _FP32 for shape, k in zip(shapes, ranks, strict=True)}
-    recording = _recording(shapes, ranks, math.prod(mesh), method)
+    recording = _recording_bytes(shapes, ranks, math.prod(mesh), method)
     step = (operations, traffic, 2 * len(splitting), reduced)
     return Costs(sum(whole.values()), sum(packed.values()), anchors, recording, *step)
 
 
-def _recording(shapes: Sequence[Shape], ranks: Sequence[int], world: int, method: str) -> int:
-    """A first task: all statistics, one round's messages, and the largest eigenproblem."""
+def _recording_bytes(shapes: Sequence[Shape], ranks: Sequence[int], world: int, method: str) -> int:
+    """Return a first task's peak: its statistics, one round's messages and one eigenproblem."""
     wanted = {s.source: Plan(method, s.width, k) for s, k in zip(shapes, ranks, strict=True)}
     budget = Budget((wanted[shape.source] for shape in shapes), DEFAULT_MEMORY_BUDGET)
-    plans = [  # only a single process counts sharing toward the budget
+    plans = [  # Only a single process counts sharing toward the budget.
         budget.resolve(wanted[source]) if world > 1 else budget.take(wanted[source], readers)
         for source, readers in Counter(shape.source for shape in shapes).items()
     ]
@@ -111,16 +114,16 @@ def _recording(shapes: Sequence[Shape], ranks: Sequence[int], world: int, method
     return kept + sent + max(plan.finishing_bytes for plan in plans)
 
 
-class Outline(NamedTuple):
+class ModelShapes(NamedTuple):
     shapes: list[Shape]
     parameters: int
     sharing_is_known: bool
     architecture: str
-    heads: int  # the fewest that tensor parallelism must deal out; 0 if the model has none
+    heads: int  # key-value heads, which tensor parallelism must divide; 0 if there are none
 
 
-def outline(source: str) -> Outline:
-    """`source` is a config.json, its folder, or a name on the Hub."""
+def model_shapes(source: str) -> ModelShapes:
+    """Build a model on the meta device, from a config.json, its folder or a name on the Hub."""
     import transformers
 
     if source.endswith(".json") and not Path(source).is_file():
@@ -129,25 +132,25 @@ def outline(source: str) -> Outline:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         with torch.device("meta"):
             model = _model_of(config)
-    except Exception as error:  # each architecture has its own kinds
+    except Exception as error:  # Each architecture raises its own kinds of error.
         raise ValueError(f"{source} gives no model: {' '.join(str(error).split())}") from error
     sites = list(scan_model(model, (), ()).sites)
     if not any(site.is_projected for site in sites):
         raise ValueError(f"{source} has no layer that can be projected")
-    inputs = _observed_inputs(model, sites)  # kept alive, so that no id is reused
+    inputs = _observed_inputs(model, sites)  # These stay alive, so that no id is reused.
     shapes = [
         Shape(
             site.region.select(site.weight).numel() // site.width * site.is_projected,
             site.width,
             (tuple(map(id, inputs.get(site, ()))) or site.name, site.uses[0].part.name),
             "width" if site.region.dim == 0 else "outputs",
-            _tp_cuts(model.tp_plan or {}, site.name),
+            _tp_splits(model.tp_plan or {}, site.name),
         )
         for site in sites
     ]
     text = config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
-    return Outline(shapes, model.num_parameters(), bool(inputs), type(model).__name__, heads)
+    return ModelShapes(shapes, model.num_parameters(), bool(inputs), type(model).__name__, heads)
 
 
 def _model_of(config: Any) -> Any:
@@ -158,7 +161,7 @@ def _model_of(config: Any) -> Any:
     named = getattr(transformers, name, None)
     if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
         return named(config)
-    heads = next((own for ending, own in _HEADS.items() if name.endswith(ending)), None)
+    heads = next((own for ending, own in _AUTO_CLASSES.items() if name.endswith(ending)), None)
     for head in heads or [name[name.rfind("For") :]]:
         if auto := getattr(transformers, f"AutoModel{head}", None):
             with suppress(ValueError):  # This kind of model has no such head.
@@ -166,13 +169,13 @@ def _model_of(config: Any) -> Any:
     raise ValueError(f"transformers has no {name}, nor a {config.model_type} model with its head")
 
 
-def _tp_cuts(plan: dict[str, str], name: str) -> str | None:
+def _tp_splits(plan: dict[str, str], name: str) -> str | None:
     style = next((style for pattern, style in plan.items() if fnmatchcase(name, pattern)), "")
     return "width" if "rowwise" in style else "outputs" if "colwise" in style else None
 
 
 def _observed_inputs(model: Any, sites: list[Site]) -> dict[Site, list[Tensor]]:
-    """Empty for a model that takes no tokens, or whose course depends on their values."""
+    """Return each layer's inputs, or nothing if the model cannot run on meta tokens."""
     inputs: dict[Site, list[Tensor]] = {}
     for site in sites:
         for module in site.modules:
@@ -205,9 +208,9 @@ def run(arguments: Namespace) -> None:
     if not arguments.rank and not arguments.share:
         raise ValueError("give the bases' size, as --rank 256 or --share 0.4")
     require("transformers", "plan", extra="transformers")
-    shapes, parameters, sharing_is_known, architecture, heads = outline(arguments.config)
+    shapes, parameters, sharing_is_known, architecture, heads = model_shapes(arguments.config)
     meshes, itemsize = arguments.mesh or [Mesh()], _ITEMSIZES[arguments.dtype]
-    if any(mesh.tp > 1 for mesh in meshes) and not any(shape.tp_cuts for shape in shapes):
+    if any(mesh.tp > 1 for mesh in meshes) and not any(shape.tp_splits for shape in shapes):
         raise ValueError(f"{arguments.config} has no tensor-parallel plan; leave tp out of --mesh")
     if uneven := [mesh.tp for mesh in meshes if heads % mesh.tp]:
         raise ValueError(f"tp={uneven[0]} does not divide the model's {heads} key-value heads")

@@ -186,6 +186,7 @@ def _checked_logits(input_ids: Tensor, logits: Tensor) -> Tensor:
 
 
 def _prompt(tokenizer: Any, example: Any) -> Tokens:
+    """Return the tokens of an example that the model should continue."""
     row = as_row(example)
     prompt = example if isinstance(example, str) else row.get("prompt", row.get("messages"))
     if isinstance(prompt, str):

@@ -43,7 +43,7 @@ def text_batches(
     `data` is a list, a `datasets.Dataset`, a stream or a file's path. It holds strings, chats,
     prompts with completions, or tokens. Whatever is longer than `max_length` is cut into pieces.
     """
-    inner, order = bare(tokenizer), random.Random(seed)
+    inner, rng = bare(tokenizer), random.Random(seed)
     check_count(max_length, "max_length", least=1)
     if tokens is not None:
         check_count(tokens, "tokens", least=1)
@@ -54,10 +54,10 @@ def text_batches(
     documents, count = [], 0
     # A DataLoader draws from the global generator.
     with token_bar("tokenising", tokens, progress) as bar, torch.random.fork_rng(devices=[]):
-        for example in examples_in(data, "data", order):
-            order.shuffle(sequences := sequences_of(tokenizer, example))
+        for example in examples_in(data, "data", rng):
+            rng.shuffle(sequences := sequences_of(tokenizer, example))
             for sequence in filter(None, sequences):
-                documents.append(_pieces(sequence, length, head, tail, order))
+                documents.append(_pieces(sequence, length, head, tail, rng))
                 # Only the first piece counts, so that a few long documents do not take it all.
                 count += len(documents[-1][0])
             bar.update(min(count, tokens or count) - bar.n)
@@ -70,6 +70,7 @@ def text_batches(
 
 
 def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":
+    """Return a progress bar that only the first process shows."""
     is_shown = progress and Processes(None).index == 0
     return tqdm(desc=title, total=tokens, unit="token", disable=not is_shown, leave=False)
 
@@ -87,7 +88,7 @@ def within_budget(sequences: Iterable[Tokens], tokens: int | None) -> list[Token
 
 
 def padded_batches(sequences: Iterable[Tokens], pad: int | None) -> list[Batch]:
-    """Return batches of like lengths, the longest first.
+    """Return batches of similar lengths, the longest first.
 
     Padding is on the right whatever the tokenizer prefers, so each token keeps its position.
     """
@@ -116,7 +117,7 @@ def _special_tokens(tokenizer: Any) -> tuple[Tokens, Tokens]:
 
 
 def _pieces(
-    sequence: Tokens, length: int, head: Tokens, tail: Tokens, order: random.Random
+    sequence: Tokens, length: int, head: Tokens, tail: Tokens, rng: random.Random
 ) -> list[Tokens]:
     """Return the sequence's start, then its other pieces shuffled, each with the special tokens."""
     if len(sequence) <= length:
@@ -125,7 +126,7 @@ def _pieces(
     tail = tail if sequence[len(sequence) - len(tail) :] == tail else []
     body, step = sequence[len(head) : len(sequence) - len(tail)], length - len(head) - len(tail)
     first, *others = (head + body[at : at + step] + tail for at in range(0, len(body), step))
-    order.shuffle(others)
+    rng.shuffle(others)
     return [first, *others]
 
 
@@ -166,6 +167,7 @@ def _count_tokens(batch: Mapping[str, Any]) -> int:
 
 
 def _recordable(batch: Any, model: Any) -> Iterator[Any]:
+    """Yield a training batch in a form for recording: unpacked, or without its labels."""
     config = getattr(model, "config", None)
     # A model of the user's own may need its labels, and an encoder-decoder reads them as inputs.
     if not isinstance(batch, Mapping) or getattr(config, "is_encoder_decoder", True):

@@ -27,7 +27,8 @@ from gpm_fast.integrations._text import (
 )
 
 __all__ = ["GPMCallback", "generated_batches", "text_batches"]
-_LEFT_OUT = ("_", "checkpoint-")  # The Trainer uploads no path that starts with these.
+
+_NOT_UPLOADED = ("_", "checkpoint-")  # The Trainer uploads no path that starts with these.
 
 
 class GPMCallback(TrainerCallback):  # type: ignore[misc]
@@ -69,9 +70,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self._saved_step = None
         if self._resume_from is not None:
             self._gpm.load(self._resume_from)
-            self._resume_from = None  # a later task must not go back to it
+            self._resume_from = None  # A later task must not go back to it.
         elif state.global_step:
-            if (path := file.located(folder := _folder(args, state))).is_file():
+            if (path := file.located(folder := _checkpoint_folder(args, state))).is_file():
                 # A task's checkpoints are older than its recording.
                 if file.read(path).memory.recordings >= self._recordings:
                     self._gpm.load(path)
@@ -93,10 +94,10 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 "protect=data, or protect=True to record generated_batches(), or call gpm.load()",
             )
             return
-        self._record_first(args, kwargs["model"], kwargs["processing_class"])
+        self._record_protected_text(args, kwargs["model"], kwargs["processing_class"])
         self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns in time.
 
-    def _record_first(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
+    def _record_protected_text(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
         source = getattr(model, "name_or_path", None)
         if source and os.path.isdir(source) and file.located(source).is_file():
             warn(
@@ -122,7 +123,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         if args.should_save:
-            _keep_private(args)
+            _rename_former_file(args)
             _warn_of_uploads(args)
 
     def on_step_end(
@@ -137,7 +138,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        path = _folder(args, state) / file.CHECKPOINT_FILE
+        path = _checkpoint_folder(args, state) / file.CHECKPOINT_FILE
         is_new, is_empty = self._saved_step != state.global_step, not self._recordings
         if args.should_save and (is_new or not path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -164,9 +165,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._consolidate(batches, model, args)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-            _keep_private(args)
+            _rename_former_file(args)
             path = Path(args.output_dir, file.CHECKPOINT_FILE)
-            # This memory does not go on from one that has as many recordings.
+            # A file with as many recordings is from another run, so it must not be overwritten.
             if (
                 file.stored_directions(path)
                 and self._recordings <= file.read(path).memory.recordings
@@ -183,7 +184,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._gpm.verify()
 
 
-def _folder(args: TrainingArguments, state: TrainerState) -> Path:
+def _checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
     return Path(args.output_dir, f"checkpoint-{state.global_step}")
 
 
@@ -192,7 +193,7 @@ def _protected_batches(
 ) -> tuple[list[Batch], int | None]:
     """Return this process's share of the text, and the first new token. `args` are the Trainer's.
 
-    All processes make the same text and then deal it out, since a sharded model writes together.
+    All processes make the same text and then split it, since a sharded model needs them all.
     """
     if tokenizer is None:
         raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
@@ -220,12 +221,12 @@ def _first_new_token(tokenizer: Any, known: list[Tokens]) -> int | None:
 
 
 def _set_aside(path: Path) -> None:
-    """Give a memory a name that neither `load` nor an upload takes."""
+    """Rename a memory file so that neither `load` nor an upload finds it."""
     path.replace(path.with_name(f"_{path.stat().st_mtime_ns}{file.CHECKPOINT_FILE}"))
 
 
-def _keep_private(args: Any) -> None:
-    """Rename a memory under its former name in `output_dir`. `args` are the Trainer's."""
+def _rename_former_file(args: TrainingArguments) -> None:
+    """Rename a memory in `output_dir` that has the former name, which the Trainer uploads."""
     folder = Path(args.output_dir)
     own, former = folder / file.CHECKPOINT_FILE, folder / file.FORMER_FILE
     if not former.is_file() or file.stored_directions(former) is None:
@@ -237,22 +238,20 @@ def _keep_private(args: Any) -> None:
         former.replace(own)
 
 
-def _warn_of_uploads(args: Any) -> None:
-    """Warn of memories that the user's own choices expose."""
+def _warn_of_uploads(args: TrainingArguments) -> None:
+    """Warn if the Trainer will upload a memory, since that reveals the recorded data."""
     folder = Path(args.output_dir)
     paths = (path for path in folder.rglob("*") if path.is_file())
     names = (str(path.relative_to(folder)) for path in paths)
-    uploaded = (name for name in names if not name.startswith(_LEFT_OUT))
+    uploaded = (name for name in names if not name.startswith(_NOT_UPLOADED))
     exposed = [name for name in uploaded if file.stored_directions(folder / name)]
-    cure = 'move it, or begin its path with "_"'
+    advice = 'move it, or begin its path with "_"'
     if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
-        exposed, cure = (
-            ["each checkpoint"],
-            'use hub_strategy="every_save", or a private repository',
-        )
+        exposed = ["each checkpoint"]
+        advice = 'use hub_strategy="every_save", or a private repository'
     if exposed:
         warn(
             PrivacyWarning,
             f"{some(exposed)}: the Trainer uploads this, with a memory from which the recorded "
-            f"data's tokens can be read; {cure}",
+            f"data's tokens can be read; {advice}",
         )

@@ -10,7 +10,7 @@ from support import ROOT, assert_projected, relative, run_python
 
 from gpm_fast._cli.bench import bases, steps, workloads
 from gpm_fast._cli.bench.results import Row, as_data, as_table
-from gpm_fast._cli.bench.steps import Arena, padded, peer_names
+from gpm_fast._cli.bench.steps import WorkloadData, padded, peer_names
 from gpm_fast._cli.main import main
 
 CPU = torch.device("cpu")
@@ -66,23 +66,23 @@ def test_globs_choose_among_both_kinds_of_row():
 @pytest.mark.parametrize("transposed", [False, True])
 def test_the_whole_steps_contenders_do_the_same_job(transposed):
     def change(make_step):
-        arena = Arena(workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed), CPU)
-        [layer] = model = steps.new_model(arena)
-        step, start = make_step(arena, model), layer.weight.detach().clone()
+        data = WorkloadData(workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed), CPU)
+        [layer] = model = steps.new_model(data)
+        step, start = make_step(data, model), layer.weight.detach().clone()
         for _ in range(3):
             step()
-        return layer.weight.detach() - start, arena.bases[0]
+        return layer.weight.detach() - start, data.bases[0]
 
-    def attached(arena, model, make):
-        step, gpm = steps.attached_step(arena, model, make, None)
+    def attached(data, model, make):
+        step, gpm = steps.attached_step(data, model, make, None)
         assert "fused with AdamW" in gpm.describe()
         return step
 
-    ours, torchs = steps.OPTIMIZERS["adamw"]
-    plain, basis = change(lambda *both: steps.plain_steps(*both, torchs)[0])
-    unprotected, _ = change(lambda *both: steps.plain_steps(*both, torchs)[1])
+    ours, builtin = steps.OPTIMIZERS["adamw"]
+    plain, basis = change(lambda *both: steps.plain_steps(*both, builtin)[0])
+    unprotected, _ = change(lambda *both: steps.plain_steps(*both, builtin)[1])
     assert relative(plain @ basis, plain) < 1e-4 < 0.1 < relative(unprotected @ basis, plain)
-    for make in (ours, torchs):
+    for make in (ours, builtin):
         assert relative(change(partial(attached, make=make))[0] - plain, plain) < 1e-4
 
 
@@ -119,11 +119,11 @@ def test_the_benchmark_of_bases_gives_each_row_a_peer_and_a_quality(tmp_path):
 )
 def test_the_peers_do_the_same_job(peer, transposed):
     dtype = torch.bfloat16 if peer == "via fp32" else torch.float32
-    arena = Arena(workloads.Workload("tiny", ((24, 40),), 5, dtype, transposed), CPU)
-    [[g]] = arena.tensors
+    data = WorkloadData(workloads.Workload("tiny", ((24, 40),), 5, dtype, transposed), CPU)
+    [[g]] = data.tensors
     before = g.clone()
-    arena.peer(peer, arena.projector(None))()
-    assert_projected(g, before, arena.bases[0], 0 if transposed else 1)
+    data.peer(peer, data.projector(None))()
+    assert_projected(g, before, data.bases[0], 0 if transposed else 1)
 
 
 def test_the_padded_peer_runs_wherever_a_rank_is_no_multiple_of_8():

@@ -13,7 +13,7 @@ from gpm_fast._cli import add_backend, parse_device, positive
 from gpm_fast._cli.bench import bases, workloads
 from gpm_fast._cli.bench.bases import distilgpt2_samples, synthetic_samples
 from gpm_fast._cli.bench.results import Row, as_data, as_table
-from gpm_fast._cli.bench.steps import PEERS, Arena, measure, measure_step
+from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection, measure_step
 from gpm_fast._machine import hardware
 
 
@@ -70,13 +70,15 @@ def _workload_rows(chosen: list[workloads.Workload], arguments: Namespace) -> It
             yield measure_step(workload, arguments.device, **options)
             gc.collect()  # An optimiser and its hooks form a cycle, which holds gigabytes.
         else:
-            yield measure(Arena(workload, arguments.device), peers=peers, **options)
+            yield measure_projection(
+                WorkloadData(workload, arguments.device), peers=peers, **options
+            )
 
 
 def _basis_rows(arguments: Namespace) -> Iterator[Row]:
     text, rounds = arguments.text, min(arguments.rounds, 5)
     for samples in distilgpt2_samples(text) if text else synthetic_samples(arguments.tiny):
-        bench = bases.Bench(samples.to(arguments.device), arguments.backend, rounds)
+        bench = bases.BasisBenchmark(samples.to(arguments.device), arguments.backend, rounds)
         for case in bases.CASES:
             print(f"d = {samples.shape[-1]}: {case.__name__}", file=sys.stderr)
             yield case(bench)

@@ -27,7 +27,9 @@ _TOKENS, _CONTEXT = 8192, 128
 
 
 @dataclass
-class Bench:
+class BasisBenchmark:
+    """The samples and options that every case shares."""
+
     tasks: Tensor  # 2 × samples × d
     backend: str | None
     rounds: int
@@ -46,10 +48,12 @@ class Bench:
         return torch.linalg.eigvalsh(self._gram).flip(0)  # type: ignore[no-any-return]
 
     def share_of_best(self, basis: Tensor) -> str:
+        """Return the energy that the basis captures, as a share of the most at its rank."""
         best = self._energies[: basis.shape[1]].sum()
         return f"{(basis.double() * (self._gram @ basis.double())).sum() / best:.3%} of the best"
 
     def streamed(self, method: str, rank: int) -> Tensor:
+        """Return the first task's basis, built batch by batch."""
         options: dict[str, Any] = {"max_rank": rank, "method": method, "backend": self.backend}
         builder = BasisBuilder(self.tasks.shape[-1], threshold=0.999, **options)
         for batch in self.tasks[0].split(_BATCH):
@@ -66,7 +70,7 @@ class Bench:
         )
 
 
-def exact_later_task(bench: Bench) -> Row:
+def exact_later_task(bench: BasisBenchmark) -> Row:
     update = partial(update_basis, threshold=_THRESHOLD, method="exact", backend=bench.backend)
     old, samples = update(bench.tasks[0]), bench.tasks[1]
     rank = update(samples, old).shape[1]
@@ -82,19 +86,19 @@ def exact_later_task(bench: Bench) -> Row:
     return bench.row("exact-later", partial(update, samples, old), peers, quality)
 
 
-def randomized(bench: Bench, rank: int | None = None) -> Row:
+def randomized(bench: BasisBenchmark, rank: int | None = None) -> Row:
     rank = rank or bench.rank
     ours = partial(bench.streamed, "randomized", rank)
     peers = {"svd_lowrank": partial(torch.svd_lowrank, bench.tasks[0], q=rank + 10)}
     return bench.row(f"randomized-k{rank}", ours, peers, bench.share_of_best(ours()))
 
 
-def randomized_low_rank(bench: Bench) -> Row:
-    """At the other row's rank, these layers are narrow enough for the Gram matrix."""
+def randomized_low_rank(bench: BasisBenchmark) -> Row:
+    """Time a lower rank, since at the usual one the method just keeps the Gram matrix."""
     return randomized(bench, bench.rank // 4)
 
 
-def incremental(bench: Bench) -> Row:
+def incremental(bench: BasisBenchmark) -> Row:
     ours, peers = partial(bench.streamed, "incremental", bench.rank), {}
     if bench.cpu_peers and find_spec("sklearn"):
         from sklearn.decomposition import IncrementalPCA
@@ -104,8 +108,8 @@ def incremental(bench: Bench) -> Row:
     return bench.row(f"incremental-k{bench.rank}", ours, peers, bench.share_of_best(ours()))
 
 
-def sketch(bench: Bench) -> Row:
-    """One pass over bf16 samples, of which an eighth are padding."""
+def sketch(bench: BasisBenchmark) -> Row:
+    """Time one pass over bf16 samples, of which an eighth are padding."""
     samples, device = bench.tasks[0].bfloat16(), bench.tasks.device
     count, width = samples.shape
     keep = torch.arange(count, device=device) % 128 < 112
@@ -137,7 +141,7 @@ CASES = (exact_later_task, randomized, randomized_low_rank, incremental, sketch)
 
 
 def distilgpt2_samples(path: Path) -> list[Tensor]:
-    """The inputs of a middle block's two MLP layers, on the start and on the end of a text."""
+    """Return the inputs of a middle block's MLP layers, for a text's start and for its end."""
     text = path.read_text(encoding="utf-8-sig")
     require("transformers", "--text", extra="transformers")
     from transformers import AutoModel, AutoTokenizer
@@ -157,7 +161,7 @@ def distilgpt2_samples(path: Path) -> list[Tensor]:
 
 
 def synthetic_samples(tiny: bool) -> list[Tensor]:
-    """Energies fall as 1 / rank. The second task has its own order of the same directions."""
+    """Return two tasks for each width. Energies fall as 1 / rank, in another order in each."""
     generator, count = torch.Generator().manual_seed(0), 300 if tiny else _TOKENS
     tasks = []
     for width in (24, 150) if tiny else (768, 3072):

@@ -19,10 +19,11 @@ from gpm_fast._training.adamw import AdamW
 from gpm_fast._training.gpm import GPM
 
 _LayerStep = Callable[[Tensor, Tensor, Tensor | None], object]
+_MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 OURS = "gpm_fast"
-_RANK_MULTIPLE = 8  # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes
-# Each peer of a projection, and whether it applies to a workload on a type of device.
+_RANK_MULTIPLE = 8  # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes.
+# Whether each peer applies to a projection on a type of device. `WorkloadData.peer` builds it.
 PEERS: dict[str, Callable[[Workload, str], bool]] = {
     "mm+addmm_": lambda w, _: True,
     "padded": lambda w, _: any(w.rank_at(d) % _RANK_MULTIPLE for _, d in w.shapes),
@@ -35,9 +36,7 @@ PEERS: dict[str, Callable[[Workload, str], bool]] = {
 }
 _LARGEST_SCALED = 1 << 30  # bytes; far past any cache
 _TF32 = "product TF32"
-_TF32_PRODUCTS = 3  # this many give the accuracy of one in fp32, as in our GPU kernels
-_MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-
+_TF32_PRODUCTS = 3  # Our GPU kernels take this many for the accuracy of one in fp32.
 _TORCH_ADAMW = partial(torch.optim.AdamW, fused=True)
 # For each workload's `optimizer`: the one that is timed, and torch's own for the same rule.
 OPTIMIZERS: dict[str | None, tuple[_MakeOptimizer, _MakeOptimizer]] = {
@@ -51,7 +50,7 @@ def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
     if g.is_contiguous():
         coefficients = g @ basis
         g.addmm_(coefficients if anchor is None else coefficients.sub_(anchor), basis.T, alpha=-1)
-    else:  # written for the weight as it is stored, as a user of Conv1D would
+    else:  # A user of Conv1D would write it for the weight as it is stored.
         coefficients = basis.T @ g.T
         g.T.addmm_(basis, coefficients if anchor is None else coefficients.sub_(anchor.T), alpha=-1)
 
@@ -73,7 +72,7 @@ def _via_fp32(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
     g.copy_(wide)
 
 
-def _formula(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+def _one_expression(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
     g.sub_((g @ basis if anchor is None else g @ basis - anchor) @ basis.T)
 
 
@@ -86,8 +85,8 @@ def peer_names(workload: Workload, device: torch.device) -> list[str]:
     return [name for name, applies in PEERS.items() if applies(workload, device.type)]
 
 
-class Arena:
-    """Random data for a workload. On a GPU a step runs over `copies` of it, to outgrow the L2."""
+class WorkloadData:
+    """Random tensors and bases. On a GPU a step runs over `copies` of them, to outgrow the L2."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
         self.workload = workload
@@ -114,20 +113,22 @@ class Arena:
         return Projector(self.bases, dims=0 if self.workload.transposed else 1, backend=backend)
 
     def ours(self, projector: Projector, restore: bool) -> Step:
+        """Return gpm_fast's projection or restore of all the tensors."""
         if restore:
             anchored = [(weights, projector.anchors(weights)) for weights in self.tensors]
             return for_each(projector.restore_, anchored)
         return for_each(projector.project_, [(grads,) for grads in self.tensors])
 
     def peer(self, name: str, projector: Projector) -> Step:
+        """Return the same job as one of `PEERS` does it."""
         dtype = self.workload.dtype
         if name == "project_":
             return self.ours(projector, restore=False)
         if name == "graph":
-            return _replayed(self.peer("padded", projector))
+            return _as_cuda_graph(self.peer("padded", projector))
         if name == "via fp32":
             return self._loop(_via_fp32, self.bases)
-        if name == "dense":  # one projector for each width, which can only flatter it
+        if name == "dense":  # Layers of one width share a projector, which only helps this peer.
             dense = cache(lambda d: (self._first_bases[d] @ self._first_bases[d].T).to(dtype))
             return self._loop(_dense, [dense(width) for _, width in self.workload.shapes])
         bases = [basis.to(dtype) for basis in self.bases]
@@ -135,11 +136,12 @@ class Arena:
             step = mm_addmm if name == "padded" else _swapped
             return self._loop(step, [padded(basis) for basis in bases])
         if name == "compile":
-            torch.compiler.reset()  # or earlier workloads use up the limit on recompilations
-            return self._loop(torch.compile(_formula, dynamic=False, fullgraph=True), bases)
+            torch.compiler.reset()  # Earlier workloads would use up the limit on recompilations.
+            return self._loop(torch.compile(_one_expression, dynamic=False, fullgraph=True), bases)
         return self._loop(mm_addmm, bases)
 
     def _loop(self, step: _LayerStep, operands: Sequence[Tensor]) -> Step:
+        """Return a loop that applies `step` to each tensor, with its basis or dense projector."""
         layers = []
         for tensors in self.tensors:
             for tensor, operand in zip(tensors, operands, strict=True):
@@ -160,8 +162,8 @@ def for_each(function: Callable[..., object], calls: Sequence[tuple[object, ...]
     return loop
 
 
-def _replayed(step: Step) -> Step:
-    step()  # cuBLAS sets itself up outside the capture
+def _as_cuda_graph(step: Step) -> Step:
+    step()  # cuBLAS must set itself up outside the capture.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
@@ -169,7 +171,7 @@ def _replayed(step: Step) -> Step:
 
 
 class Ceilings:
-    """The device's best speed at an in-place scale and at a large matrix product."""
+    """Steps that measure the roofline: an in-place scale, and large matrix products."""
 
     def __init__(self, workload: Workload, device: torch.device, copies: int = 1) -> None:
         self._workload = workload
@@ -204,29 +206,29 @@ def kernels_in(description: str) -> list[str]:
     return sorted(set(re.findall(r": (\w+ \(.*?\))", description)))
 
 
-def measure(
-    arena: Arena,
+def measure_projection(
+    data: WorkloadData,
     *,
     backend: str | None = None,
     peers: Collection[str] = PEERS,
     rounds: int = 15,
 ) -> Row:
     """Time our step, each peer that applies and the two ceilings, in turns."""
-    workload, device = arena.workload, arena.device
-    projector = arena.projector(backend)
-    steps = {OURS: arena.ours(projector, workload.restore)}
+    workload, device = data.workload, data.device
+    projector = data.projector(backend)
+    steps = {OURS: data.ours(projector, workload.restore)}
     failed = {}
     for name in (name for name in peer_names(workload, device) if name in peers):
         try:
-            step = arena.peer(name, projector)
+            step = data.peer(name, projector)
             step()
-        except RuntimeError as error:  # torch.compile without a compiler; no memory for a peer
+        except RuntimeError as error:  # A peer may lack memory, or torch.compile a compiler.
             failed[name] = str(error).strip().splitlines()[0]
         else:
             steps[name] = step
-    ceilings = Ceilings(workload, device, arena.copies)
+    ceilings = Ceilings(workload, device, data.copies)
     times = laps(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
-    per_copy = {name: median(times[name]) / arena.copies for name in steps}
+    per_copy = {name: median(times[name]) / data.copies for name in steps}
     return Row(
         workload=workload.name,
         kernels=kernels_in(projector.describe()),
@@ -246,14 +248,14 @@ def measure_step(
 
     It needs ten times the memory of the workload's matrices.
     """
-    timed, torchs = OPTIMIZERS[workload.optimizer]
+    timed, builtin = OPTIMIZERS[workload.optimizer]
     with _precision(workload.precision):
-        arena = Arena(workload, device)
-        ours, gpm = attached_step(arena, new_model(arena), timed, backend)
+        data = WorkloadData(workload, device)
+        ours, gpm = attached_step(data, new_model(data), timed, backend)
         steps = {OURS: ours}
-        if timed is not torchs:
-            steps["attach"], _ = attached_step(arena, new_model(arena), torchs, backend)
-        steps["mm+addmm_"], steps["unprotected"] = plain_steps(arena, new_model(arena), torchs)
+        if timed is not builtin:
+            steps["attach"], _ = attached_step(data, new_model(data), builtin, backend)
+        steps["mm+addmm_"], steps["unprotected"] = plain_steps(data, new_model(data), builtin)
         times = race(steps, device, rounds, budget=rounds)
         return Row(
             workload=workload.name,
@@ -264,11 +266,11 @@ def measure_step(
         )
 
 
-def new_model(arena: Arena) -> nn.ModuleList:
-    """Return linear layers with weights of their own, whose gradients are the arena's tensors."""
+def new_model(data: WorkloadData) -> nn.ModuleList:
+    """Return linear layers with new weights, whose gradients are the workload's tensors."""
     model = nn.ModuleList()
-    for stored in arena.tensors[0]:
-        gradient = stored.T if arena.workload.transposed else stored
+    for stored in data.tensors[0]:
+        gradient = stored.T if data.workload.transposed else stored
         count, width = gradient.shape
         model.append(layer := nn.Linear(width, count, bias=False, device="meta"))
         layer.weight = nn.Parameter(gradient.flip(0).mul_(0.02))
@@ -277,21 +279,21 @@ def new_model(arena: Arena) -> nn.ModuleList:
 
 
 def attached_step(
-    arena: Arena, model: nn.Module, make: _MakeOptimizer, backend: str | None
+    data: WorkloadData, model: nn.Module, make: _MakeOptimizer, backend: str | None
 ) -> tuple[Step, GPM]:
     """Return an optimiser's step under `attach`, and the GPM that protects it."""
     optimizer = make(model.parameters())
     gpm = GPM(model, backend=backend)
-    gpm.import_bases(arena.bases)
+    gpm.import_bases(data.bases)
     gpm.attach(optimizer)
     return optimizer.step, gpm
 
 
-def plain_steps(arena: Arena, model: nn.Module, make: _MakeOptimizer) -> tuple[Step, Step]:
+def plain_steps(data: WorkloadData, model: nn.Module, make: _MakeOptimizer) -> tuple[Step, Step]:
     """Return the protected step as one would write it in plain PyTorch, and the unprotected one."""
     optimizer = make(model.parameters())
     projections, restores = [], []
-    for weight, basis in zip(model.parameters(), arena.bases, strict=True):
+    for weight, basis in zip(model.parameters(), data.bases, strict=True):
         own = (padded(basis) if weight.is_cuda else basis).to(weight.dtype)
         projections.append((weight.grad, own, None))
         restores.append((weight.detach(), own, weight.detach() @ own))

@@ -16,13 +16,15 @@ _DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "f
 
 @dataclass(frozen=True)
 class Workload:
+    """A set of matrices, and what is timed on them: a projection, a restore or a whole step."""
+
     model: str
     shapes: Shapes
     rank: float  # k itself, or below 1 its share of d
     dtype: torch.dtype = torch.float32
     transposed: bool = False  # as GPT-2's Conv1D stores its weights
     restore: bool = False
-    optimizer: str | None = None  # with one, the whole step is timed
+    optimizer: str | None = None  # a key of `steps.OPTIMIZERS`, to time the whole step
     precision: str = "highest"  # of a whole step, for torch.set_float32_matmul_precision
 
     @property
@@ -56,12 +58,12 @@ class Workload:
         return replace(self, model=f"tiny-{self.model}", shapes=shapes[:2])
 
 
-def _both_ways(*workloads: Workload) -> list[Workload]:
-    return [replace(w, transposed=way) for w in workloads for way in (False, True)]
+def _both_layouts(*workloads: Workload) -> list[Workload]:
+    return [replace(w, transposed=t) for w in workloads for t in (False, True)]
 
 
 def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = False) -> Workload:
-    if rank < 1:  # all 32 blocks' bases would not fit beside the peers' copies of them
+    if rank < 1:  # All 32 blocks' bases would not fit beside the peers' copies of them.
         return Workload("llama8b/8", LLAMA_BLOCK * 4, rank, dtype)
     return Workload("llama8b", LLAMA_BLOCK * 32, rank, dtype, restore=restore)
 
@@ -69,15 +71,15 @@ def _llama(rank: float, dtype: torch.dtype = torch.bfloat16, restore: bool = Fal
 _gpt2 = partial(Workload, "gpt2", _GPT2_BLOCK * 12)
 _SMALL_LAYERS = Workload("small", ((128, 128),) * 200, 16)
 ON_CPU = [
-    *_both_ways(_gpt2(16), _gpt2(50), _gpt2(0.4), _gpt2(0.8), _gpt2(50, torch.bfloat16)),
+    *_both_layouts(_gpt2(16), _gpt2(50), _gpt2(0.4), _gpt2(0.8), _gpt2(50, torch.bfloat16)),
     _SMALL_LAYERS,
-    *_both_ways(*(_gpt2(rank, restore=True) for rank in (16, 50, 0.4))),
+    *_both_layouts(*(_gpt2(rank, restore=True) for rank in (16, 50, 0.4))),
 ]
 ON_GPU = [
     *(_llama(rank) for rank in (16, 50, 128, 0.4, 0.8)),
     _llama(50, torch.float32),
     _llama(50, restore=True),
-    *_both_ways(_gpt2(50, torch.bfloat16)),
+    *_both_layouts(_gpt2(50, torch.bfloat16)),
     _SMALL_LAYERS,
 ]
 _SCALING = [
@@ -85,10 +87,10 @@ _SCALING = [
     for times in (1, 10)
 ]
 # Where arithmetic limits the speed, one block gives the ratios of twelve, in a twelfth of the time.
-_ONE_BLOCK = _both_ways(
+_ONE_BLOCK = _both_layouts(
     *(Workload("block", _GPT2_BLOCK, rank) for rank in (128, 0.4, 0.8)),
     Workload("block", _GPT2_BLOCK, 0.4, restore=True),
-    *(Workload("block", _GPT2_BLOCK, 50, torch.bfloat16, restore=way) for way in (False, True)),
+    *(Workload("block", _GPT2_BLOCK, 50, torch.bfloat16, restore=r) for r in (False, True)),
 )
 STEPS_ON_CPU = [
     *(_gpt2(rank, optimizer="adamw") for rank in (16, 32, 128)),
