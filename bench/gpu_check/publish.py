@@ -32,7 +32,7 @@ def publish(results: Path, root: Path) -> None:
     (root / "docs").mkdir(exist_ok=True)
     page = [
         "# GPU results",
-        "[`make gpu-check`](gpu-check.md) writes this page, and [Speed](speed.md) gives "
+        "[`make gpu-check`](development.md#make-gpu-check) writes this page, and [Speed](speed.md) gives "
         "the method.",
         *_outcomes(records),
     ]

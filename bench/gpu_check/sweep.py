@@ -15,11 +15,13 @@ import torch
 from gpm_fast._backends.cuda import config as cuda
 from gpm_fast._backends.interface import Layout, Mode, Problem
 from gpm_fast._backends.registry import make_backend
+from gpm_fast._backends.rule import UpdateKind
 from gpm_fast._backends.self_check import Scratch
 from gpm_fast._backends.triton import config as triton
 from gpm_fast._backends.triton import launcher as triton_launcher
 from gpm_fast._backends.tuned import gpu_arch
 from gpm_fast._timing import Step, race
+from gpm_fast._training.adamw import ADAMW
 from gpu_check import check, check_step
 from gpu_check.summary import Row
 
@@ -102,7 +104,9 @@ def _problem(case: Case, count: int, width: int) -> Problem:
 def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
     backend: Any = make_backend(case.backend, case.device)
     problem = _problem(case, *_SHAPES[0])
-    default = backend.adamw_config(problem, "highest") if case.step else backend.config(problem)
+    default = (
+        backend.update_config(problem, UpdateKind(ADAMW)) if case.step else backend.config(problem)
+    )
     scratches = [] if case.step else _scratches(case, scratch_bytes)
     rows: dict[Any, Row] = {}
     steps: dict[tuple[Any, int], Step] = {}
@@ -134,7 +138,7 @@ def _scratches(case: Case, scratch_bytes: int) -> list[Scratch]:
 def _checked_steps(case: Case, backend: Any, config: Any, scratches: list[Scratch]) -> list[Step]:
     """Return the launches to time, once they have given right results in this configuration."""
     if case.step:  # an optimiser keeps the launch that its first step prepared
-        with mock.patch.object(type(backend), "adamw_config", return_value=config):
+        with mock.patch.object(type(backend), "update_config", return_value=config):
             return [check_step.checked_step(case.step, case.backend)[1]]
     forced = copy.copy(backend)
     forced.config = lambda _: config

@@ -149,7 +149,7 @@ class Chooser:
     def for_bases(self, width: int, columns: int) -> Backend:
         """Return the backend that adds samples to a Gram matrix or a sketch, of width × columns."""
         if not self._tunes_all:
-            return self.usual_backend()
+            return self._untuned(_TYPICAL).backend
         problem = _TYPICAL._replace(layout=packed_rows(1, width))
         trial = GramTrial(self._device, is_narrow=columns <= _NARROW_SKETCH)
         return self._race(trial, self._takers(problem)).backend
@@ -166,10 +166,6 @@ class Chooser:
     def summary(self) -> str:
         """Return the forecast for a typical layer, in one line."""
         return "; ".join(self.forecast(_TYPICAL))
-
-    def usual_backend(self) -> Backend:
-        """Return the backend that serves fp32 without autotuning."""
-        return self._untuned(_TYPICAL).backend
 
     def _untuned(self, problem: Problem) -> Choice:
         """Return the backend that is named, or else the one that serves without autotuning."""
@@ -224,7 +220,7 @@ class Chooser:
     def _candidates(self) -> list[Backend]:
         """Return the backends to tune among, in order of preference. The last is `torch`."""
         if not self._tunes_all:
-            return [self.usual_backend(), self._torch]
+            return [self._untuned(_TYPICAL).backend, self._torch]
         if self._loaded is None:
             tuner = autotuner(self._device, ProjectionTrial.work)
             self._loaded = [*tuner.load(gpu_backends(self._device)), self._torch]

@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.reference import ReferenceBackend
+from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.budget import Budget, MethodChoice
-from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.methods import Sketch, Statistics
 from gpm_fast._bases.samples import (
     Piece,
@@ -282,7 +283,8 @@ class Accumulator:
             choice = self.choice._replace(in_fp64=self.choice.in_fp64 or dtype == torch.float64)
             choice.check_room(self.label, choice.kept_bytes + choice.finishing_bytes, device)
             shape = (self._width, self._width if choice.uses_gram else choice.columns)
-            backend = gram_backend(self._settings.backend, device, *shape, choice.in_fp64)
+            chooser = Chooser(self._settings.backend, device)
+            backend = ReferenceBackend() if choice.in_fp64 else chooser.for_bases(*shape)
             old = self._old.to(device)
             if not choice.uses_gram and (choice.in_fp64 or not self._is_old_precise):
                 old = orthonormalize(old)  # A sketch would count its errors as energy.

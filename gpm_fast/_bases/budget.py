@@ -108,9 +108,6 @@ class MethodChoice(NamedTuple):
         return (8 if self.in_fp64 else 4) * self.width * self.columns
 
 
-Plan = MethodChoice  # `gpm-fast plan` imports it by this name.
-
-
 class Budget:
     """Chooses the method of every layer that says "auto", for all layers together.
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.budget import Budget, Plan
+from gpm_fast._bases.budget import Budget, MethodChoice
 from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, METHODS
 from gpm_fast._cli import positive, require
 from gpm_fast._model.scan import scan_model
@@ -101,7 +101,9 @@ def costs(
 
 def _recording_bytes(shapes: Sequence[Shape], ranks: Sequence[int], world: int, method: str) -> int:
     """Return a first task's peak: its statistics, one round's messages and one eigenproblem."""
-    wanted = {s.source: Plan(method, s.width, k) for s, k in zip(shapes, ranks, strict=True)}
+    wanted = {
+        s.source: MethodChoice(method, s.width, k) for s, k in zip(shapes, ranks, strict=True)
+    }
     budget = Budget((wanted[shape.source] for shape in shapes), DEFAULT_MEMORY_BUDGET)
     plans = [  # Only a single process counts sharing toward the budget.
         budget.resolve(wanted[source]) if world > 1 else budget.take(wanted[source], readers)

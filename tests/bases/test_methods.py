@@ -14,8 +14,9 @@ from support.bases import WORKED_EXAMPLE, assert_orthonormal, assert_same_span, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpm_fast import BasisBuilder, CoverageWarning, GPMWarning, reference, update_basis
+from gpm_fast._backends import select, trials
 from gpm_fast._backends.cpu.launcher import CpuBackend
-from gpm_fast._bases import accumulator, kernel_choice, samples
+from gpm_fast._bases import accumulator, samples
 from gpm_fast._bases import budget as methods
 from gpm_fast._bases.settings import Settings
 
@@ -336,9 +337,11 @@ def test_on_a_real_gpu_no_batch_waits(method):
 def test_a_gpus_default_passes_over_a_kernel_that_disagrees(monkeypatch):
     def choose(by_rule):
         monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: by_rule)
-        return kernel_choice.fastest_backend(torch.device("cpu"), ("cpu", "triton")).name
+        return select.Chooser(None, torch.device("cpu")).for_bases(72, 512).name
 
-    forget = kernel_choice.autotuner.cache_clear
+    monkeypatch.setattr(select, "gpu_backends", lambda device: ["cpu", "triton"])
+    monkeypatch.setattr(trials, "_GRAM_SHAPE", (70, 72, 24))
+    forget = select.autotuner.cache_clear
     forget()
     assert choose(by_rule=True) == "cpu"
     forget()

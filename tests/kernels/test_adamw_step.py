@@ -381,7 +381,7 @@ def test_a_step_with_a_basis_of_a_million_entries_matches_the_reference(target, 
 @each_fast_target
 @pytest.mark.parametrize("precision", ["highest", "medium"])
 def test_drift_does_not_grow_in_5000_steps(target, precision):
-    """The bound is rounding plus, below "highest", 2⁻⁷ of one update: see docs/kernels/cpu.md."""
+    """The bound is rounding plus, below "highest", 2⁻⁷ of one update: see docs/kernels.md."""
     kinds = [(torch.float32, -1, None), (torch.float32, 0, None), (torch.bfloat16, -1, 1)]
     layers = [Layer(target, (16, 40, 24), dtype, dim, seed=seed) for dtype, dim, seed in kinds]
     starts = [layer.weight.clone() for layer in layers]

@@ -284,7 +284,7 @@ def test_our_adamw_skips_a_loss_scalers_overflow_without_a_further_wait(gpu):
 def test_the_check_of_the_whole_step_passes_the_kernel_and_fails_one_that_idles(gpu, monkeypatch):
     setting = Setting("triton", tiny=True)
     assert "error" not in next(check_step(setting))
-    monkeypatch.setattr(TritonBackend, "prepare_adamw", lambda *_: lambda step: None)
+    monkeypatch.setattr(TritonBackend, "prepare_update", lambda *_: lambda step: None)
     assert "past the bound" in next(check_step(setting))["error"]
 
 

@@ -174,8 +174,7 @@ def _is_timed_by_the_autotuner():
 
 def _small_checks():
     """The autotuner checks the kernels for bases at a size that would take the twin minutes."""
-    module = import_module("gpm_fast._bases.kernel_choice")
-    yield module, {"_GPU_SHAPE": module._CPU_SHAPE}
+    yield import_module("gpm_fast._backends.trials"), {"_GRAM_SHAPE": (70, 72, 24)}
 
 
 class _Twin:

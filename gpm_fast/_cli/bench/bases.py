@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gpm_fast import reference
+from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.builder import BasisBuilder, update_basis
-from gpm_fast._bases.kernel_choice import gram_backend
 from gpm_fast._bases.samples import Piece, rows_and_peaks
 from gpm_fast._cli import require
 from gpm_fast._cli.bench.results import Row
@@ -113,7 +113,7 @@ def sketch(bench: BasisBenchmark) -> Row:
     samples, device = bench.tasks[0].bfloat16(), bench.tasks.device
     count, width = samples.shape
     keep = torch.arange(count, device=device) % 128 < 112
-    backend = gram_backend(bench.backend, device, width, 4 * bench.rank, in_fp64=False)
+    backend = Chooser(bench.backend, device).for_bases(width, 4 * bench.rank)
     probe = torch.randn(width, 4 * bench.rank, device=device)
     own_probe, batches = probe.to(backend.gram_dtype), (samples.split(_BATCH), keep.split(_BATCH))
 
