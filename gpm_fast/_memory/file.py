@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -111,44 +111,35 @@ def located(path: FilePath) -> Path:
 
 def read(path: FilePath) -> State:
     """Read a memory file, or the one in a checkpoint's folder."""
-    path = located(path)
-    with _opened(path) as (file, data):
-        metadata = file.metadata()
-        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    state = from_dict(str(path), data | dict.fromkeys(_TENSOR_KEYS, tensors))
-    # The checksum comes last, since the checks above can say what is damaged.
-    has_checksum = "checksum" in metadata or migrate.needs_checksum(data["version"])
+    path = target = located(path)
+    target.open("rb").close()  # This gives the usual error for a missing file.
+    try:
+        with safe_open(target, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("version", "")
+            head = {
+                "format": metadata.get("format"),
+                "version": int(version) if version.isdecimal() else version,
+            }
+            check_header(str(path), *head.values())  # before the tensors of a whole model are read
+            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    except (
+        SafetensorError,
+        RuntimeError,
+        OverflowError,
+        TypeError,
+    ) as error:  # torch refuses vast shapes.
+        raise ValueError(f"{path} is cut short, or is no safetensors file ({error})") from error
+    try:
+        description = dict(json.loads(metadata["memory"]))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: its description cannot be read") from error
+    state = from_dict(str(path), description | head | dict.fromkeys(_TENSOR_KEYS, tensors))
+    # It comes last, since the checks above can say what is damaged.
+    has_checksum = migrate.needs_checksum(head["version"]) or "checksum" in metadata
     if has_checksum and metadata.get("checksum") != _checksum(metadata["memory"], tensors):
         raise ValueError(f"{path} is damaged: its content does not match its checksum")
     return state
-
-
-def recordings(path: FilePath) -> int:
-    """Return the number of recordings that a file's header states. Only `read` checks the rest."""
-    with _opened(path := located(path)) as (_, data):
-        if type(count := data.get("recordings")) is not int:
-            raise ValueError(f"{path} is damaged: its number of recordings is {count!r:.40}")
-        return count
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """Yield the open file and the plain data in its header, before any tensor is read."""
-    path.open("rb").close()  # This gives the usual error for a missing file.
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            text = metadata.get("version", "")
-            version = int(text) if text.isdecimal() else text
-            check_header(str(path), metadata.get("format"), version)
-            try:
-                description = dict(json.loads(metadata["memory"]))
-            except (KeyError, TypeError, ValueError, RecursionError) as error:
-                raise ValueError(f"{path} is damaged: its description cannot be read") from error
-            yield file, description | {"format": FORMAT, "version": version}
-    # All but the first are how torch refuses a vast shape.
-    except (SafetensorError, RuntimeError, OverflowError, TypeError) as error:
-        raise ValueError(f"{path} is cut short, or is no safetensors file ({error})") from error
 
 
 def _checksum(description: str, tensors: Mapping[str, Tensor]) -> str:

@@ -169,25 +169,6 @@ def test_a_bad_file_names_its_cause_and_changes_nothing(saved, cause):
     assert_same_memory(gpm, two_tasks())
 
 
-def test_the_number_of_recordings_comes_from_the_header_alone(saved):
-    assert file.recordings(VERSION_1) == 2
-    DAMAGE["does not match its checksum"](saved)
-    assert file.recordings(saved) == 2
-    saved.rename(saved.with_name(file.CHECKPOINT_FILE))
-    assert file.recordings(saved.parent) == 2
-    with pytest.raises(FileNotFoundError):
-        file.recordings(saved)
-    for cause in ("cut short", "not a gpm_fast memory", "description cannot be read"):
-        saved.write_bytes(VERSION_1.read_bytes())
-        DAMAGE[cause](saved)
-        with pytest.raises(ValueError, match=cause):
-            file.recordings(saved)
-    saved.write_bytes(VERSION_1.read_bytes())
-    rewrite(saved, lambda metadata, *_: metadata.update(memory="{}"))
-    with pytest.raises(ValueError, match="number of recordings is None"):
-        file.recordings(saved)
-
-
 def test_layers_that_do_not_fit_are_left_out_only_on_request(saved):
     gpm = GPM(model(width=9))
     with pytest.raises(ValueError, match=r"'head' is a Linear with d = 8 there, but .* d = 9"):
