@@ -32,8 +32,8 @@ def publish(results: Path, root: Path) -> None:
     (root / "docs").mkdir(exist_ok=True)
     page = [
         "# GPU results",
-        "[`make gpu-check`](development.md#make-gpu-check) writes this page, and [Speed](speed.md) gives "
-        "the method.",
+        "[`make gpu-check`](development.md#make-gpu-check) writes this page, "
+        "and [Speed](speed.md) gives the method.",
         *_outcomes(records),
     ]
     # A fast kernel that is wrong is no result, so the failures come first.

@@ -55,8 +55,7 @@ class Outcome(NamedTuple):
     effective_samples: float = 0.0  # So many equal samples would spread the energy as evenly.
     stopped_by: str | None = None  # What kept the basis short of the threshold, in words.
     share: float = 0.0  # These samples' part of all weight so far; 0 if they had no energy.
-    cut: Tensor | None = None  # The energies that rebalancing gave up, strongest first.
-    displaced: float = 0.0  # The part of the old columns' energies that left the span.
+    is_rebalanced: bool = False  # Old columns were turned or dropped.
     distinct_samples: int = 0  # Nearly exact up to d, and a lower bound after that.
 
 
@@ -181,10 +180,10 @@ class Accumulator:
     def _shrunk(self, old: Tensor, samples: int) -> Outcome:
         """Return the strongest columns, for a rebalancing to a lower cap that saw no energy."""
         energies, order = self._old_energies.sort(descending=True, stable=True)
-        kept, cut = energies[: self._max_rank], energies[self._max_rank :]
+        kept = energies[: self._max_rank]
         basis, captured = old[:, order[: self._max_rank].to(old.device)], float(samples > 0)
         outcome = Outcome(basis, self.choice.method, kept, kept * 0, 1, captured, samples, samples)
-        return outcome._replace(cut=cut, displaced=float(cut.sum()))
+        return outcome._replace(is_rebalanced=True)
 
     def _appended(self, spectrum: Spectrum, old: Tensor, share: float) -> Outcome:
         """Return an outcome whose basis holds only the new columns."""
@@ -237,8 +236,7 @@ class Accumulator:
             captured=float(own.sum()),
             stopped_by=_STREAMING if falls_short and not choice.is_capped else None,
             share=share,
-            cut=shares[count:],
-            displaced=max(0.0, float(earlier.sum() - carried.sum())),
+            is_rebalanced=True,
         )
 
     def _checked_basis(self, basis: Tensor) -> Tensor:

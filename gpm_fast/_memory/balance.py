@@ -71,7 +71,7 @@ class Balance:
     ) -> "Balance":
         """Return the balance once recording `number` has replaced the basis `old`."""
         estimates, total = dict(self.estimates), self.weight
-        if is_rebalanced := outcome.cut is not None:
+        if outcome.is_rebalanced:
             # The samples are gone, so an old column passes its energy on by its squared cosines.
             cosines = to_fp64(outcome.basis).T @ to_fp64(old.to(outcome.basis.device))
             squares = cosines.cpu().square()
@@ -80,7 +80,9 @@ class Balance:
         if outcome.share:  # A recording that brought the layer no energy has no weight there.
             estimates[number] = outcome.task_energies.half()
             total = min(weight + total * (old.shape[1] > 0), sys.float_info.max)
-        return Balance(outcome.energies, total, estimates, self.is_guessed and not is_rebalanced)
+        return Balance(
+            outcome.energies, total, estimates, self.is_guessed and not outcome.is_rebalanced
+        )
 
     def shrunk(self, max_rank: int) -> tuple[Tensor, "Balance"]:
         """Return the indices of the strongest columns, and the balance of those alone."""

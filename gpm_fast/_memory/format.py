@@ -14,10 +14,9 @@ from gpm_fast._distributed.replicas import checksum
 from gpm_fast._linalg import orthonormalize
 from gpm_fast._memory import seal
 from gpm_fast._memory.balance import Balance, Task
-from gpm_fast._memory.memory import Entry, Memory
+from gpm_fast._memory.memory import Entry, Memory, MemorySettings
 from gpm_fast._memory.migrate import to_present_format
 from gpm_fast._memory.readings import SHAPE, Reading, unknown_scales
-from gpm_fast._memory.settings import MemorySettings
 from gpm_fast._memory.tolerances import tolerance
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal

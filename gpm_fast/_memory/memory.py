@@ -1,19 +1,85 @@
 """`Memory`: what the recordings have left behind. It is the only state that is saved."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gpm_fast._bases import settings
 from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
 from gpm_fast._memory.seal import Seal
-from gpm_fast._memory.settings import MemorySettings
+from gpm_fast._model.patterns import check_setting, setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn
+
+_FALLEN = 0.5  # A task has fallen below this share of what its own recording protected.
+_CROWDED_OUT = 0.1  # A task is crowded out below this share of what random directions protect.
+
+Threshold = float | Mapping[str, float]
+MaxRank = int | Mapping[str, int | None] | None
+
+
+class MemorySettings(NamedTuple):
+    """The settings of a whole `GPM`. `threshold` and `max_rank` may differ by layer."""
+
+    threshold: Threshold = settings.DEFAULT_THRESHOLD
+    max_rank: MaxRank = None
+    method: str = "auto"
+    normalize: bool = True
+    memory_budget: float = settings.DEFAULT_MEMORY_BUDGET
+    rebalance: bool | None = None  # None means that it rebalances only under a `max_rank`.
+
+    def checked(self) -> "MemorySettings":
+        """Return the settings as plain data, or raise an error that names the wrong one."""
+        rebalance = False if self.rebalance is None else self.rebalance
+        own = settings.Settings(1.0, None, self.method, self.normalize, None, self.memory_budget)
+        own = own._replace(rebalance=rebalance).checked()
+        return MemorySettings(
+            _plain("threshold", self.threshold, settings.check_threshold, float),
+            _plain("max_rank", self.max_rank, settings.check_max_rank, int),
+            own.method,
+            own.normalize,
+            float(own.memory_budget),
+            None if self.rebalance is None else bool(rebalance),
+        )
+
+    def overridden(self, given: Mapping[str, Any]) -> "MemorySettings":
+        """Return these settings with the given ones in their place, and a cap set to rebalance."""
+        own = self._replace(**given)
+        is_capped = own.rebalance is None and own.max_rank is not None
+        return own._replace(rebalance=True) if is_capped else own
+
+    def of_layer(self, names: Sequence[str], backend: str | None) -> settings.Settings:
+        """Return the settings for the layer that has these names."""
+        return settings.Settings(
+            setting_for(names, self.threshold, settings.DEFAULT_THRESHOLD),
+            setting_for(names, self.max_rank, None),
+            self.method,
+            self.normalize,
+            backend,
+            self.memory_budget,
+            rebalance=bool(self.rebalance),
+        )
+
+
+def check_for_layers(scan: ModelScan, threshold: Threshold, max_rank: MaxRank) -> None:
+    """Refuse a wrong value, and a pattern that names no layer."""
+    check_setting("threshold", threshold, scan.site_names(), settings.check_threshold)
+    check_setting("max_rank", max_rank, scan.site_names(), settings.check_max_rank)
+
+
+def _plain(role: str, setting: Any, check: Callable[[object, str], None], kind: type) -> Any:
+    """Return a checked number, or a mapping of them, in built-in types that JSON can hold."""
+    if not isinstance(setting, Mapping):
+        check(setting, role)
+        return None if setting is None else kind(setting)
+    for pattern, value in setting.items():
+        check(value, f"{role}[{pattern!r}]")
+    return {pattern: _plain(role, value, check, kind) for pattern, value in setting.items()}
 
 
 class Entry(NamedTuple):
@@ -143,3 +209,55 @@ class Memory:
                 f"a new layer or input width leaves nothing protected in {some(lost)}; "
                 "record the old tasks again, if you still can",
             )
+
+
+def warn_of_losses(
+    before: Memory, after: Memory, scan: ModelScan, *, rebalances: bool = False
+) -> None:
+    """Warn of tasks that are crowded out or have newly fallen, and of a first use of a guess."""
+    guessed, fallen, crowded = [], [], []
+    for site in scan.sites:
+        old, new = before.entry(site), after.entry(site)
+        then, now = old.balance, new.balance
+        guessed += [site.label] * (then.is_guessed and not now.is_guessed)
+        lost = (t for t in old.history if _has_fallen(now, t) and not _has_fallen(then, t))
+        fallen += [(now.estimated_share(t.recording), site.label, t) for t in lost]
+        crowded += [site.label] * (rebalances and _is_crowded_out(new, after))
+    if crowded:
+        warn(
+            CoverageWarning,
+            f"{some(crowded)}: earlier tasks outweigh this one, and almost none of it is "
+            "protected; raise max_rank, or record it with a higher weight",
+        )
+    if guessed:
+        warn(
+            CoverageWarning,
+            f"{some(guessed)}: the basis was imported or saved without energies, so they are "
+            "guessed, with each recording's directions taken as strongest first; what those "
+            "tasks keep is no longer known, and gpm.coverage() can measure it",
+        )
+    if fallen:
+        fallen.sort()
+        share, label, task = fallen[0]
+        labels = [*dict.fromkeys(name for _, name, _ in fallen)]
+        warn(
+            CoverageWarning,
+            f"{some(labels)}: an earlier task has probably lost over half of its protection; of "
+            f"recording {task.recording} in {label}, {share:.0%} of the energy is protected by "
+            f"estimate, where {task.captured:.0%} was; gpm.coverage() can measure it; raise "
+            "max_rank or that task's weight",
+        )
+
+
+def _is_crowded_out(entry: Entry, memory: Memory) -> bool:
+    """Return whether the newest task got far less than any k directions would give it by chance."""
+    (width, rank), last = entry.basis.shape, entry.history[-1] if entry.history[1:] else None
+    if last is None or last.recording < memory.recordings or not last.samples:
+        return False
+    return last.captured < _CROWDED_OUT * rank / width
+
+
+def _has_fallen(balance: Balance, task: Task) -> bool:
+    """Return whether, by estimate, the task has lost over half of its protection."""
+    share = balance.estimated_share(task.recording)
+    return share is not None and share < _FALLEN * task.captured

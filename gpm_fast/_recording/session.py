@@ -11,9 +11,14 @@ from gpm_fast._bases.settings import check_weight
 from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._distributed.group import Processes, is_distributed
 from gpm_fast._distributed.replicas import Description, check_alike, describe_basis
-from gpm_fast._memory.losses import warn_of_losses
-from gpm_fast._memory.memory import Memory
-from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
+from gpm_fast._memory.memory import (
+    MaxRank,
+    Memory,
+    MemorySettings,
+    Threshold,
+    check_for_layers,
+    warn_of_losses,
+)
 from gpm_fast._model.patterns import setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import UNRECORDED, Site, stacked

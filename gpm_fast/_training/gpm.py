@@ -20,10 +20,15 @@ from gpm_fast._distributed.replicas import Description, check_alike
 from gpm_fast._memory import anchors, file, seal
 from gpm_fast._memory.format import State, as_dict, capture, from_dict, identity
 from gpm_fast._memory.load import imported, loaded
-from gpm_fast._memory.losses import warn_of_losses
-from gpm_fast._memory.memory import Memory
+from gpm_fast._memory.memory import (
+    MaxRank,
+    Memory,
+    MemorySettings,
+    Threshold,
+    check_for_layers,
+    warn_of_losses,
+)
 from gpm_fast._memory.report import Report, make_report
-from gpm_fast._memory.settings import MaxRank, MemorySettings, Threshold, check_for_layers
 from gpm_fast._memory.tolerances import product_tolerance
 from gpm_fast._model.patterns import check_patterns, setting_for
 from gpm_fast._model.scan import ModelScan, excludable_names, scan_model

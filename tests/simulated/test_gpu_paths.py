@@ -167,9 +167,9 @@ def test_a_merge_gives_the_kernels_only_its_batch(gpu, backend):
 
 
 def test_narrow_sums_have_a_timing_of_their_own(gpu, monkeypatch):
-    def fastest(_, key, candidates):
-        step = candidates["torch"].check()
-        shapes[key] = (len(step.func.__self__.rows), step.args[1].shape[1])
+    def fastest(_, key, candidates, *others):
+        [job] = candidates["torch"].check().args
+        shapes[key] = (len(job.rows), job.columns)
         return "torch", ""
 
     shapes = {}
