@@ -16,7 +16,7 @@ from torch import Tensor
 from gpm_fast._bases.budget import Budget, MethodChoice
 from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, METHODS
 from gpm_fast._cli import positive, require
-from gpm_fast._model.scan import scan_model
+from gpm_fast._model.scan import classify, scan_model
 from gpm_fast._model.sites import Site
 from gpm_fast._table import format_bytes, format_table
 
@@ -136,13 +136,13 @@ def model_shapes(source: str) -> ModelShapes:
             model = _model_of(config)
     except Exception as error:  # Each architecture raises its own kinds of error.
         raise ValueError(f"{source} gives no model: {' '.join(str(error).split())}") from error
-    sites = list(scan_model(model, (), ()).sites)
+    sites = list(classify(scan_model(model)).sites)
     if not any(site.is_projected for site in sites):
         raise ValueError(f"{source} has no layer that can be projected")
     inputs = _observed_inputs(model, sites)  # These stay alive, so that no id is reused.
     shapes = [
         Shape(
-            site.region.select(site.weight).numel() // site.width * site.is_projected,
+            site.region.count(site.weight) * site.is_projected,
             site.width,
             (tuple(map(id, inputs.get(site, ()))) or site.name, site.uses[0].part.name),
             "width" if site.region.dim == 0 else "outputs",

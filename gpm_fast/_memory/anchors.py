@@ -11,13 +11,12 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from gpm_fast._distributed.dtensor import sum_terms_, whole_split
+from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._linalg import to_fp64
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
-from gpm_fast._model.weights import local_vectors
 
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
 
@@ -27,7 +26,7 @@ def keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
     is_half = site.is_projected and site.weight.dtype in HALF_TOLERANCES
     # Outside a stack, a layer at k = 0 has no anchor, and one at k = d is restored exactly.
     is_rounded = site.part.member is not None or 0 < basis.shape[1] < len(basis)
-    return is_half and is_rounded and not scan.adapted.get(site.weight)
+    return is_half and is_rounded and not scan.structure.adapted.get(site.weight)
 
 
 def current(site: Site, entry: Entry) -> Tensor:
@@ -81,13 +80,13 @@ def _fits(site: Site, anchor: Tensor, now: Tensor, scale: float) -> bool:
 
 def _response(site: Site, basis: Tensor) -> tuple[Tensor, float]:
     """Return W M, and the norm that random directions would have given it."""
-    matrix, rows, columns, count = local_vectors(site.weight, site.region)
+    matrix, rows, columns = site.placement.vectors(site.region)
     (width, rank), step = basis.shape, max(1, _ELEMENTS_AT_ONCE // max(1, len(columns)))
-    sums = to_fp64(matrix[:0]).new_zeros(count, rank + 1)
+    sums = to_fp64(matrix[:0]).new_zeros(site.region.count(site.weight), rank + 1)
     own = to_fp64(basis)[columns.to(basis.device)].to(sums.device)
     for places, part in zip(rows.to(sums.device).split(step), matrix.split(step), strict=True):
         part = to_fp64(part)
         sums[places] = torch.cat([part @ own, part.square().sum(dim=1, keepdim=True)], dim=1)
-    if split := whole_split(site.weight):
+    if split := site.placement.holders():
         sum_terms_([(split, sums)])
     return sums[:, :-1].to("cpu", torch.float32), float(sums[:, -1].sum() * rank / width) ** 0.5

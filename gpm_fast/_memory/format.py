@@ -47,18 +47,23 @@ def capture(memory: Memory, scan: ModelScan, settings: MemorySettings) -> State:
     """Return the state to save, which has an entry for each layer that the model has now."""
     present = {n: memory.entry(site) for site in scan.sites for n in site.names}
     absent = {name: entry for name, entry in memory.entries.items() if name not in present}
-    held = {held.name: held.reason for held in scan.held}
-    held |= {r.name: f"all rows but {len(r.free)} new ones" for r in scan.tokens.learning}
+    held = {own.name: str(own.reason) for own in scan.tensors if own.reason}
     whole = replace(memory, entries=present | absent, settings=settings)
     counts = _count_parameters(scan)
-    return State(whole, list(present), held, list(scan.norms), list(scan.excluded), counts)
+    return State(
+        whole,
+        list(present),
+        held,
+        list(scan.structure.norms),
+        list(scan.structure.excluded),
+        counts,
+    )
 
 
 def _count_parameters(scan: ModelScan) -> ParameterCounts:
-    treatments: dict[Tensor, str] = {site.weight: "projected" for site in scan.projected()}
-    treatments |= {held.parameter: "held still" for held in scan.held}
-    treatments |= {rows.weight: "held still" for rows in scan.tokens.learning}
-    treatments |= dict.fromkeys(scan.excluded.values(), "excluded")
+    parameters = (own for own in scan.tensors if not own.slot)
+    treatments = {own.tensor: "projected" if own.sites else "held still" for own in parameters}
+    treatments |= dict.fromkeys(scan.structure.excluded.values(), "excluded")
     counts = {
         scope: dict.fromkeys(("projected", "held still", "excluded"), 0)
         for scope in ("all", "trainable")

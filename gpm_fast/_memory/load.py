@@ -21,11 +21,12 @@ from gpm_fast._warnings import CoverageWarning, some, warn
 def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: bool) -> Memory:
     """Return the state's memory, to replace `present`. Without `strict`, misfits are left out."""
     sites, found = {name: site for site in scan.sites for name in site.names}, state.memory
+    layers = {use.name for uses in scan.structure.uses.values() for use in uses}
 
     def fits(name: str) -> bool:
         entry, site = found.entries[name], sites.get(name)
         is_alike = not site or (entry.kind, len(entry.basis)) == (site.kind, site.width)
-        return not entry.basis.shape[1] or (name in scan.layer_names and is_alike)
+        return not entry.basis.shape[1] or (name in layers and is_alike)
 
     unfit = [name for name in state.in_use if not fits(name)]
     if unfit and strict:

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.precision import full_precision
-from gpm_fast._distributed.dtensor import sum_terms_, whole_split
+from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._linalg import padded, to_fp64
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, margin, tolerance
 from gpm_fast._model import fsdp
-from gpm_fast._model.layers.lora import active_deltas
 from gpm_fast._model.layers.parts import Region
+from gpm_fast._model.peft import active_deltas
+from gpm_fast._model.placement import placement_of
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.weights import local_vectors
 
 SHAPE = (16, 4)  # These are the columns of L, and of ω or R.
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
@@ -120,7 +120,7 @@ def read(
         with full_precision(right.device):
             for tensor in chain(tensors, (delta for delta in deltas if not delta.is_meta)):
                 own.append((sums := _local_sums(tensor, subject.region, left, right), tensor.dtype))
-                if split := whole_split(tensor):
+                if split := placement_of(tensor).holders():
                     partial_sums.append((split, sums))
         terms.append((own, right.square().sum(dim=(1, 2))))
     sum_terms_(partial_sums)
@@ -158,11 +158,11 @@ def _right(subject: Subject) -> Tensor:
 
 def _local_sums(tensor: Tensor, region: Region, left: Tensor, right: Tensor) -> Tensor:
     """Return this process's part of each member's Lᵀ W R and ‖W‖², over the rows that L has."""
-    matrix, at_row, at_column, count = local_vectors(tensor, region)
+    matrix, at_row, at_column = placement_of(tensor).vectors(region)
     at_row = at_row[at_row < len(left)]
     sums = to_fp64(matrix[:0]).new_zeros(len(right), math.prod(SHAPE) + 1)
     right = right.to(sums.device)[:, at_column.to(sums.device)]
-    members = at_row // max(1, count // len(right))
+    members = at_row // max(1, region.count(tensor) // len(right))
     step = max(1, _ELEMENTS_AT_ONCE // max(math.prod(SHAPE), len(at_column)))
     for first in range(0, len(at_row), step):
         rows, own = at_row[first : first + step], members[first : first + step]

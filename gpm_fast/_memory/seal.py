@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from gpm_fast._distributed.dtensor import is_dtensor, local_part
 from gpm_fast._memory.readings import Reading, Subject, drift, read
 from gpm_fast._memory.tolerances import HALF_TOLERANCES, tolerance
-from gpm_fast._model.layers.lora import adapted_slot
 from gpm_fast._model.layers.parts import Region, is_plain
 from gpm_fast._model.names import joined, named_modules
+from gpm_fast._model.peft import adapted_slot, is_adapter_name
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import OPAQUE, Site, stacked
+from gpm_fast._model.sites import Reason, Site, stacked
 from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
 _ADAPTERS = ":adapters"  # This ends the name of a reading that leaves out the tensor's own values.
@@ -120,9 +120,8 @@ def lost(seal: Seal, model: nn.Module, layers: Iterable[str]) -> list[str]:
         if name in sealed_layers:
             weight = getattr(modules.get(name), "weight", None)
             return isinstance(weight, Tensor) and joined(name, "weight") not in present
-        is_of_peft = any(part.startswith(("lora_", "trainable_tokens")) for part in name.split("."))
         name = name.removesuffix(_ADAPTERS)
-        return not (name in present or is_of_peft or name.rpartition(".")[0] in gone)
+        return not (name in present or is_adapter_name(name) or name.rpartition(".")[0] in gone)
 
     return list(filter(is_lost, seal))
 
@@ -168,11 +167,11 @@ def _tolerance_of_values(tensor: Tensor) -> float:
 
 def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[Subject]:
     around: defaultdict[object, list[Any]] = defaultdict(list)
-    for layer in chain.from_iterable(scan.adapted.values()):
+    for layer in chain.from_iterable(scan.structure.adapted.values()):
         around[adapted_slot(layer)[0]].append(layer)
     for members in stacked(scan.sites):
         site, own = members[0], [bases[member] for member in members]
-        adapted = scan.adapted.get(site.weight, ())
+        adapted = scan.structure.adapted.get(site.weight, ())
         if site.is_opaque:
             module: Any = site.modules[0]
             shape = (
@@ -192,16 +191,17 @@ def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[Subject
 
 
 def _held_subjects(scan: ModelScan) -> Iterator[Subject]:
-    held: dict[str, Tensor] = {h.name: h.parameter for h in scan.held if h.reason != OPAQUE}
-    held |= {r.name: r.weight for r in scan.tokens.learning if len(r.free) < len(r.weight)}
-    held |= {name: getattr(*slot) for name, slot in scan.buffers.items()}
     has_site = {site.weight for site in scan.sites}
-    for name, tensor in held.items():
+    for own in scan.tensors:
+        name, tensor = own.name, own.tensor
+        is_all_free = own.free_rows and len(own.free_rows) == len(tensor)
+        if own.sites or own.reason is Reason.OPAQUE or is_all_free:
+            continue
         region = Region(max(1, tensor.ndim - 1))
         if tensor.is_meta:  # An empty reading shows later that the seal has yet to cover it.
             yield Subject(name + _ADAPTERS, tensor, region, is_opaque=True)
         elif is_plain(tensor):
-            adapted = scan.adapted.get(tensor, ())
+            adapted = scan.structure.adapted.get(tensor, ())
             if tensor in has_site:  # The site answers for the adapters of its own layer.
                 adapted = list(filter(_is_of_embedding, adapted))
             yield Subject(name, tensor, region, (), adapted)
@@ -225,20 +225,20 @@ def warn_of_drift(comparison: Comparison, scan: ModelScan) -> None:
     drifts = comparison.drifts
     if not (drifted := sorted(comparison.drifted, key=lambda name: -drifts[name])):
         return
-    causes = []
+    causes, buffers = [], scan.structure.buffers
     if any(math.isinf(drifts[name]) for name in drifted):
         causes.append(
             "A drift of inf means a NaN, a new shape, or a tensor that is gone or is now computed, "
             "as under torch.nn.utils.prune."
         )
-    if any(name not in scan.buffers for name in drifted):
+    if any(name not in buffers for name in drifted):
         causes.append(
             "The likely cause is a change outside an attached optimiser's step (another optimiser, "
             "decay, clamping, pruning, quantising, a step that was cut short), or weights that do "
             "not belong to this memory. Attach every optimiser, and call gpm.restore_weights() "
             "after your own changes."
         )
-    if any(name in scan.buffers for name in drifted):
+    if any(name in buffers for name in drifted):
         causes.append(
             "A buffer is likely updated by its module's forward call, or by update_bn: turn that "
             "off, or exclude it."

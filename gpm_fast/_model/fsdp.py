@@ -1,15 +1,11 @@
 """Finds FSDP2's shards, which it swaps for whole weights during and after a forward call."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._model.sites import Slot
 from gpm_fast._torch_compat import fsdp_modules, fsdp_shards
-
-Slot = tuple[nn.Module, str]
 
 
 def sharded_parameters(model: nn.Module) -> dict[Slot, nn.Parameter]:
@@ -32,14 +28,6 @@ def own_parameters(model: nn.Module) -> list[nn.Parameter]:
 def reshard(model: nn.Module) -> None:
     for module in fsdp_modules(model):
         module.reshard()
-
-
-def compute_device(weight: Any) -> torch.device:
-    """Return the device of a weight's inputs, since shards may be offloaded to the CPU."""
-    kind = weight.device_mesh.device_type if is_dtensor(weight) else weight.device.type
-    if kind == weight.device.type:
-        return torch.device(weight.device)
-    return torch.device(kind, torch.accelerator.current_device_index())
 
 
 class StandIns:

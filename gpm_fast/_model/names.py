@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from gpm_fast._model.layers.lora import is_a
+from gpm_fast._model import peft
 from gpm_fast._torch_compat import children
 
 _WRAPPED_CHILD = {
@@ -13,25 +13,16 @@ _WRAPPED_CHILD = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
-    "PeftModel": "base_model",
-    "BaseTuner": "model",
-    "BaseTunerLayer": "base_layer",
-    "TrainableTokensWrapper": "token_adapter",
+    **peft.WRAPPED_CHILD,
 }
 
 
 def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Yield each module with its name. One that is used in two places comes twice."""
     yield path, module
-    if is_a(module, "ModulesToSaveWrapper"):  # PEFT trains a copy, and keeps the original frozen
-        copies = module.get_submodule("modules_to_save").named_children()
-        for name, child in [*copies, ("original_module", module.get_submodule("original_module"))]:
-            if name in module.active_adapters[:1]:  # type: ignore[index]
-                yield from named_modules(child, path)
-            elif not module.active_adapters or any(p.requires_grad for p in child.parameters()):
-                yield from named_modules(
-                    child, path if name == "original_module" else joined(path, name)
-                )
+    if (copies := peft.saved_copies(module)) is not None:
+        for name, child in copies:
+            yield from named_modules(child, joined(path, name))
         return
     wrapped = _wrapped_child(type(module))
     # PEFT nests a wrapper for each adapted parameter of a module, so their adapters need its name.
@@ -45,7 +36,7 @@ def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
 def unwrapped(model: nn.Module) -> nn.Module:
     """Return the outermost module whose forward has the model's own arguments."""
     wrapped = _wrapped_child(type(model))
-    is_outermost = wrapped is None or is_a(model, "PeftModel")
+    is_outermost = wrapped is None or peft.is_model(model)
     return model if is_outermost else unwrapped(model.get_submodule(wrapped or ""))
 
 

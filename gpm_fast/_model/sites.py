@@ -1,19 +1,27 @@
 """The kinds of protection that a scan gives to a model's parameters."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._distributed.dtensor import is_dtensor
-from gpm_fast._model.fsdp import compute_device
 from gpm_fast._model.layers.parts import Part, Region, is_opaque
+from gpm_fast._model.placement import Placement
 
-UNRECORDED = "not recorded yet"
-OPAQUE = "quantised or offloaded"
+Slot = tuple[nn.Module, str]
+"""A module, and the name of one of its own tensors."""
+
+
+class Reason(StrEnum):
+    """The reasons to hold a parameter still that other code acts on."""
+
+    UNRECORDED = "not recorded yet"
+    OPAQUE = "quantised or offloaded"
+    TIED = "tied between different kinds of module"
 
 
 class Use(NamedTuple):
@@ -37,9 +45,14 @@ class Site:
 
     names: tuple[str, ...]
     uses: tuple[Use, ...]
-    weight: nn.Parameter
+    placement: Placement
     region: Region
     is_projected: bool = True
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = self.placement.tensor
+        return weight
 
     @property
     def name(self) -> str:
@@ -86,12 +99,12 @@ class Site:
         if self.is_opaque and self.weight.is_meta:
             hook = getattr(self.uses[0].module, "_hf_hook", None)
             return torch.empty(0, device=getattr(hook, "execution_device", "cpu")).device
-        return compute_device(self.weight)
+        return self.placement.compute_device()
 
     @property
     def basis_device(self) -> torch.device:
         """Where the whole basis is kept: for a sharded model, which has no room, on the host."""
-        is_on_host = is_dtensor(self.weight) or (self.is_opaque and self.weight.is_meta)
+        is_on_host = self.placement.is_sharded or (self.is_opaque and self.weight.is_meta)
         return torch.device("cpu") if is_on_host else self.weight.device
 
 
@@ -106,36 +119,36 @@ class Adapter(NamedTuple):
     up: Site
 
 
-class Held(NamedTuple):
-    name: str
-    parameter: nn.Parameter
-    reason: str
+@dataclass(frozen=True, eq=False)
+class ProtectedTensor:
+    """A parameter or a buffer, and how it is protected.
 
-
-class NewRows(NamedTuple):
-    """An embedding in which some rows learn, and the others are held still."""
+    With `sites` it is projected. Otherwise it is held still, apart from any `free_rows`.
+    """
 
     name: str
-    weight: nn.Parameter
-    modules: tuple[nn.Module, ...]
-    free: tuple[int, ...]
-    head: Site | None  # The rows also make logits from this layer's inputs.
+    placement: Placement
+    modules: Sequence[nn.Module]  # These hold it or call it, so a load into one may change it.
+    sites: Sequence[Site] = ()
+    reason: str = ""  # This says why a parameter is held still.
+    free_rows: tuple[int, ...] = ()  # These are an embedding's new tokens.
+    head: Site | None = None  # The free rows also make logits from this layer's inputs.
+    slot: Slot | None = None  # A buffer has one, since its module may replace it.
+
+    @property
+    def tensor(self) -> Tensor:
+        return getattr(*self.slot) if self.slot else self.placement.tensor  # type: ignore[no-any-return]
 
 
-def sites_of(weight: Tensor, uses: Iterable[Use], *, is_projected: bool = True) -> list[Site]:
+def sites_of(placement: Placement, uses: Iterable[Use], *, is_projected: bool = True) -> list[Site]:
     by_region: defaultdict[Region, list[Use]] = defaultdict(list)
     for use in uses:
         by_region[use.part.region].append(use)
-    return [
-        Site(
-            tuple(dict.fromkeys(use.name for use in own)),
-            tuple({use.module: use for use in own}.values()),
-            weight,  # type: ignore[arg-type]
-            region,
-            is_projected,
-        )
-        for region, own in by_region.items()
-    ]
+    sites = []
+    for region, own in by_region.items():
+        names, calls = dict.fromkeys(use.name for use in own), {use.module: use for use in own}
+        sites.append(Site(tuple(names), tuple(calls.values()), placement, region, is_projected))
+    return sites
 
 
 def stacked(sites: Iterable[Site]) -> list[list[Site]]:

@@ -3,16 +3,15 @@
 import operator
 from collections import defaultdict
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from gpm_fast._model.fsdp import Slot
-from gpm_fast._model.layers.lora import is_a
+from gpm_fast._model import peft
 from gpm_fast._model.names import named_modules
 from gpm_fast._model.patterns import check_patterns, covers
-from gpm_fast._model.sites import Held, NewRows, Site
-from gpm_fast._model.weights import split_of
+from gpm_fast._model.sites import ProtectedTensor, Site, Slot
 
 NewTokens = Iterable[int] | Mapping[str, Iterable[int]]
 """Ids in the model's input embedding, or a mapping from an embedding's name pattern to ids."""
@@ -23,10 +22,9 @@ Modules = Sequence[tuple[str, nn.Module]]
 class Tokens(NamedTuple):
     """What a scan has found out about the embeddings."""
 
-    tables: Mapping[str, nn.Parameter]  # These are the embeddings' weights, by name.
+    tables: Mapping[str, Tensor]  # These are the embeddings' weights, by name.
     free: Mapping[Tensor, tuple[int, ...]]  # These rows may change, by training or by a merge.
     named: Mapping[nn.Module, tuple[str, tuple[int, ...]]]  # A recording should not meet these.
-    learning: Sequence[NewRows]
 
     def sizes(self) -> dict[str, int]:
         """Return each embedding's number of rows now, which a resize changes in place."""
@@ -68,71 +66,52 @@ def _ids(given: Any) -> list[int]:
         ) from error
 
 
-def token_layers(modules: Modules) -> dict[nn.Module, Any]:
-    """Return PEFT's layers for trainable tokens, by the embedding or head that each wraps."""
-    layers: list[Any] = [module for _, module in modules if is_a(module, "TrainableTokensLayer")]
-    return {layer.base_layer: layer for layer in layers}
-
-
 def find_tokens(
     modules: Modules,
-    held: Mapping[Slot, Held],
+    held: Mapping[Slot, ProtectedTensor],
     sites: Sequence[Site],
     unrecorded: Container[Site],
     named: Mapping[str, tuple[int, ...]],
     recorded_sizes: Mapping[str, int],
-) -> Tokens:
-    """Look through the parameters that would be `held`.
+) -> tuple[Tokens, list[ProtectedTensor]]:
+    """Look through the parameters that would be `held`, and also return those with free rows.
 
     Rows learn only in an embedding whose size a recording has noted, and whose head has a basis.
     """
-    wrappers, watched = token_layers(modules), {}
-    embeddings: defaultdict[Held, dict[nn.Module, str]] = defaultdict(dict)
+    wrappers, watched = peft.token_layers(module for _, module in modules), {}
+    embeddings: defaultdict[ProtectedTensor, dict[nn.Module, str]] = defaultdict(dict)
     for path, module in modules:
         if isinstance(module, nn.Embedding) and (module, "weight") in held:
             embeddings[held[module, "weight"]][module] = path
+    learning = []
 
-    learning: list[NewRows] = []
-    for (name, weight, _), paths in embeddings.items():
-        own = {i for path in paths.values() for i in named.get(path, ()) if i < len(weight)}
+    def set_free(table: ProtectedTensor, rows: Collection[int], heads: Sequence[Site]) -> None:
+        is_unfit = (
+            h in unrecorded or h.region.dim != 1 or h.placement.split(h.region) for h in heads
+        )
+        if rows and not any(is_unfit):
+            reason, head = f"all rows but {len(rows)} new ones", next(iter(heads), None)
+            learning.append(replace(table, reason=reason, free_rows=tuple(sorted(rows)), head=head))
+
+    for table, paths in embeddings.items():
+        size = len(table.tensor)
+        own = {i for path in paths.values() for i in named.get(path, ()) if i < size}
         for module in paths:
-            if ids := sorted(own.union(_trained_by_peft(wrappers.get(module)))):
-                watched[wrappers.get(module, module)] = (name, tuple(ids))
-        if name in recorded_sizes:
-            rows = own.union(range(recorded_sizes[name], len(weight)))
-            heads = [site for site in sites if site.weight is weight]
-            learning += _new_rows(name, weight, paths, rows, heads, unrecorded)
+            if ids := sorted(own.union(peft.trained_tokens(wrappers.get(module)))):
+                watched[wrappers.get(module, module)] = (table.name, tuple(ids))
+        if table.name in recorded_sizes:
+            heads = [site for site in sites if site.weight is table.tensor]
+            set_free(table, own.union(range(recorded_sizes[table.name], size)), heads)
     # PEFT trains copies of the rows, which a tied head shares.
-    for deltas in dict.fromkeys(layer.trainable_tokens_delta for layer in wrappers.values()):
-        heads = [site for site in sites if any(_has_deltas(m, deltas) for m in site.modules)]
-        for name, weight, _ in (held[deltas, key] for key in deltas if (deltas, key) in held):
-            learning += _new_rows(name, weight, [deltas], range(len(weight)), heads, unrecorded)
+    copies = {layer: layer.trainable_tokens_delta for layer in wrappers.values()}
+    for deltas in dict.fromkeys(copies.values()):
+        heads = [site for site in sites if any(copies.get(m) is deltas for m in site.modules)]
+        for table in (held[deltas, key] for key in deltas if (deltas, key) in held):
+            set_free(table, range(len(table.tensor)), heads)
 
-    free = defaultdict[Tensor, set[int]](set, {rows.weight: set(rows.free) for rows in learning})
+    free = defaultdict[Tensor, set[int]](set, {t.tensor: set(t.free_rows) for t in learning})
     for base, layer in wrappers.items():
         if (base, "weight") in held:
-            free[held[base, "weight"].parameter].update(_trained_by_peft(layer))
-    tables = {name: weight for name, weight, _ in embeddings}
-    return Tokens(tables, {w: tuple(sorted(rows)) for w, rows in free.items()}, watched, learning)
-
-
-def _new_rows(
-    name: str,
-    weight: nn.Parameter,
-    modules: Iterable[nn.Module],
-    rows: Collection[int],
-    heads: Sequence[Site],
-    unrecorded: Container[Site],
-) -> list[NewRows]:
-    """Return nothing if there are no rows, or if they cannot be projected against their head."""
-    if not rows or any(h in unrecorded or h.region.dim != 1 or split_of(h) for h in heads):
-        return []
-    return [NewRows(name, weight, tuple(modules), tuple(sorted(rows)), next(iter(heads), None))]
-
-
-def _trained_by_peft(layer: Any) -> list[int]:
-    return [] if layer is None else [int(i) for ids in layer.token_indices.values() for i in ids]
-
-
-def _has_deltas(module: nn.Module, deltas: object) -> bool:
-    return is_a(module, "TrainableTokensLayer") and module.trainable_tokens_delta is deltas
+            free[held[base, "weight"].tensor].update(peft.trained_tokens(layer))
+    tables = {table.name: table.tensor for table in embeddings}
+    return Tokens(tables, {w: tuple(sorted(rows)) for w, rows in free.items()}, watched), learning

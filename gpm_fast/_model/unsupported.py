@@ -4,7 +4,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gpm_fast._model.fsdp import own_parameters
-from gpm_fast._model.layers.lora import is_a
+from gpm_fast._model.layers.parts import is_a
 from gpm_fast._torch_compat import steps_during_backward
 
 _WAY_OUT = "use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard) instead"

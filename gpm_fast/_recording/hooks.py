@@ -16,9 +16,8 @@ from torch.overrides import TorchFunctionMode
 from gpm_fast._bases.samples import check_mask
 from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model import fsdp
+from gpm_fast._model import fsdp, peft
 from gpm_fast._model.fsdp import StandIns, sharded_parameters
-from gpm_fast._model.layers.lora import is_a
 from gpm_fast._model.layers.parts import Part, first_input
 from gpm_fast._model.modes import evaluating
 from gpm_fast._model.patterns import check_setting, setting_for
@@ -136,8 +135,9 @@ class Observer(TorchFunctionMode):
         self._by_module: defaultdict[nn.Module, list[tuple[list[Site], Part]]] = defaultdict(list)
         for members in stacked(scan.sites):
             site = members[0]
-            # PEFT reads an adapted parameter just before its module's call.
-            is_wrapped = any(is_a(m, "ParamWrapper") for m in scan.adapted.get(site.weight, ()))
+            is_wrapped = any(
+                map(peft.reads_parameter_early, scan.structure.adapted.get(site.weight, ()))
+            )
             if (site.is_projected or site.part.is_held_until_recorded) and not is_wrapped:
                 self._by_weight[id(site.weight)] += members
             for use in site.uses:
@@ -205,7 +205,9 @@ class Observer(TorchFunctionMode):
             weight = attrgetter(part.weight)(module)
             if part.inputs is None:
                 self._routers[module] = (sites[0], part)
-            elif part.deal and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
+            elif part.route_to_experts and (
+                is_dtensor(weight) or weight.shape != sites[0].weight.shape
+            ):
                 self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
             else:
                 rows = self._whole_samples(sites[0], weight, part.inputs(module, args, kwargs))
@@ -276,8 +278,8 @@ class Observer(TorchFunctionMode):
             mask = self._padding.mask_for(label, rows, lead)
         else:
             mask = _mask_per_sample(site, given, lead)
-        if part.deal:
-            for member, own in zip(sites, part.deal(*call, mask), strict=True):  # type: ignore[call-arg]
+        if part.route_to_experts:
+            for member, own in zip(sites, part.route_to_experts(*call, mask), strict=True):  # type: ignore[call-arg]
                 self._sink(member, own, None)
             return
         pieces = [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
@@ -330,7 +332,9 @@ def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
     """Let each process run the model on its own data, and raise any one's error in all."""
     with ExitStack() as stack:
         # Each process has running statistics of its own, and DDP would later pick the first's.
-        for buffer in (b for norm in scan.norms.values() for b in norm.buffers(recurse=False)):
+        for buffer in (
+            b for norm in scan.structure.norms.values() for b in norm.buffers(recurse=False)
+        ):
             if not is_dtensor(buffer):
                 processes.broadcast_(0, buffer)
         if processes.are_several:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._model.layers.lora import is_a
+from gpm_fast._model import peft
+from gpm_fast._model.layers.parts import is_a
 from gpm_fast._model.names import unwrapped
 
 _TORCH_MASKS = {
@@ -151,7 +152,7 @@ def _around_forward(module: nn.Module, enter: Hook, leave: Hook) -> Iterator[Non
 
 
 def _is_hugging_face(module: nn.Module) -> bool:
-    return is_a(module, "PreTrainedModel") or is_a(module, "PeftModel")
+    return is_a(module, "PreTrainedModel") or peft.is_model(module)
 
 
 def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:

@@ -21,7 +21,7 @@ from gpm_fast._memory.memory import (
 )
 from gpm_fast._model.patterns import setting_for
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import UNRECORDED, Site, stacked
+from gpm_fast._model.sites import Reason, Site, stacked
 from gpm_fast._recording.hooks import Observer
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
@@ -167,7 +167,7 @@ def _warn_of_outcomes(
         for s in scan.sites
         if not (s.is_projected or s.is_opaque or s.part.is_held_until_recorded)
     }
-    idle -= {*(adapter.base for adapter in scan.adapters), *(r.head for r in scan.tokens.learning)}
+    idle -= {*(adapter.base for adapter in scan.adapters), *(own.head for own in scan.tensors)}
     outcomes = {
         s: outcome for s, outcome in outcomes.items() if s not in idle or not outcome.samples
     }
@@ -196,14 +196,14 @@ def _warn_of_model(
     for cause in dict.fromkeys(cause for _, cause in faults):
         labels = [label for label, own in faults if own == cause]
         warn(CoverageWarning, f"{some(labels)}: {cause}")
-    learners = [site.weight for site in scan.projected() if site not in bypassed]
-    held, learning = (
-        sum(parameter.numel() for parameter in set(parameters) if parameter.requires_grad)
-        for parameters in (
-            [*(p for _, p, why in scan.held if why != UNRECORDED), *(s.weight for s in bypassed)],
-            [*learners, *(rows.weight for rows in scan.tokens.learning), *scan.excluded.values()],
-        )
-    )
+    stuck, held, learning = {site.weight for site in bypassed}, 0, 0
+    for own in scan.tensors:
+        size = own.tensor.numel() * own.tensor.requires_grad
+        if own.free_rows or (own.sites and own.tensor not in stuck):
+            learning += size
+        elif own.reason is not Reason.UNRECORDED or own.tensor in stuck:
+            held += size
+    learning += sum(p.numel() for p in scan.structure.excluded.values() if p.requires_grad)
     awaits_adapters = not scan.adapters and any(site.is_opaque for site in scan.sites)
     if held > learning and not awaits_adapters:
         warn(

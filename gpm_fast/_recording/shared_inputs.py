@@ -57,7 +57,7 @@ def _differ(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _can_batch(members: list[Site], backend: str | None) -> bool:
     """Return whether one product serves all members. A backend that is named runs its kernel."""
-    is_narrow = members[0].width <= _WIDEST_BATCHED and not members[0].part.deal
+    is_narrow = members[0].width <= _WIDEST_BATCHED and not members[0].part.route_to_experts
     return len(members) > 1 and is_narrow and not requested_backend(backend)
 
 

@@ -13,7 +13,7 @@ from gpm_fast import reference
 from gpm_fast._backends.precision import full_precision
 from gpm_fast._distributed.dtensor import axis_indices, local_part
 from gpm_fast._linalg import padded
-from gpm_fast._model.sites import NewRows, Site
+from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.rounding import Noise, seed_of, slack_of, subtract_rounded
 
 _ELEMENTS_AT_ONCE = 1 << 24  # This bounds the copy in fp32.
@@ -145,12 +145,14 @@ class Stack(BatchedWeight):
 class Rows(BatchedWeight):
     """An embedding whose new rows learn. Under a tied head they keep their recorded logits."""
 
-    def __init__(self, rows: NewRows, basis: Tensor | None) -> None:
-        self.label, self.weight, self.modules = rows.name, rows.weight, rows.modules
-        self._count, device = len(rows.free), rows.weight.device
-        is_free = torch.isin(axis_indices(rows.weight)[0], torch.tensor(rows.free, device="cpu"))
+    def __init__(self, rows: ProtectedTensor, basis: Tensor | None) -> None:
+        self.label, self.weight, self.modules = rows.name, rows.tensor, rows.modules
+        self._count, device = len(rows.free_rows), rows.tensor.device
+        is_free = torch.isin(
+            axis_indices(rows.tensor)[0], torch.tensor(rows.free_rows, device="cpu")
+        )
         self._is_free, self._free = is_free.to(device), is_free.nonzero()[:, 0].to(device)
-        dtype = torch.promote_types(rows.weight.dtype, torch.float32)
+        dtype = torch.promote_types(rows.tensor.dtype, torch.float32)
         self._basis = None if basis is None else basis.to(device, dtype)
 
     def project(self, gradient: Tensor) -> None:

@@ -31,7 +31,7 @@ from gpm_fast._memory.memory import (
 from gpm_fast._memory.report import Report, make_report
 from gpm_fast._memory.tolerances import product_tolerance
 from gpm_fast._model.patterns import check_patterns, setting_for
-from gpm_fast._model.scan import ModelScan, excludable_names, scan_model
+from gpm_fast._model.scan import ModelScan, classify, excludable_names, scan_model
 from gpm_fast._model.tokens import NewTokens, named_rows
 from gpm_fast._model.unsupported import check_holds_model, check_model
 from gpm_fast._recording.batches import Forward, run_batches
@@ -107,7 +107,7 @@ class GPM:
         self._model, self._exclude = model, exclude
         self._memory = Memory()
         self._new_tokens = named_rows(model, new_tokens)
-        self._scan = scan_model(model, exclude, (), new_tokens=self._new_tokens)
+        self._scan = classify(scan_model(model, exclude), new_tokens=self._new_tokens)
         check_for_layers(self._scan, threshold, max_rank)
         self._stats = GradientStats()
         self._is_unverified = False  # The next step must see to the seal, as after a load.
@@ -335,14 +335,8 @@ class GPM:
     def _current(self, memory: Memory | None = None) -> tuple[ModelScan, Memory]:
         """Find the modules by name again, since users replace heads and add adapters."""
         memory = memory or self._memory
-        scan = scan_model(
-            self._model,
-            self._exclude,
-            memory.bypassed,
-            memory.recorded(),
-            memory.embedding_sizes,
-            self._new_tokens,
-        )
+        facts = (memory.bypassed, memory.recorded(), memory.embedding_sizes, self._new_tokens)
+        scan = classify(scan_model(self._model, self._exclude), *facts)
         return scan, memory.following(self._scan.sites, scan.sites)
 
     def _compare(self) -> tuple[ModelScan, seal.Comparison]:

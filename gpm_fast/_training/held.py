@@ -16,12 +16,13 @@ _NOTHING = torch.zeros(0, device="cpu")
 
 class HeldTensors:
     def __init__(self, scan: ModelScan) -> None:
-        self._held = [(id(held.parameter), held.parameter) for held in scan.held]
-        watched = {name: p for name, p, _ in scan.held if is_plain(p) and not p.is_meta}
+        self._held = [(id(held.tensor), held.tensor) for held in scan.held()]
+        buffers = {own.name: own.slot for own in scan.tensors if own.slot}
+        watched = {t.name: p for t in scan.held() if is_plain(p := t.tensor) and not p.is_meta}
         self._parameters: list[Tensor] = list(watched.values())
-        self._buffers = list(scan.buffers.values())  # Modules replace theirs, so these are slots.
-        self._names = [*watched, *scan.buffers]
-        self.buffer_names = scan.buffers.keys()
+        self._buffers = list(buffers.values())  # Modules replace theirs, so these are slots.
+        self._names = [*watched, *buffers]
+        self.buffer_names = buffers.keys()
         self._samples: Tensor | None = None
         self._copies: dict[int, Tensor] = {}
 

@@ -1,7 +1,7 @@
 """What keeps a LoRA adapter's B A from changing on its base layer's protected inputs M.
 
 A is projected against M like any weight, so A M stays. B must then stay on the span of A M. For a
-new adapter that span is made empty, which leaves B free.
+new adapter that span is made empty, which leaves B free. Sharded adapters are gathered once a task.
 """
 
 from collections import defaultdict
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gpm_fast import reference
-from gpm_fast._distributed.dtensor import axis_indices, local_part, whole
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import to_fp64
+from gpm_fast._model.placement import Placement
 from gpm_fast._model.sites import Adapter, Site
 from gpm_fast._warnings import CoverageWarning, warn
 
@@ -46,7 +46,7 @@ def prepare_adapters(
 
 def is_new(adapter: Adapter) -> bool:
     """Return whether B is zero, so that A can be changed without changing any output."""
-    return not whole(adapter.up.weight).any()
+    return not adapter.up.placement.whole().any()
 
 
 def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Processes) -> Tensor:
@@ -56,9 +56,12 @@ def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Pr
     """
     _, first, up = members[0]
     weight, is_free = first.weight, is_new(members[0])
-    values, downs, spans = to_fp64(whole(weight)), [], []
+    values, downs, spans = to_fp64(first.placement.whole()), [], []
     for at, (adapter, basis) in enumerate(zip(members, bases, strict=True)):
-        down, basis = adapter.down.region.matrix(values), to_fp64(basis.to(values.device))
+        down, basis = (
+            adapter.down.region.select(values).flatten(1),
+            to_fp64(basis.to(values.device)),
+        )
         leaks, sizes, _ = torch.linalg.svd(down @ basis, full_matrices=False)
         rounding = max(1e-5, 2 * torch.finfo(weight.dtype).eps) * torch.linalg.matrix_norm(down, 2)
         leaks = leaks[:, sizes > rounding]
@@ -70,11 +73,11 @@ def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Pr
         orthogonal, span = torch.cat(downs).cpu(), span[:, :0].clone()
     orthogonal, span = processes.from_process(0, (orthogonal, span))  # Replicas need equal bits.
     if orthogonal is not None:
-        _assign(weight, orthogonal.reshape(weight.shape))
+        _assign(first.placement, orthogonal.reshape(weight.shape))
     return span.to(torch.promote_types(weight.dtype, torch.float32)).to(up.basis_device)
 
 
-def _assign(weight: Tensor, values: Tensor) -> None:
-    for axis, indices in enumerate(axis_indices(weight)):
+def _assign(placement: Placement, values: Tensor) -> None:
+    for axis, indices in enumerate(placement.indices()):
         values = values.index_select(axis, indices)
-    local_part(weight).detach().copy_(values)
+    placement.local(placement.master).detach().copy_(values)

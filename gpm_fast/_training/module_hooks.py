@@ -72,8 +72,8 @@ class ModuleHooks:
 
     def install(self, scan: ModelScan | None) -> None:
         """Hook the scan's modules and no others; with None, remove all hooks."""
-        owners = scan.owners if scan else []
-        norms = list(dict.fromkeys(scan.norms.values())) if scan else []
+        owners = [*dict.fromkeys(m for own in scan.tensors for m in own.modules)] if scan else []
+        norms = list(dict.fromkeys(scan.structure.norms.values())) if scan else []
         if [*owners, *norms] == self._modules:
             return
         self._modules = None  # An interrupt leaves some of the hooks, which the next call removes.

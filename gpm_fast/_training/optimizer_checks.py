@@ -76,7 +76,7 @@ def warn_of_futility(optimizer: Optimizer, scan: ModelScan, memory: Memory) -> l
         )
     stuck = {site.weight for _, site, _ in entries}
     stuck -= {site.weight for _, site, e in entries if e.basis.shape[1] < len(e.basis)}
-    if trained <= stuck | {held.parameter for held in scan.held}:
+    if trained <= stuck | {held.tensor for held in scan.held()}:
         warn(
             CoverageWarning,
             "nothing in the optimiser can move: each of its parameters is frozen, held still or "

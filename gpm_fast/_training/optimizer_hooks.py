@@ -183,7 +183,7 @@ class Attachment:
                 checks.warn_of_lost_updates(optimizer, half)
         # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
         if 0 < len(optimizer.state) < len(self._ids):
-            for _name, parameter, _reason in step.scan.held:
+            for parameter in (own.tensor for own in step.scan.held()):
                 if id(parameter) in self._selection and parameter.requires_grad:
                     optimizer.state.setdefault(parameter, {})
 

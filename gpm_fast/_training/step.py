@@ -145,7 +145,9 @@ class ProtectedStep:
         downs = {adapter.down: self._bases[adapter.base] for adapter in self.scan.adapters}
         own = {site: basis for site, basis in self._bases.items() if site.is_projected}
         new_rows = [
-            Rows(r, self._bases[r.head] if r.head else None) for r in self.scan.tokens.learning
+            Rows(r, self._bases[r.head] if r.head else None)
+            for r in self.scan.tensors
+            if r.free_rows
         ]
         self.projected = ProjectedWeights(own | downs | self._up_bases, new_rows, self._backend)
         self._stale = set(range(len(self.projected.weights)))  # These get anchors once they train.

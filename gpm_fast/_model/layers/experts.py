@@ -23,10 +23,10 @@ def parts(module: nn.Module) -> list[Part]:
             first_input,
             f"{weight}:{expert}",
             member=expert,
-            deal=deal,
+            route_to_experts=route,
             is_held_until_recorded=True,
         )
-        for weight, deal in ((_up_name(module), _routed), ("down_proj", _activated))
+        for weight, route in ((_up_name(module), _routed), ("down_proj", _activated))
         for expert in range(count)
     ]
 

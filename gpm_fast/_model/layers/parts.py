@@ -13,7 +13,7 @@ from gpm_fast._projection.checks import FLOAT_DTYPES
 Inputs = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tensor]
 """From the module and the arguments of a call to its samples, which lie along the last axes."""
 
-Deal = Callable[[Any, tuple[Any, ...], dict[str, Any], Tensor | None], Iterator[Tensor]]
+Routing = Callable[[Any, tuple[Any, ...], dict[str, Any], Tensor | None], Iterator[Tensor]]
 """From the same, and a mask for the call's inputs, to the samples of each member of a stack."""
 
 
@@ -38,6 +38,12 @@ class Region(NamedTuple):
     def width(self, weight: Tensor) -> int:
         return math.prod(weight.shape[self.dim :]) if self.flattens else weight.shape[self.dim]
 
+    def count(self, weight: Tensor) -> int:
+        """Return the number of vectors."""
+        return math.prod(
+            n for axis, n in enumerate(self.shape(weight)) if axis not in self.axes(weight)
+        )
+
     def select(self, tensor: Tensor) -> Tensor:
         return tensor if self.rows is None else tensor.detach()[slice(*self.rows)]
 
@@ -61,8 +67,13 @@ class Part(NamedTuple):
     name: str = ""  # It is given where one weight, or one module, has several.
     sample_axes: int = 1
     member: int | None = None
-    deal: Deal | None = None  # With None, each member has its own slice of every sample.
-    is_held_until_recorded: bool = False  # Memories of format 1 know nothing of this kind.
+    route_to_experts: Routing | None = None  # With None, each member has a slice of each sample.
+    is_held_until_recorded: bool = False  # A memory may lack this kind, which must then not train.
+
+
+def is_a(module: nn.Module, class_name: str) -> bool:
+    """Test a module's class by name, so that no optional package is imported."""
+    return any(kind.__name__ == class_name for kind in type(module).__mro__)
 
 
 def is_plain(tensor: Tensor) -> bool:

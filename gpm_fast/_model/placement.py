@@ -1,0 +1,166 @@
+"""`Placement`: where a tensor's values lie, and this process's pieces of them as matrices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from gpm_fast._distributed.dtensor import Split, as_shard, axis_indices, is_dtensor, local_part
+from gpm_fast._model.layers.parts import Region
+
+Copies = list[tuple[Tensor, Tensor]]
+"""Tensors that form no matrix where they lie, each with the copy that stands in for it."""
+
+
+class Piece(NamedTuple):
+    """A matrix that this process holds of a region."""
+
+    region: int  # This is a position among the regions.
+    rows: Tensor  # These are its vectors' places among the region's.
+    split: Split | None  # It is None if the vectors are whole.
+
+
+class Placement:
+    """A plain tensor, which this process holds whole. Subclasses are for kinds of sharding.
+
+    A method that takes a `tensor` serves the master, its gradient, and the optimiser's state.
+    """
+
+    is_sharded = False
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Any = tensor
+        self.master = tensor  # The optimiser updates this, from its `.grad`.
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """Return this process's values."""
+        return tensor
+
+    def whole(self) -> Tensor:
+        """Return all the values. Every process that holds a part must call this."""
+        return self.master.detach()
+
+    def indices(self) -> list[Tensor]:
+        """Return, for each axis, where this process's entries lie along the whole, ascending."""
+        return [torch.arange(size, device="cpu") for size in self.tensor.shape]
+
+    def split(self, region: Region) -> Split | None:
+        """Return how the processes share a region's input axis, if they do."""
+        return None
+
+    def holders(self) -> Split | None:
+        """Return a split over all the processes that hold different parts, for sums over them."""
+        return None
+
+    def seed(self, name: str) -> int:
+        """Return a seed that all replicas and a resumed run share, but no two shards."""
+        return crc32(name.encode())
+
+    def compute_device(self) -> torch.device:
+        """Return the device of the layer's inputs."""
+        return self.master.device
+
+    def like_master(self, gradient: Tensor) -> Tensor:
+        """Return a gradient as the master lies. It is the same object if it lies so already."""
+        return gradient
+
+    def pieces(self, regions: Sequence[Region]) -> list[Piece]:
+        """Describe what `matrices` returns. The regions share the first axis among them."""
+        return [Piece(at, self._places(r)[0], self.split(r)) for at, r in enumerate(regions)]
+
+    def matrices(self, tensor: Tensor, regions: Sequence[Region], copies: Copies) -> list[Any]:
+        """Return a matrix for each piece. For channels-last, `copies` gains what to write back."""
+        return self._cut(tensor, regions, [r.rows[0] for r in regions[1:] if r.rows], copies)
+
+    def vectors(self, region: Region) -> tuple[Tensor, Tensor, Tensor]:
+        """Return this process's part of a region as rows, their places, and its places along d."""
+        values, (rows, columns) = self.local(self.tensor).detach(), self._places(region)
+        if region.rows:
+            first, end = torch.searchsorted(
+                self.indices()[0], torch.tensor(region.rows, device="cpu")
+            )
+            values = values[first:end]
+        across = [axis for axis in region.axes(values) if axis < values.ndim]
+        order = [*(axis for axis in range(values.ndim) if axis not in across), *across]
+        return values.permute(order).reshape(len(rows), len(columns)), rows, columns
+
+    def _places(self, region: Region) -> tuple[Tensor, Tensor]:
+        indices, shape = self.indices(), region.shape(self.tensor)
+        if region.rows:
+            first, end = region.rows
+            indices[0] = indices[0][(first <= indices[0]) & (indices[0] < end)] - first
+        places = [torch.zeros(1, dtype=torch.int64, device="cpu")] * 2
+        for axis, own in enumerate(indices):
+            side = axis in region.axes(self.tensor)
+            places[side] = (places[side][:, None] * shape[axis] + own).flatten()
+        return places[0], places[1]
+
+    @staticmethod
+    def _cut(
+        values: Tensor, regions: Sequence[Region], starts: list[int], copies: Copies
+    ) -> list[Any]:
+        if regions[0].flattens:
+            values, original = values.detach().flatten(regions[0].dim), values.detach()
+            copies += [(original, values)] * (values.data_ptr() != original.data_ptr())
+        return list(values.detach().tensor_split(starts)) if starts else [values]
+
+
+class DTensorPlacement(Placement):
+    """A DTensor, as FSDP2 and tensor parallelism make them."""
+
+    is_sharded = True
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return local_part(tensor)
+
+    def whole(self) -> Tensor:
+        values: Tensor = self.tensor.detach().full_tensor()
+        return values
+
+    def indices(self) -> list[Tensor]:
+        return axis_indices(self.tensor)
+
+    def split(self, region: Region) -> Split | None:
+        return as_shard("a weight", self.tensor, region.axes(self.tensor)).split
+
+    def holders(self) -> Split | None:
+        groups = tuple(map(self.tensor.device_mesh.get_group, self._cutting_axes()))
+        return Split(self.tensor.numel(), torch.zeros(0), groups)
+
+    def seed(self, name: str) -> int:
+        place = self.tensor.device_mesh.get_coordinate()
+        return super().seed(name + "".join(f" {place[axis]}" for axis in self._cutting_axes()))
+
+    def compute_device(self) -> torch.device:
+        """Return the mesh's device, since shards may be offloaded to the CPU."""
+        if (kind := self.tensor.device_mesh.device_type) == self.tensor.device.type:
+            return super().compute_device()
+        return torch.device(kind, torch.accelerator.current_device_index())
+
+    def like_master(self, gradient: Any) -> Tensor:
+        is_alike = gradient.placements == self.tensor.placements  # It may be a partial sum.
+        return gradient if is_alike else gradient.redistribute(placements=self.tensor.placements)  # type: ignore[no-any-return]
+
+    def matrices(self, tensor: Tensor, regions: Sequence[Region], copies: Copies) -> list[Any]:
+        shard = as_shard("a weight", tensor, regions[0].axes(tensor))
+        if starts := [region.rows[0] for region in regions[1:] if region.rows]:
+            starts = torch.searchsorted(
+                axis_indices(tensor)[0], torch.tensor(starts, device="cpu")
+            ).tolist()
+        return [
+            shard._replace(local=own) for own in self._cut(shard.local, regions, starts, copies)
+        ]
+
+    def _cutting_axes(self) -> list[int]:
+        return [axis for axis, cut in enumerate(self.tensor.placements) if not cut.is_replicate()]
+
+
+def placement_of(tensor: Tensor) -> Placement:
+    return (DTensorPlacement if is_dtensor(tensor) else Placement)(tensor)
+
+
+def write_back(copies: Copies) -> None:
+    for original, copy in copies:
+        original.copy_(copy.view(original.shape))
