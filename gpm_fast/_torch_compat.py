@@ -16,9 +16,7 @@ def memory_view(address: int, count: int, dtype: torch.dtype, device: torch.devi
     """Return a tensor over memory that it does not own. Only living tensors' parts may be read."""
     nbytes = count * dtype.itemsize
     storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
-    view = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (count,), (1,))
-    vars(view)["is_borrowed"] = True  # The report must not count these bytes.
-    return view
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (count,), (1,))
 
 
 def version_of(tensor: Tensor) -> int | None:

@@ -62,12 +62,6 @@ def local_part(tensor: Any) -> Tensor:
     return arrived(local_tensor(tensor)) if is_dtensor(tensor) else tensor
 
 
-def whole(tensor: Any) -> Tensor:
-    """Return all of a tensor's values. For a DTensor all its processes must call this."""
-    values: Tensor = tensor.detach().full_tensor() if is_dtensor(tensor) else tensor.detach()
-    return values
-
-
 def as_shard(label: str, tensor: Any, axes: Sequence[int]) -> Shard:
     """Return this process's part of a DTensor whose `axes` together form the one of length d."""
     mesh, local = tensor.device_mesh, local_part(tensor)
@@ -106,27 +100,8 @@ def sum_terms_(terms: Sequence[Term]) -> None:
             values.copy_(total.view_as(values))
 
 
-def whole_split(tensor: Any) -> Split | None:
-    """Return the split over all the processes that hold different parts of a tensor, if any."""
-    if not is_dtensor(tensor):
-        return None
-    mesh, cuts = tensor.device_mesh, enumerate(tensor.placements)
-    groups = tuple(mesh.get_group(axis) for axis, cut in cuts if not cut.is_replicate())
-    return Split(tensor.numel(), torch.zeros(0), groups)
-
-
-def shard_coordinates(tensor: Any) -> list[int]:
-    """Return this process's place along each axis of the mesh that cuts a tensor."""
-    if not is_dtensor(tensor):
-        return []
-    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
-    return [place for place, cut in places if not cut.is_replicate()]
-
-
 def axis_indices(tensor: Any) -> list[Tensor]:
     """Return, for each axis, where this process's entries lie along the whole, ascending."""
-    if not is_dtensor(tensor):
-        return [torch.arange(size, device="cpu") for size in tensor.shape]
     mesh, placements = tensor.device_mesh, tuple(tensor.placements)
     return [_indices(mesh, placements, axis, size) for axis, size in enumerate(tensor.shape)]
 

@@ -6,7 +6,7 @@ whole, on the host and in fp32, so they fit any sharding. With a sharded weight,
 must call these functions.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,12 +16,12 @@ from gpm_fast._linalg import to_fp64
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Site
+from gpm_fast._model.sites import ProtectedTensor, Site
 
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
 
 
-def keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
+def _keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
     """Return whether a site's anchor is kept. Merging an adapter would outdate its base layer's."""
     is_half = site.is_projected and site.weight.dtype in HALF_TOLERANCES
     # Outside a stack, a layer at k = 0 has no anchor, and one at k = d is restored exactly.
@@ -29,7 +29,20 @@ def keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
     return is_half and is_rounded and not scan.structure.adapted.get(site.weight)
 
 
-def current(site: Site, entry: Entry) -> Tensor:
+def for_step(
+    tensors: Iterable[ProtectedTensor], scan: ModelScan, memory: Memory
+) -> dict[Site, Tensor]:
+    """Return the anchors that half-precision weights had before their latest rounding."""
+    recorded = set(scan.sites)  # An adapter has no entry of its own.
+    entries = {
+        site: memory.entry(site) for own in tensors for site in own.sites if site in recorded
+    }
+    return {
+        s: _current(s, entry) for s, entry in entries.items() if _keeps_anchor(s, entry.basis, scan)
+    }
+
+
+def _current(site: Site, entry: Entry) -> Tensor:
     """Return the entry's anchor if only rounding lies between it and the weight, or else W M."""
     now, scale = _response(site, entry.basis)
     return (
@@ -48,7 +61,7 @@ def carried(old: Memory, new: Memory, scan: ModelScan) -> Memory:
     for site in scan.sites:
         entry, basis = old.entry(site), new.entry(site).basis
         is_wanted = site.weight.requires_grad or entry.anchor is not None
-        if is_wanted and keeps_anchor(site, basis, scan):
+        if is_wanted and _keeps_anchor(site, basis, scan):
             anchors[site] = _response(site, basis)[0] - _rounding(site, entry, basis)
         elif entry.anchor is not None:
             anchors[site] = None

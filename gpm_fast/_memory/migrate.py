@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpm_fast._memory.readings import unknown_scales
+from gpm_fast._memory.tolerances import tolerance
+from gpm_fast._projection.plan import Anchor
 
 FORMER_FILE = "gpm_memory.safetensors"  # Formats 1 and 2 had this name in a checkpoint's folder.
 _ROW_WITH_BOUNDS = 7
@@ -31,6 +33,15 @@ def to_present_format(data: Mapping[str, Any]) -> Mapping[str, Any]:
         empty |= {"embedding_sizes": {}, "parameters": {}}
         data = {**empty, "seal_members": [1] * count, **data, "tensors": tensors}
     return _without_bounds(data)
+
+
+def take_optimizer_anchors(optimizer: object, anchors: Mapping[str, Anchor]) -> None:
+    """Take the anchors that `gpm_fast.AdamW` stored beside a memory of format 2, where they fit."""
+    for label, stored in vars(optimizer).pop("_loaded_anchors", {}).items():
+        if (now := anchors.get(label)) and now.route and stored.shape == now.values.shape:
+            change = stored.to(now.values) - now.values
+            if change.norm() <= tolerance(now.dtype) * now.values.norm():
+                now.values.copy_(stored)
 
 
 def _without_bounds(data: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -2,13 +2,15 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from heapq import nsmallest
 from operator import attrgetter
 from textwrap import TextWrapper
 from typing import Any, TypeVar
+
+from torch import Tensor
 
 from gpm_fast._memory.balance import Task
 from gpm_fast._memory.format import ParameterCounts, State, contents
@@ -80,6 +82,17 @@ class Report:
 
     def __repr__(self) -> str:
         return _text(self, full=False)
+
+
+def bytes_by_device(tensors: Iterable[Tensor]) -> dict[str, int]:
+    """Return the bytes of the tensors' storages, each counted once."""
+    storages = {
+        (str(t.device), t.untyped_storage().data_ptr()): t.untyped_storage() for t in tensors
+    }
+    totals = Counter[str]()
+    for (device, _), storage in storages.items():
+        totals[device] += storage.nbytes()
+    return dict(+totals)
 
 
 def make_report(

@@ -62,8 +62,12 @@ class Placement:
         """Return the device of the layer's inputs."""
         return self.master.device
 
+    def is_like_master(self, gradient: Tensor) -> bool:
+        """Return whether a gradient is cut as the master is, and is no partial sum."""
+        return True
+
     def like_master(self, gradient: Tensor) -> Tensor:
-        """Return a gradient as the master lies. It is the same object if it lies so already."""
+        """Return the gradient cut as the master is."""
         return gradient
 
     def pieces(self, regions: Sequence[Region]) -> list[Piece]:
@@ -139,9 +143,11 @@ class DTensorPlacement(Placement):
             return super().compute_device()
         return torch.device(kind, torch.accelerator.current_device_index())
 
+    def is_like_master(self, gradient: Any) -> bool:
+        return bool(gradient.placements == self.tensor.placements)
+
     def like_master(self, gradient: Any) -> Tensor:
-        is_alike = gradient.placements == self.tensor.placements  # It may be a partial sum.
-        return gradient if is_alike else gradient.redistribute(placements=self.tensor.placements)  # type: ignore[no-any-return]
+        return gradient.redistribute(placements=self.tensor.placements)  # type: ignore[no-any-return]
 
     def matrices(self, tensor: Tensor, regions: Sequence[Region], copies: Copies) -> list[Any]:
         shard = as_shard("a weight", tensor, regions[0].axes(tensor))
@@ -163,4 +169,4 @@ def placement_of(tensor: Tensor) -> Placement:
 
 def write_back(copies: Copies) -> None:
     for original, copy in copies:
-        original.copy_(copy.view(original.shape))
+        original.copy_(copy.reshape(original.shape))

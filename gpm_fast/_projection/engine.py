@@ -1,6 +1,6 @@
 """`Engine`: the packed bases, chosen backends and launch plans of many layers."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._backends.select import Choice, Chooser
-from gpm_fast._distributed.dtensor import Split, Term, are_alike, sum_terms_
+from gpm_fast._distributed.dtensor import Shard, Split, Term, are_alike
 from gpm_fast._distributed.group import Processes
 from gpm_fast._distributed.replicas import check_alike, describe_basis
 from gpm_fast._projection.layer import Layer, Route, choose_fused_routes
 from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
-from gpm_fast._projection.sharded import ShardedCall, has_shards
+from gpm_fast._projection.sharded import TwoPassCall
 from gpm_fast._projection.torch_compile import HasHandle
 
 
@@ -43,7 +43,7 @@ class Anchors(HasHandle):
 
 
 class Engine:
-    """Each call takes a list with a tensor, a DTensor, a `Shard` or None for every layer."""
+    """Each call takes a list with a tensor, a `Shard` or None for every layer."""
 
     def __init__(
         self, specs: Sequence[LayerSpec], backend: str | None, *, has_parameters: bool = False
@@ -65,43 +65,35 @@ class Engine:
 
     def project(self, tensors: Sequence[Any], extra: Sequence[Term] = ()) -> None:
         """Project in place. The `extra` terms are summed in the split layers' all-reduce."""
-        if extra or has_shards(tensors):
-            call = ShardedCall(self.layers, tensors, are_weights=False)
-            call.run(self._projection(call.unsplit), None, extra)
+        if extra or Shard in map(type, tensors):
+            call = TwoPassCall(self.layers, tensors, are_weights=False)
+            call.run(self._projection(call.rest), None, extra)
         else:
             self._projection(tensors).run(tensors)
 
     def anchor(
         self, weights: Sequence[Any], choices: Mapping[int, Choice] | None = None
     ) -> dict[int, Anchor]:
-        call, plan = ShardedCall(self.layers, weights, are_weights=True), Plan()
+        call, plan = TwoPassCall(self.layers, weights, are_weights=True), Plan()
         layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
         anchors = plan.anchor(layers, call.tensors, choices)
         plan.run(call.tensors)
         for at, split in call.splits.items():
-            anchors[at].split = split
+            anchors[at].split, anchors[at].is_term = split, layers[at].basis.needs_kernel
         return anchors
 
-    def restore(self, weights: Sequence[Any], anchors: Anchors) -> None:
-        if has_shards(weights):
-            call = ShardedCall(self.layers, weights, are_weights=True)
-            for at, split in call.splits.items():
-                self._check_anchored(anchors, at, split)
-            call.run(self._restoration(call.unsplit, anchors), anchors.entries)
+    def restore(
+        self, weights: Sequence[Any], anchors: Anchors, *, stochastic: bool = False
+    ) -> None:
+        """Restore in place. With `stochastic`, half-precision weights are rounded without bias."""
+        rounded = {at for at in anchors.halves if weights[at] is not None} if stochastic else ()
+        if rounded or Shard in map(type, weights):
+            call = TwoPassCall(self.layers, weights, are_weights=True, rounded=rounded)
+            for at in sorted({*call.splits, *rounded}):
+                self._check_anchored(anchors, at, call.splits.get(at))
+            call.run(self._restoration(call.rest, anchors), anchors.entries)
         else:
             self._restoration(weights, anchors).run(weights)
-
-    def restore_stochastically(self, weights: Sequence[Any], anchors: Anchors) -> None:
-        """Restore half-precision weights with 0 < k < d, and round them without bias.
-
-        Rounding to nearest would leave the whole correction to the smallest entries. Those are
-        the only ones that small updates move, so it would take back much of what they learn.
-        """
-        call = ShardedCall(self.layers, weights, are_weights=True)
-        for at in self._present(weights):
-            self._check_anchored(anchors, at, call.splits.get(at))
-        layers = {at: x.part(call.splits.get(at)) for at, x in self._present(weights).items()}
-        call.restore_stochastically(layers, anchors.entries)
 
     def plan_update(
         self, kind: UpdateKind, update: Update, groups: Sequence[int], anchors: Anchors
@@ -130,32 +122,6 @@ class Engine:
         """Return what the plan would say it serves, as far as that is known without a trial."""
         return choose_fused_routes(self._present(update.weights), kind, update, autotune=False)
 
-    def drifts(
-        self, weights: Sequence[Any], old: Mapping[int, Anchor], new: Mapping[int, Anchor]
-    ) -> dict[int, float]:
-        """Return how far each weight's new anchor lies from its old one, relative to its size.
-
-        W M may be nearly 0, so its size is at least that of k random directions of W.
-        """
-        shards, sums = ShardedCall(self.layers, weights, are_weights=True).tensors, {}
-        for at, anchor in new.items():
-            layer, weight = self.layers[at], shards[at].detach()
-            count = weight.movedim(layer.dim, -1).shape[:-1].numel()
-            empty = weight.new_zeros(count * layer.basis.rank * layer.basis.needs_kernel)
-            now, then = (
-                empty if a.values is None else a.values * a.unit for a in (anchor, old[at])
-            )
-            pair = torch.stack([now - then, then]).flatten(1).float()
-            if not layer.basis.needs_kernel:  # Each process has its own entries of the weight.
-                pair = pair.norm(dim=1, keepdim=True)
-            energy = torch.linalg.vector_norm(weight).float() ** 2
-            sums[at] = (pair, energy * layer.basis.rank / layer.basis.width)
-        sum_terms_([(split, t) for at in new if (split := new[at].split) for t in sums[at]])
-        return {
-            at: float(pair[0].norm() / torch.maximum(pair[1].norm(), energy.sqrt()))
-            for at, (pair, energy) in sums.items()
-        }
-
     def synchronize(self, processes: Processes) -> None:
         """Make replicas equal bit for bit: the same kernels, on the same packed numbers.
 
@@ -182,6 +148,9 @@ class Engine:
     def describe(self) -> str:
         return "\n".join(layer.describe() for layer in self.layers)
 
+    def kept_tensors(self) -> Iterator[Tensor]:
+        return (tensor for layer in self.layers for tensor in layer.kept_tensors())
+
     def _move_anchors(
         self, anchors: Anchors, weights: Sequence[Any], routes: Mapping[int, Route]
     ) -> None:
@@ -194,10 +163,9 @@ class Engine:
         }
         for at, choice in choices.items():
             self.layers[at].basis.keep_only(choice.backend)
-        moving = [weights[at] if at in choices else None for at in range(len(self.layers))]
-        taken: dict[int, Any] = self.anchor(moving, choices)
-        for at, new in taken.items():
-            anchor: Any = anchors.entries[at]
+        moving = [weight if at in choices else None for at, weight in enumerate(weights)]
+        for at, new in self.anchor(moving, choices).items():
+            anchor = anchors.entries[at]
             if new.dtype.itemsize == 2:  # It has been restored only to within its rounding.
                 new.values.copy_(anchor.values * (anchor.unit / new.unit))
             anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()

@@ -100,6 +100,11 @@ class Layer:
         problem: Problem = problems[0]._replace(aligned=all(p.aligned for p in problems))
         return problem
 
+    def zero_coefficients(self, tensor: Tensor) -> Tensor:
+        count = tensor.movedim(self.dim, -1).shape[:-1].numel()
+        dtype = torch.promote_types(tensor.dtype, torch.float32)
+        return tensor.new_zeros(count, self.basis.rank, dtype=dtype)
+
     def route(self, tensor: Tensor, mode: Mode, choice: Choice) -> Route:
         problem, through_copies = self.problem(tensor, mode)
         return Route(problem, choice, through_copies)
@@ -131,6 +136,9 @@ class Layer:
             parts.append("through small copies, as the strides form no matrix")
         seen = str(route.problem.dtype).removeprefix("torch.") if route else "float32 assumed"
         return f"{head} {seen}: {', '.join(parts)}; {reason}"
+
+    def kept_tensors(self) -> list[Tensor]:
+        return self.basis.kept_tensors() + (self._part[1].kept_tensors() if self._part else [])
 
     def _rank(self, mode: Mode) -> int:
         return self.basis.width - self.basis.rank if mode is Mode.KEEP else self.basis.rank

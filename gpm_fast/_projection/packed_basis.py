@@ -99,6 +99,11 @@ class PackedBasis:
         """Free the forms that other backends read. They are packed again if they are needed."""
         self._packed = {key: m for key, m in self._packed.items() if key[0] == backend.name}
 
+    def kept_tensors(self) -> list[Tensor]:
+        """Return the basis and its packed forms, to which a backend may have attached others."""
+        packed = self._packed.values()
+        return [self.basis, *packed, *(other for own in packed for other in vars(own).values())]
+
     def _columns(self, of_complement: bool) -> Tensor:
         if self._factorised is not None:
             return self._factorised[:, self.rank :] if of_complement else self.basis

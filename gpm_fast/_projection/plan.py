@@ -36,13 +36,14 @@ _SHAPE, _DTYPE, _DEVICE, _POSITION = map(attrgetter, ("shape", "dtype", "device"
 
 @dataclass(eq=False)
 class Anchor:
-    """W M as it was when it was taken. At k = d it is the weight itself, and at k = 0 nothing."""
+    """W M as it was when it was taken. At k = d it is the weight itself."""
 
     shape: torch.Size
     dtype: torch.dtype
     route: Route | None  # Only the same kernel on the same packed basis reproduces the values.
-    values: Tensor | None
+    values: Tensor
     split: Split | None = None
+    is_term: bool = False  # The values of the split's processes add up to W M.
 
     @property
     def unit(self) -> float:
@@ -100,25 +101,27 @@ class Plan:
             }
         anchors = {}
         for at, layer in layers.items():
-            weight, values = weights[at], None
+            weight = weights[at]
             if route := routes.get(at):
                 values = self.measure(at, layer, weight, route)
-            elif at in filled:
-                values = weight.detach().clone()
+            else:
+                values = (
+                    weight.detach().clone() if at in filled else layer.zero_coefficients(weight)
+                )
             anchors[at] = Anchor(weight.shape, weight.dtype, route, values)
         return anchors
 
     def restore(
         self, layers: Layers, weights: Sequence[Any], anchors: Mapping[int, Anchor]
     ) -> "Plan":
-        self.admit(layers, weights, may_require_grad=True)
+        busy = self.admit(layers, weights, may_require_grad=True)
         for at, layer in layers.items():
             check_anchor(layer.label, weights[at], anchor := anchors[at])
             if anchor.route:
                 # Never in the complement: all that was learned would be rounded again at each step.
                 route = layer.route(weights[at], Mode.RESTORE, anchor.route.choice)
                 self.add(at, layer, route, anchor.values)
-            elif anchor.values is not None:
+            elif at in busy:
                 self._other_steps[at] = partial(Tensor.copy_, other=anchor.values)
         return self
 
@@ -127,7 +130,6 @@ class Plan:
     ) -> None:
         """Add a layer's fused step. `run` takes the update's operands one list after another."""
         assert self._kind
-        assert anchor.values is not None
         check_anchor(layer.label, weight := update.weights[at], anchor)
         for number, tensors in enumerate((update.weights, update.gradients, *update.state)):
             check_writable(layer.label, tensors[at], may_require_grad=True)

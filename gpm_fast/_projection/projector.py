@@ -1,13 +1,13 @@
 """`Projector`: the public face of the `Engine`, which checks its arguments."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from gpm_fast._backends.select import requested_backend
-from gpm_fast._distributed.dtensor import is_dtensor
+from gpm_fast._distributed.dtensor import as_shard, dtensor_types, is_dtensor
 from gpm_fast._distributed.group import Group, Processes, check_group
 from gpm_fast._projection.checks import check_basis_shape, check_untracked
 from gpm_fast._projection.engine import Anchors, Engine, LayerSpec
@@ -61,9 +61,9 @@ class Projector(HasHandle):
         """Replace each vector g by g − M(Mᵀg), in place. A None is skipped."""
         given = _as_list("tensors", tensors, len(self._engine.layers))
         if not torch.compiler.is_compiling():
-            self._engine.project(given)
+            self._engine.project(self._local(given))
         elif any(is_dtensor(tensor) for tensor in given):
-            torch.compiler.disable(self._engine.project)(given)
+            torch.compiler.disable(self.project_)(given)
         else:
             for layer, tensor in zip(self._engine.layers, given, strict=True):
                 if tensor is not None:
@@ -76,7 +76,7 @@ class Projector(HasHandle):
             taken: Anchors = torch.compiler.disable(self.anchors)(weights)
             return taken
         given = _as_list("weights", weights, len(self._engine.layers))
-        return Anchors(self._engine, self._engine.anchor(given))
+        return Anchors(self._engine, self._engine.anchor(self._local(given)))
 
     def restore_(self, weights: Iterable[Tensor | None], anchors: Anchors) -> None:
         """Bring W M back to what it was when `anchors` were taken, in place. A None is skipped.
@@ -89,9 +89,9 @@ class Projector(HasHandle):
             raise ValueError("these anchors were taken by another Projector")
         given = _as_list("weights", weights, len(self._engine.layers))
         if not torch.compiler.is_compiling():
-            self._engine.restore(given, anchors)
+            self._engine.restore(self._local(given), anchors)
         elif any(is_dtensor(weight) for weight in given):
-            torch.compiler.disable(self._engine.restore)(given, anchors)
+            torch.compiler.disable(self.restore_)(given, anchors)
         else:
             with torch.no_grad():
                 restore_layers_(*without_gaps(given), anchors._handle)
@@ -99,6 +99,20 @@ class Projector(HasHandle):
     def describe(self) -> str:
         """Return a line for each layer: the kernel that served its last tensor, and why."""
         return self._engine.describe()
+
+    def _local(self, tensors: list[Any]) -> list[Any]:
+        """Return the list with this process's shard in place of each DTensor."""
+        if set(map(type, tensors)).isdisjoint(dtensor_types()):
+            return tensors
+        for at, (layer, tensor) in enumerate(zip(self._engine.layers, tensors, strict=True)):
+            if is_dtensor(tensor):
+                fits = (
+                    -tensor.ndim <= layer.dim < tensor.ndim
+                )  # Otherwise the layer's check says so.
+                tensors[at] = as_shard(
+                    layer.label, tensor, [layer.dim % tensor.ndim] if fits else []
+                )
+        return tensors
 
 
 def _as_list(role: str, items: Iterable[T], length: int | None = None) -> list[T]:

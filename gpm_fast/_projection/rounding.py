@@ -1,24 +1,17 @@
 """Stochastic rounding in plain PyTorch, for the half-precision weights that no kernel rounds."""
 
 from collections.abc import Iterator
-from zlib import crc32
 
 import torch
 from torch import Tensor
 
 from gpm_fast import reference
 from gpm_fast._backends.precision import full_precision
-from gpm_fast._distributed.dtensor import shard_coordinates
 
 # In ulps of a typical anchor. This leaves the drift near that of one rounding, at any rate.
 _SLACK = 1.5
 # A CPU's slice stays in its caches, and a GPU's is large enough to keep it busy.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 18, 1 << 24
-
-
-def seed_of(name: str, weight: Tensor) -> int:
-    """Return a seed that is the same on all replicas and after a resume, but not on all shards."""
-    return crc32("".join([name, *(f" {at}" for at in shard_coordinates(weight))]).encode())
 
 
 def slack_of(anchors: Tensor, dtype: torch.dtype) -> Tensor:
@@ -39,11 +32,6 @@ class Noise:
     def __init__(self, seed: int, step: Tensor) -> None:
         self._next = _mixed(step.int() + _signed(reference.mix_bits(seed)))
 
-    @classmethod
-    def of_restore(cls, seed: int, excess: Tensor) -> "Noise":
-        """Take the step's number from the excess, since not every optimiser counts its steps."""
-        return cls(seed, excess.float().view(torch.int32).sum(dtype=torch.int32))
-
     def draw(self, like: Tensor) -> Tensor:
         counters = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
         counters += self._next
@@ -58,8 +46,10 @@ def store_rounded(target: Tensor, values: Tensor, bits: Tensor) -> None:
     target.copy_(values)
 
 
-def subtract_rounded(vectors: Tensor, excess: Tensor, basis: Tensor, noise: Noise) -> None:
+def subtract_rounded(vectors: Tensor, excess: Tensor, basis: Tensor, seed: int) -> None:
     """Subtract `excess` · Mᵀ from vectors along the last axis. A stack has a basis for each row."""
+    # Not every optimiser counts its steps, so the excess stands in for the number.
+    noise = Noise(seed, excess.float().view(torch.int32).sum(dtype=torch.int32))
     excess = excess.view(*vectors.shape[:-1], excess.shape[-1])
     with full_precision(vectors.device):
         for part in slices_of(vectors):

@@ -91,5 +91,5 @@ class AdamW(torch.optim.AdamW):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
-        # Beside a memory of format 2, which has no anchors, a checkpoint may have them here.
+        # `migrate.take_optimizer_anchors` reads these.
         self._loaded_anchors = dict(state_dict.get("anchors", {}))

@@ -28,7 +28,7 @@ from gpm_fast._memory.memory import (
     check_for_layers,
     warn_of_losses,
 )
-from gpm_fast._memory.report import Report, make_report
+from gpm_fast._memory.report import Report, bytes_by_device, make_report
 from gpm_fast._memory.tolerances import product_tolerance
 from gpm_fast._model.patterns import check_patterns, setting_for
 from gpm_fast._model.scan import ModelScan, classify, excludable_names, scan_model
@@ -44,9 +44,7 @@ from gpm_fast._training.optimizer_checks import check_fp16_eps
 from gpm_fast._training.optimizer_hooks import Attachment
 from gpm_fast._training.optimizer_watch import OptimizerWatch
 from gpm_fast._training.optimizers import is_rehearsal, stepping_optimizer
-from gpm_fast._training.projected import Selection
-from gpm_fast._training.sizes import bytes_held
-from gpm_fast._training.step import ProtectedStep
+from gpm_fast._training.step import ProtectedStep, Selection
 from gpm_fast._warnings import CoverageWarning, warn
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
@@ -230,7 +228,8 @@ class GPM:
         if self._memory.recordings:
             self._follow_parameters()
             self._watch.note_manual_call(restores=False)
-            self._project(self._begin_step(None), None)
+            step = self._begin_step(None)
+            self._project(step, step.select())
 
     def restore_weights(self) -> None:
         """End a step: undo what the update, or your own code, did to all that is protected."""
@@ -270,14 +269,16 @@ class GPM:
     def report(self) -> Report:
         """Return each layer's used capacity, and what is held still or excluded. Print it."""
         scan, memory = self._current()
-        in_memory = bytes_held([self._memory, self._step], self._model, self._attachments)
+        in_memory = bytes_by_device(
+            [*self._memory.tensors(), *(self._step.kept_tensors() if self._step else ())]
+        )
         return make_report(
             capture(memory, scan, self._settings), self._stats.shares(scan), in_memory
         )
 
     def track_gradients(self, enabled: bool = True) -> None:
         """Have each step measure the share of the gradient that survives, for the report."""
-        self._stats.reset(enabled=enabled)
+        self._stats.__init__(enabled)  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the memory and its settings as plain data and CPU tensors."""
@@ -435,7 +436,7 @@ class GPM:
                 self._check_seal()
             else:
                 step = self._update(reseal=True)
-            if step.projected.anchors.entries:
+            if step.anchors:
                 step.invalidate()
         if (tolerance := product_tolerance()) > self._step_tolerance and self._memory.seal:
             names = dict.fromkeys(seal.reading_names(self._scan.site_names()), tolerance)

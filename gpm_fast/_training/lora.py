@@ -5,7 +5,7 @@ new adapter that span is made empty, which leaves B free. Sharded adapters are g
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from gpm_fast import reference
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import to_fp64
 from gpm_fast._model.placement import Placement
-from gpm_fast._model.sites import Adapter, Site
+from gpm_fast._model.sites import Adapter, ProtectedTensor, Site
 from gpm_fast._warnings import CoverageWarning, warn
 
 
@@ -44,7 +44,38 @@ def prepare_adapters(
     return {adapter.up: basis for adapter, basis in anchored.items()}
 
 
-def is_new(adapter: Adapter) -> bool:
+def anchors_of_new(
+    tensors: Iterable[ProtectedTensor],
+    adapters: Sequence[Adapter],
+    bases: Mapping[Site, Tensor],
+    anchored: Container[Site],
+) -> dict[Site, Tensor]:
+    """Return zeros for each half-precision A of a new adapter, whose A M is 0 but for rounding."""
+    halves = {site for own in tensors if own.tensor.itemsize == 2 for site in own.sites}
+    return {
+        down: torch.zeros(down.region.count(down.weight), bases[base].shape[1], device="cpu")
+        for base, down, up in adapters
+        if down in halves and up not in anchored
+    }
+
+
+def changed_adapters(
+    moved: Iterable[ProtectedTensor], adapters: Sequence[Adapter]
+) -> tuple[set[ProtectedTensor], set[ProtectedTensor]]:
+    """Return each A that has moved, and the weights of adapters that merely start anew."""
+    tensors = {site: own for own in moved for site in own.sites}
+    changed = {adapter.up: adapter for adapter in adapters if adapter.down in tensors}.values()
+    if any(adapter.down.placement.is_sharded for adapter in changed):
+        # Only some processes may see a shard change, and preparing needs them all.
+        raise RuntimeError(
+            "a sharded LoRA adapter was changed between steps; call gpm.reanchor() on "
+            "every process after such a change"
+        )
+    restarted = {tensors[s] for own in changed if _is_new(own) for s in own[1:] if s in tensors}
+    return {tensors[adapter.down] for adapter in changed}, restarted
+
+
+def _is_new(adapter: Adapter) -> bool:
     """Return whether B is zero, so that A can be changed without changing any output."""
     return not adapter.up.placement.whole().any()
 
@@ -55,7 +86,7 @@ def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Pr
     The members of a stack take turns in B's columns, and each has its own span there.
     """
     _, first, up = members[0]
-    weight, is_free = first.weight, is_new(members[0])
+    weight, is_free = first.weight, _is_new(members[0])
     values, downs, spans = to_fp64(first.placement.whole()), [], []
     for at, (adapter, basis) in enumerate(zip(members, bases, strict=True)):
         down, basis = (

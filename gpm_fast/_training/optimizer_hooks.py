@@ -14,10 +14,8 @@ from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import optimizer_checks as checks
 from gpm_fast._training import optimizers
 from gpm_fast._training.adamw import rule_of
-from gpm_fast._training.fused_update import FusedUpdate
-from gpm_fast._training.projected import WholeStep
-from gpm_fast._training.step import ProtectedStep
-from gpm_fast._training.takeover import Closure, Takeover, wants_nearest
+from gpm_fast._training.fused import Closure, FusedUpdate, Takeover, update_halves
+from gpm_fast._training.step import Fusion, ProtectedStep, Selection
 
 if TYPE_CHECKING:
     from gpm_fast._training.gpm import GPM
@@ -32,12 +30,13 @@ class Attachment:
         self._gpm = gpm
         self._optimizer = ref(optimizer)
         self._ids = _parameter_ids(optimizer)
-        self._selection = frozenset(self._ids)
+        self._selection: Selection = ()
         self._introduced: ProtectedStep | None = None
         self._stepped: ProtectedStep | None = None
         self._recordings = 0  # The memory had this many at the last step.
         self._fused: FusedUpdate | None = None
-        self._projected = self._restored = self._selection  # The hooks serve these in this step.
+        self._projected: Selection = ()
+        self._restored: Selection = ()
         self._unrecorded: list[Tensor] = []  # These are frozen, and need a warning if they thaw.
         self._takeover: Takeover | None = None
         self._may_lose_updates = checks.rounds_to_nearest(optimizer)  # It is said only once.
@@ -70,7 +69,7 @@ class Attachment:
     def _align(self, step: ProtectedStep) -> None:
         if optimizer := self._optimizer():
             for copies in optimizers.second_copies(optimizer):
-                step.align(copies)
+                step.restore_copies(copies, anew=True)
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -83,7 +82,7 @@ class Attachment:
         if (ids := _parameter_ids(optimizer)) != self._ids:
             check_holds_model(optimizer, gpm._model)  # A wrapper may have swapped them since.
             gpm._update()
-            self._ids, self._selection = ids, frozenset(ids)
+            self._ids = ids
             self._introduced = self._stepped = self._fused = None
         elif self._stepped is None:
             gpm._follow_parameters()  # Frozen ones may have been quantised since `attach`.
@@ -95,7 +94,10 @@ class Attachment:
             checks.warn_of_foreign_parameters(optimizer, gpm._model)
             if self._recordings != gpm._memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
-            step.projected.forget_whole_steps(self._selection)
+            self._selection = step.select(set(self._ids))
+            for own in self._selection:
+                step.fusions.pop(own, None)
+            self._fused = None
             self._stepped, self._recordings = step, gpm._memory.recordings
         self._projected = self._restored = self._selection
         given = kwargs.get("closure", args[1] if len(args) > 1 else None)
@@ -110,9 +112,9 @@ class Attachment:
 
     def _take_over(self, optimizer: Any, step: ProtectedStep, given: Closure | None) -> Takeover:
         """Open the step of an AdamW, and return the closure that updates the fused weights."""
-        takeover = given if isinstance(given, Takeover) else Takeover(optimizer, given)
+        takeover = given if isinstance(given, Takeover) else _takeover(optimizer, given)
         if not (is_observed := self._is_observed(optimizer)):
-            self._projected -= self._fused_update(step).deferred
+            self._projected = self._fused_update(step, optimizer).others
         self._gpm._project(step, () if takeover.closure else self._projected, optimizer)
         if takeover.closure:
             takeover.closure = partial(self._run_closure, takeover.closure)
@@ -126,40 +128,43 @@ class Attachment:
         if not self._gpm._memory.recordings:
             return None
         given = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        self._takeover = Takeover(optimizer, given)
+        self._takeover = _takeover(optimizer, given)
         return _with_closure(args, kwargs, self._takeover)
 
     def _is_observed(self, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
         return self._gpm._stats.is_enabled or optimizers.has_other_hooks(optimizer)
 
-    def _fused_update(self, step: ProtectedStep) -> FusedUpdate:
-        if self._fused is None or self._fused.projected is not step.projected:
-            self._fused = FusedUpdate(step.projected, self._selection)
+    def _fused_update(self, step: ProtectedStep, optimizer: Optimizer) -> FusedUpdate:
+        if self._fused is None or self._fused.subspaces is not step.subspaces:
+            rule, selection = rule_of(optimizer), step.select(set(self._ids))
+            assert rule
+            self._fused = FusedUpdate(
+                step, selection, optimizer, rule, not wants_nearest(optimizer)
+            )
         return self._fused
 
     def _update(self, step: ProtectedStep, optimizer: Any, is_observed: bool) -> list[Tensor]:
-        updated = self._fused_update(step).run(optimizer, is_observed=is_observed)
+        updated = self._fused_update(step, optimizer).run(optimizer, is_observed=is_observed)
         if not is_observed:
-            self._restored = self._selection.difference(map(id, updated))
-        return updated
+            self._restored = [*set(self._selection).difference(updated)]
+        return [own.placement.master for own in updated]
 
     def _forecast(self, step: ProtectedStep) -> None:
         """Tell `describe` how the next step is going to serve each weight."""
         if (outer := self._optimizer()) is None:
             return
-        adamws: list[Any] = list(filter(rule_of, [outer, *optimizers.inner_optimizers(outer)]))
-        if adamws:
-            self._fused_update(step).forecast(adamws[0], is_observed=self._is_observed(adamws[0]))
+        if ruled := next(filter(rule_of, [outer, *optimizers.inner_optimizers(outer)]), None):
+            self._fused_update(step, ruled).forecast(ruled, is_observed=self._is_observed(ruled))
         else:
-            own = WholeStep(None, "only the step of torch's AdamW is fused", type(outer).__name__)
-            for at in step.projected.positions(self._selection):
-                step.projected.set_whole_step(at, own)
+            own = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
+            step.fusions |= dict.fromkeys(step.select(set(self._ids)), own)
 
     def _run_closure(self, closure: Closure) -> Any:
         loss = closure()
         if self._stepped:
-            self._stepped.project_again(self._projected)
+            self._stepped.stats.measured.clear()
+            self._stepped.project_gradients(self._projected)
         return loss
 
     def _reveal(self, *_: object) -> None:
@@ -184,8 +189,21 @@ class Attachment:
         # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
         if 0 < len(optimizer.state) < len(self._ids):
             for parameter in (own.tensor for own in step.scan.held()):
-                if id(parameter) in self._selection and parameter.requires_grad:
+                if id(parameter) in self._ids and parameter.requires_grad:
                     optimizer.state.setdefault(parameter, {})
+
+
+def wants_nearest(optimizer: Optimizer) -> bool:
+    """Return whether the user has turned stochastic rounding off."""
+    return bool(rule_of(optimizer)) and getattr(optimizer, "stochastic_rounding", None) is False
+
+
+def _takeover(optimizer: Optimizer, closure: Closure | None) -> Takeover:
+    rule = rule_of(optimizer)
+    assert rule
+    return Takeover(
+        closure, list if wants_nearest(optimizer) else partial(update_halves, optimizer, rule)
+    )
 
 
 def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closure) -> _Arguments:

@@ -1,27 +1,45 @@
 """`ProtectedStep`: project the gradients before an update, and restore the weights after it."""
 
-from collections.abc import Collection, Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._distributed.dtensor import is_dtensor, local_part
+from gpm_fast._backends.select import requested_backend
+from gpm_fast._distributed.dtensor import Term
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
-from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
+from gpm_fast._memory.tolerances import HALF_TOLERANCES
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Site
-from gpm_fast._projection.plan import Anchor
-from gpm_fast._training.batched import Rows
+from gpm_fast._model.sites import ProtectedTensor, Site
+from gpm_fast._training import lora
+from gpm_fast._training.batched import NewRows, Stack
+from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, has_moved
 from gpm_fast._training.gradient_stats import GradientStats
-from gpm_fast._training.habits import ChangeLog
-from gpm_fast._training.held import HeldTensors
-from gpm_fast._training.lora import is_new, prepare_adapters
-from gpm_fast._training.projected import ProjectedWeights, Selection
-from gpm_fast._training.sampling import Sampler
+from gpm_fast._training.protections import (
+    Bases,
+    HeldTensors,
+    Protection,
+    Subspaces,
+    Tensors,
+    local_values,
+)
+from gpm_fast._warnings import DriftWarning, some, warn
+
+Selection = Sequence[ProtectedTensor]
+"""The parameters that an update may move."""
 
 _STEPS_PER_RARE_RESTORE = 64
+
+
+class Fusion(NamedTuple):
+    """How an attached optimiser's step serves a weight, for `describe`."""
+
+    optimizer: str
+    reason: str
+    kernel: str = ""  # It is empty for three separate steps.
 
 
 class ProtectedStep:
@@ -34,51 +52,78 @@ class ProtectedStep:
     def __init__(
         self, scan: ModelScan, memory: Memory, backend: str | None, stats: GradientStats
     ) -> None:
-        self.scan = scan
-        self.is_open = False  # It is set from `project` until `restore`.
+        self._backend, self.stats = backend, stats
         self.may_have_been_cast = False  # The last `project` met weights with half's few digits.
-        self._bases = {site: memory.entry(site).basis for site in scan.sites}
-        self._backend = backend
-        self._stats = stats
-        self._held = HeldTensors(scan)
+        self._start(scan, memory)
+
+    def _start(self, scan: ModelScan, memory: Memory) -> None:
+        self.scan, self._bases = scan, memory.bases(scan)
+        self.is_open = False  # It is set from `project` until `restore`.
+        self.anchors: AnchorsByTensor = {}  # A tensor that lacks one gets it when it next trains.
+        self._forms: Mapping[ProtectedTensor, object] = {}  # The anchors were taken of these forms.
         self._up_bases: dict[Site, Tensor] = {}
-        self._adapters_are_prepared = False
-        self._changes = ChangeLog()
-        self._steps = 0
+        self._has_prepared_adapters = False
+        self._held = HeldTensors([t for t in scan.tensors if not (t.sites or t.free_rows)])
+        self._tracker = ChangeTracker()
         self._build()
 
+    def _build(self) -> None:
+        """Make the protections of the weights, which then need new anchors."""
+        downs = {adapter.down: self._bases[adapter.base] for adapter in self.scan.adapters}
+        bases, served, batched = self._bases | downs | self._up_bases, [], list[Protection]()
+        for own in self.scan.tensors:
+            if own.free_rows:
+                batched.append(NewRows(own, bases))
+            elif not any(site in bases and bases[site].shape[1] for site in own.sites):
+                continue
+            elif Stack.suits(own) and not requested_backend(self._backend):
+                batched.append(Stack(own, bases))
+            else:
+                served.append(own)
+        self.subspaces, self._is_synchronized = Subspaces(served, bases, self._backend), False
+        self._protections = [self.subspaces, *batched, self._held]
+        self._watched = [own for protection in self._protections for own in protection.tensors]
+        self._weights = {t: t.tensor.device for p in self._protections[:-1] for t in p.tensors}
+        self.fusions: dict[ProtectedTensor, Fusion] = {}
+        self._drop_anchors({own for own in self.scan.tensors if own.sites or own.free_rows})
+        self._tracker.watch(len(self._weights))
+
     def serves(self, scan: ModelScan, memory: Memory) -> bool:
-        """Return whether nothing that this step was made from has changed."""
+        """Return whether nothing that the protections were made from has changed."""
         if scan.identity() != self.scan.identity():
             return False
-        pairs = zip(self._bases.values(), (memory.entry(s).basis for s in scan.sites), strict=True)
+        pairs = zip(self._bases.values(), memory.bases(scan).values(), strict=True)
         return all(old is new or old.shape[1] == new.shape[1] == 0 for old, new in pairs)
 
-    def describe(self) -> str:
-        return self.projected.describe()
+    def select(self, ids: Container[int] | None = None) -> Selection:
+        """Return the protected parameters that have these ids, or all."""
+        parameters = (own for own in self.scan.tensors if not own.slot)
+        return [own for own in parameters if ids is None or id(own.placement.master) in ids]
 
     def invalidate(self, modules: Container[nn.Module] | None = None) -> None:
         """Have the next step take these modules' tensors as they then are; by default, all."""
-        for at, own in enumerate(self.projected.modules):
-            if modules is None or any(module in modules for module in own):
-                self._stale.add(at)
-                self._first_anchors.pop(at, None)
-        ups = (module for adapter in self.scan.adapters for module in adapter.up.modules)
-        if modules is None or any(module in modules for module in ups):
-            self._adapters_are_prepared = False
-        if modules is None:
-            self.is_open, self._steps = False, 0
-        self._changes.forget()
-        self._held.forget()
+        stale = {
+            t for t in self.scan.tensors if modules is None or any(m in modules for m in t.modules)
+        }
+        self._drop_anchors(stale)
+        self._tracker.forget(stale)
+        ups = {adapter.up for adapter in self.scan.adapters}
+        self._has_prepared_adapters &= all(ups.isdisjoint(own.sites) for own in stale)
+        if modules is None:  # Replicas that took unequal numbers of steps restore together again.
+            self.is_open, self._tracker.steps = False, 0
 
     def prepare(self, processes: Processes) -> None:
         """Prepare the adapters, and choose kernels with the other processes, if not yet done."""
-        if not self._adapters_are_prepared:
+        if not self._has_prepared_adapters:
             before = self._up_bases
-            self._up_bases = prepare_adapters(self.scan.adapters, self._bases, processes, before)
+            self._up_bases = lora.prepare_adapters(
+                self.scan.adapters, self._bases, processes, before
+            )
             if before or self._up_bases:
                 self._build()
-        self.projected.synchronize(processes)
+        if not self._is_synchronized:
+            self.subspaces.engine.synchronize(processes)
+            self._is_synchronized = True
 
     def project(
         self, selection: Selection, processes: Processes, memory: Memory
@@ -89,171 +134,192 @@ class ProtectedStep:
         """
         with torch.no_grad():  # After backward(create_graph=True), gradients require grad.
             self.prepare(processes)
-            self._adapters_are_prepared = True
-            changes, self.may_have_been_cast = self._find_changes(processes), False
-            self.projected.project(selection, changes, self._stats)
-            self._held.drop_gradients(selection)
+            self._has_prepared_adapters, self.may_have_been_cast = True, False
+            changes = self._find_changes(processes)
+            # A split weight's anchor is a sum over processes, so all must renew it if one does.
+            splits = enumerate(map(self.subspaces.splits.get, self.subspaces.tensors))
+            self.project_gradients(
+                selection, [(split, changes[at]) for at, split in splits if split]
+            )
             levels = changes.tolist()  # This is the step's one wait for a GPU.
             taken = self._follow_changes(levels, memory) if any(levels) else {}
-            self._held.remember(self._samples[len(self.projected.weights) :])
-        self.is_open = self._adapters_are_prepared
+        self.is_open = self._has_prepared_adapters
         return taken if self.is_open else taken | self.project(selection, processes, memory)
 
-    def project_again(self, selection: Selection) -> None:
-        """Project the gradients that a closure has made within an open step."""
-        self._stats.expect_new_gradients()
-        with torch.no_grad():
-            self.projected.project(selection, None, self._stats)
-            self._held.drop_gradients(selection)
+    @torch.no_grad()
+    def project_gradients(self, selection: Selection, extra: Sequence[Term] = ()) -> None:
+        """Project gradients within a step. The `extra` terms go with the split weights' message."""
+        gradients = {t: g for t in selection if (g := t.placement.master.grad) is not None}
+        before = self.stats.norms(gradients) if self.stats.is_enabled else None
+        self.subspaces.project(gradients, extra)
+        for protection in self._protections[1:]:
+            protection.project(gradients)
+        if before:
+            self.stats.note(before, self.stats.norms(gradients))
 
     def restore(self, selection: Selection, *, rarely: bool = False, nearest: bool = False) -> None:
         """Close a step. With `rarely` the update only rounds W M, so few steps need a restore.
 
         Half-precision weights are rounded stochastically, unless `nearest` is set.
         """
-        self._steps += 1
-        if not rarely or self._steps % _STEPS_PER_RARE_RESTORE == 0:
-            self.projected.restore(self.projected.trainable(selection), nearest=nearest)
-        if (count := len(self.projected.weights)) and len(self._samples):
-            # What is held keeps its sample from before the update, which must not change it.
-            self._sampler.follow(self._watched())
-            self._sampler.take_next_turn()
-            self._samples[:count] = self._sampler.gather()[:count]
+        if not rarely or (self._tracker.steps + 1) % _STEPS_PER_RARE_RESTORE == 0:
+            weights = _trainable(filter(self._weights.__contains__, selection))
+            if missing := weights.keys() - self.anchors.keys():
+                raise RuntimeError(
+                    f"{next(filter(missing.__contains__, weights)).name} has no anchor to be "
+                    "restored to; call project_gradients() or reanchor() before the weights are "
+                    "updated"
+                )
+            self._restore(weights, self.anchors, nearest)
+        self._tracker.after_step(self._watched_values())
         self.is_open = False
-        self._stats.expect_new_gradients()
+        self.stats.measured.clear()
 
     def restore_all(self) -> None:
-        """Close a step, and also undo the changes by hand that have been warned of."""
-        habits = set(self._changes.habitual())
-        undone = [at for at in self._first_anchors if self.projected.labels[at] in habits]
-        self.projected.set_anchors({at: self._first_anchors.pop(at) for at in undone})
-        self.restore(None)
-        self._held.put_back(habits=habits, accepted=set(self._changes.names) - habits)
-        self._changes.forget(habits)
+        """Close a step, put back what is held still, and undo the changes that were warned of."""
+        repeated, first = self._tracker.repeated_changes(), self._tracker.first_anchors
+        if repeated:
+            self.anchors = {**self.anchors, **{t: first[t] for t in repeated if t in first}}
+        self.restore(self.select())
+        held = (
+            t for t in self._held.tensors if t in self.anchors and (not t.slot or t in repeated)
+        )
+        self._held.restore({own: local_values(own) for own in held}, self.anchors, nearest=False)
+        self._tracker.forget(repeated)
 
-    def align(self, copies: Mapping[int, Tensor]) -> None:
-        """Make second copies of the parameters, by their ids, agree with what is protected."""
-        self.projected.align(copies)
-        self._held.align(copies)
+    def restore_copies(self, copies: Mapping[int, Tensor], *, anew: bool = False) -> None:
+        """Restore second copies of the parameters, given by the parameters' ids.
 
-    def restore_copies(self, copies: Mapping[int, Tensor]) -> None:
-        """Restore second copies of the weights, given by the weights' ids, to the same anchors."""
-        tensors, anchored = self.projected.like_weights(copies), self.projected.anchors.entries
-        self.projected.restore([t if at in anchored else None for at, t in enumerate(tensors)])
+        They take the weights' anchors, or with `anew` all that is protected as it is now.
+        """
+        targets = {own: copies[id(own.placement.master)] for own in self.select(copies)}
+        own_anchors = self._take_anchors(targets, {}) if anew else self.anchors
+        wanted = own_anchors.keys() if anew else own_anchors.keys() & self._weights
+        self._restore({own: copy for own, copy in targets.items() if own in wanted}, own_anchors)
 
-    def _build(self) -> None:
-        downs = {adapter.down: self._bases[adapter.base] for adapter in self.scan.adapters}
-        own = {site: basis for site, basis in self._bases.items() if site.is_projected}
-        new_rows = [
-            Rows(r, self._bases[r.head] if r.head else None)
-            for r in self.scan.tensors
-            if r.free_rows
-        ]
-        self.projected = ProjectedWeights(own | downs | self._up_bases, new_rows, self._backend)
-        self._stale = set(range(len(self.projected.weights)))  # These get anchors once they train.
-        self._first_anchors: dict[int, Anchor] = {}  # These held before the changes by hand.
-        self._sampler = Sampler(len(self.projected.weights))
-        self._samples = torch.zeros(0)
+    def describe(self) -> str:
+        """Return a line for each layer, after a verdict if an attached optimiser trains any."""
+        lines, are_fused = [], []
+        for own, heading, line in (found for p in self._protections for found in p.describe()):
+            if fusion := self.fusions.get(own):
+                optimizer, reason, kernel = fusion
+                unfused = f"{line}; not fused, so {optimizer} takes three steps: {reason}"
+                line = (
+                    f"{heading} {kernel}, fused with {optimizer}; {reason}" if kernel else unfused
+                )
+                are_fused += [bool(kernel)] * own.tensor.requires_grad
+            lines.append(line)
+        if are_fused:
+            fused, count = sum(are_fused), len(are_fused)
+            share = "all" if fused == count else f"{fused} of the" if fused else "none of the"
+            lines.insert(0, f"The whole step is fused for {share} {count} protected weights.")
+        return "\n".join(lines)
 
-    def _watched(self) -> list[Tensor]:
-        tensors = [*self.projected.weights, *self._held.tensors()]
-        return list(map(local_part, tensors)) if self.scan.is_sharded else tensors
+    def kept_tensors(self) -> Iterator[Tensor]:
+        """Yield what the step keeps alive, for the report."""
+        yield from self._tracker.kept_tensors()
+        for protection in self._protections:
+            yield from protection.kept_tensors()
+        for parts in (*self.anchors.values(), *self._tracker.first_anchors.values()):
+            yield from (
+                t for a in parts for t in (a.values, getattr(a, "copy", None)) if t is not None
+            )
+
+    def _drop_anchors(self, tensors: Container[ProtectedTensor]) -> None:
+        self.anchors = {own: parts for own, parts in self.anchors.items() if own not in tensors}
+        first = self._tracker.first_anchors
+        self._tracker.first_anchors = {t: parts for t, parts in first.items() if t not in tensors}
+
+    def _take_anchors(self, tensors: Container[ProtectedTensor], known: Bases) -> AnchorsByTensor:
+        return {t: a for p in self._protections for t, a in p.anchor(tensors, known).items()}
+
+    def _restore(self, targets: Tensors, to: AnchorsByTensor, nearest: bool = False) -> None:
+        for protection in self._protections if targets else ():
+            protection.restore(targets, to, nearest=nearest)
+
+    def _watched_values(self) -> list[Tensor]:
+        return list(map(local_values, self._watched))
 
     def _find_changes(self, processes: Processes) -> Tensor:
-        """Return, without waiting, 1 for each tensor that changed, and inf for each stale one."""
-        if not (watched := self._watched()):
+        """Return, without waiting, 1 for each tensor that changed, or inf if it needs an anchor."""
+        if not (values := self._watched_values()):
             return torch.zeros(0)
-        if self._sampler.follow(watched):
-            if self.projected.has_moved():
+        if self._tracker.follow(values):
+            if any(own.tensor.device != device for own, device in self._weights.items()):
                 self._build()
-                self.projected.synchronize(processes)
-                self._sampler.follow(watched)
-            self._stale |= self.projected.reshaped()
-        samples = self._sampler.gather()
-        last = self._samples.to(samples.device) if len(self._samples) else samples
-        changes, self._samples = (samples != last).any(dim=1).float(), samples
-        trainable = self.projected.trainable(None) if self._stale else []
-        if stale := [at for at in self._stale if trainable[at] is not None]:
-            rows = torch.tensor(stale, device="cpu").to(changes.device, non_blocking=True)
-            changes.index_fill_(0, rows, torch.inf)
+                self.prepare(processes)
+                self._tracker.follow(values)
+            forms = dict(zip(self._watched, ((v.shape, v.dtype) for v in values), strict=True))
+            if reshaped := {own for own in self.anchors if self._forms[own] != forms[own]}:
+                self._drop_anchors(reshaped)
+            self._forms = forms
+        changes = self._tracker.changes()
+        if len(self.anchors) < len(values):
+            frozen = self._weights.keys() - _trainable(self._weights).keys()
+            is_missing = (t not in self.anchors and t not in frozen for t in self._watched)
+            if missing := [at for at, lacks in enumerate(is_missing) if lacks]:
+                rows = torch.tensor(missing, device="cpu").to(changes.device, non_blocking=True)
+                changes.index_fill_(0, rows, torch.inf)
         return changes
 
     def _follow_changes(self, levels: Sequence[float], memory: Memory) -> dict[Site, Tensor]:
-        projected, count = self.projected, len(self.projected.weights)
-        stale = {at for at, level in enumerate(levels) if level == torch.inf}
-        changed = {at for at in projected.anchors.entries if levels[at]} - stale
+        """Anchor what lacks an anchor or has moved. A change within rounding keeps the old one."""
+        found = dict(zip(self._watched, levels, strict=True))
+        missing = [own for own, level in found.items() if level == torch.inf]
+        changed = [t for t, level in found.items() if 0 < level < torch.inf and t in self.anchors]
         if self.is_open:  # The last step was cut short, or this one runs inside another.
-            projected.restore(projected.only(changed))
-            changed = set()
-        new = projected.take_anchors(stale | changed)
-        drifts = projected.drifts({at: new[at] for at in sorted(changed)})
-        # A change within rounding, as by averaging, keeps the old anchor.
-        moved = [at for at, drift in drifts.items() if drift > _tolerance(new[at])]
-        taken = self._use_kept_anchors({at: new[at] for at in sorted(stale)}, memory)
-        self._first_anchors = {
-            at: projected.anchors.entries[at] for at in moved
-        } | self._first_anchors
-        projected.set_anchors({at: new[at] for at in [*stale, *moved]})
-        self._stale -= stale
-        labels = [projected.labels[at] for at in self._without_new_adapters(moved)]
-        held = self._held.moved(levels[count:], self._samples[count:])
-        touched = [projected.labels[at] for at in sorted(changed.difference(moved))]
-        self._changes.note([*labels, *held], touched, self._steps, self._held)
-        wide = [at for at in [*stale, *moved] if projected.weights[at].itemsize > 2]
-        self.may_have_been_cast = bool(wide) and _fits_half(self._samples.cpu()[wide])
-        return taken
-
-    def _use_kept_anchors(self, new: Mapping[int, Anchor], memory: Memory) -> dict[Site, Tensor]:
-        """Give half-precision weights the anchors that they had before their latest rounding."""
-        taken: dict[Site, Tensor] = {}
-        # A new adapter's A M is 0 but for rounding.
-        downs = {
-            a.down: self._bases[a.base] for a in self.scan.adapters if a.up not in self._up_bases
-        }
-        for at, anchor in new.items():
-            sites = self.projected.members[at]
-            if not sites or anchor.dtype not in HALF_TOLERANCES:
-                continue
-            first = sites[0]
-            if (basis := downs.get(first, self._bases.get(first))) is None:
-                continue
-            if first in downs:
-                # At k = d the anchor of a single layer is the weight itself.
-                if anchor.values is not None and (len(sites) > 1 or basis.shape[1] < len(basis)):
-                    anchor.values.zero_()
-            elif anchors.keeps_anchor(first, basis, self.scan):  # An empty shard takes part too.
-                own = {site: anchors.current(site, memory.entry(site)) for site in sites}
-                self.projected.fill_anchor(at, anchor, [*own.values()])
-                taken |= own
-        return taken
-
-    def _without_new_adapters(self, moved: Collection[int]) -> list[int]:
-        """Return the moved weights, less those of adapters that start anew and so change nothing.
-
-        Any adapter whose A has moved is marked, to be prepared again.
-        """
-        weights = self.projected.weights
-        changed = {weights[at] for at in moved}
-        adapters = {a.up: a for a in self.scan.adapters if a.down.weight in changed}.values()
-        if any(is_dtensor(adapter.down.weight) for adapter in adapters):
-            # Only some processes may see a shard change, and preparing needs them all.
-            raise RuntimeError(
-                "a sharded LoRA adapter was changed between steps; call gpm.reanchor() on "
-                "every process after such a change"
+            self._restore(
+                {t: t.placement.master for t in changed if t in self._weights}, self.anchors
             )
-        if adapters:
-            self._adapters_are_prepared = False
-            downs = {adapter.down.weight for adapter in adapters}
-            self._stale |= {at for at, weight in enumerate(weights) if weight in downs}
-        restarted = {site.weight for adapter in adapters if is_new(adapter) for site in adapter}
-        return [at for at in moved if weights[at] not in restarted]
+            changed = [own for own in changed if own not in self._weights]
+        kept = anchors.for_step(missing, self.scan, memory)
+        zeros = lora.anchors_of_new(missing, self.scan.adapters, self._bases, self._up_bases)
+        new = self._take_anchors({*missing, *changed}, kept | zeros)
+        old = self.anchors
+        moved = {t: old[t] for t in changed if has_moved(local_values(t), old[t], new[t])}
+        if renewed := [*missing, *moved]:
+            self.anchors = {**old, **{own: new[own] for own in renewed}}
+        downs, restarted = lora.changed_adapters(moved, self.scan.adapters)
+        had_repeats = self._tracker.repeated_changes()
+        touched = (own for own in changed if own not in moved)
+        self._tracker.note({t: a for t, a in moved.items() if t not in restarted}, touched)
+        if downs:  # Their adapters are prepared again.
+            self.anchors = {own: parts for own, parts in self.anchors.items() if own not in downs}
+            self._has_prepared_adapters = False
+        if not had_repeats and (repeated := self._tracker.repeated_changes()):
+            _warn_of_repeats(repeated, [own for own in repeated if not self._held.has_copy(own)])
+        is_wide = [t in renewed and t.tensor.itemsize > 2 for t in self._weights]
+        samples = self._tracker.samples.cpu()[: len(is_wide)][
+            torch.tensor(is_wide, dtype=torch.bool, device="cpu")
+        ]
+        self.may_have_been_cast = _fits_half(samples)
+        return kept
 
 
-def _tolerance(anchor: Anchor) -> float:
-    return tolerance(anchor.dtype) * margin(0 if anchor.values is None else anchor.values.numel())
+def _trainable(tensors: Iterable[ProtectedTensor]) -> dict[ProtectedTensor, Tensor]:
+    masters = ((own, own.placement.master) for own in tensors)
+    return {
+        own: weight for own, weight in masters if weight.requires_grad or weight.grad is not None
+    }
 
 
 def _fits_half(samples: Tensor) -> bool:
     """Return whether bf16 or fp16 holds all the values of any row exactly."""
-    is_exact = [(samples.to(dtype) == samples).all(dim=1) for dtype in (torch.bfloat16, torch.half)]
+    is_exact = [(samples.to(dtype) == samples).all(dim=1) for dtype in HALF_TOLERANCES]
     return bool(torch.stack(is_exact).any())
+
+
+def _warn_of_repeats(tensors: Selection, without_copy: Selection) -> None:
+    message = (
+        f"{some([own.name for own in tensors])}: changed again and again outside the optimiser's "
+        "step, and so are the protected outputs. If your code decays, clamps, prunes or updates "
+        "weights, call gpm.restore_weights() after it"
+    )
+    if any(own.slot for own in tensors):
+        message += (
+            ". A buffer is likely updated by its module's forward call, as in a codebook or a "
+            "quantisation observer: turn that off, or exclude it"
+        )
+    if large := [own.name for own in without_copy]:
+        message += f". GPM keeps no copy of {some(large)}, so your code must leave it alone"
+    warn(DriftWarning, message)

@@ -67,7 +67,7 @@ def test_a_convolution_is_its_weights_times_its_patches(data):
     x = torch.randn(*data.draw(st.sampled_from([(), (2,)])), 4, *sizes(5, 7))
     outputs = [
         part.inputs(module, (), {"input": x}).flatten(-part.sample_axes).chunk(groups, -1)[group]
-        @ part.region.matrix(module.weight).T
+        @ part.region.select(module.weight).flatten(1).T
         for group, part in enumerate(parts_of(module))
     ]
     expected = module(x)

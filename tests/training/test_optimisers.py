@@ -121,9 +121,11 @@ def test_drift_does_not_grow_through_5000_steps(dtype, limit):
 
 def engine_calls(monkeypatch):
     calls = []
-    for name in ("project", "anchor", "restore", "restore_stochastically"):
+    for name in ("project", "anchor", "restore"):
         method, job = getattr(Engine, name), name.partition("_")[0]
-        monkeypatch.setattr(Engine, name, lambda *a, n=job, m=method: calls.append(n) or m(*a))
+        monkeypatch.setattr(
+            Engine, name, lambda *a, n=job, m=method, **k: calls.append(n) or m(*a, **k)
+        )
     return calls
 
 

@@ -57,7 +57,7 @@ def test_with_restore_weights_from_the_start_it_holds_and_is_silent(habit):
 
 
 def test_a_held_tensor_that_is_too_large_to_copy_is_named(monkeypatch):
-    monkeypatch.setattr("gpm_fast._training.held._COPIED_BYTES", 100)
+    monkeypatch.setattr("gpm_fast._training.protections._COPIED_BYTES", 100)
     scene = Scene().record()
     with pytest.warns(DriftWarning, match=r"keeps no copy of 0\.bias"):
         train_with("decay", scene, scene.attached(), 5, restores=True)

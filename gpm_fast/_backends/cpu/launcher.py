@@ -85,16 +85,13 @@ class CpuBackend(Backend):
         return f"at rank {rank} a separate restore is faster, since it sums W M in bf16"
 
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
-        repacked: dict[tuple[int, torch.dtype], Tensor] = {}
-
         def packed_for(dtype: torch.dtype, job: Job) -> Tensor:
             """Return the job's basis in the form that matrices of `dtype` get."""
-            if self._build(dtype) == self._build(job.problem.dtype):
+            if (build := self._build(dtype)) == self._build(job.problem.dtype):
                 return job.packed
-            key = (job.packed.data_ptr(), dtype)
-            if key not in repacked:
-                repacked[key] = self.pack(self._unpack(job), job.problem._replace(dtype=dtype))
-            return repacked[key]
+            if build not in (others := vars(job.packed)):  # There it lives as long as the job.
+                others[build] = self.pack(self._unpack(job), job.problem._replace(dtype=dtype))
+            return others[build]  # type: ignore[no-any-return]
 
         table = []
         for job, *numbers in jobs:
@@ -103,7 +100,7 @@ class CpuBackend(Backend):
             rounded = packed_for(torch.bfloat16, job).data_ptr() if uses_bf16 else 0
             table.append((_job_row(exact), rounded, *numbers))
 
-        def launch(update: Update, keeps_alive: object = repacked) -> None:
+        def launch(update: Update) -> None:
             if update.found_inf is not None and update.found_inf.item():
                 return
             operands = (update.weights, update.gradients, *update.state)

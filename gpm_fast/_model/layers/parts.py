@@ -47,15 +47,6 @@ class Region(NamedTuple):
     def select(self, tensor: Tensor) -> Tensor:
         return tensor if self.rows is None else tensor.detach()[slice(*self.rows)]
 
-    def matrix(self, tensor: Tensor) -> Tensor:
-        """Return the region with one axis of length d: a view, or for channels-last a copy."""
-        tensor = self.select(tensor)
-        return tensor.detach().flatten(self.dim) if self.flattens else tensor
-
-    def write_back(self, matrix: Tensor, tensor: Tensor) -> None:
-        if self.flattens and matrix.data_ptr() != (part := self.select(tensor)).data_ptr():
-            part.detach().copy_(matrix.view(part.shape))
-
 
 class Part(NamedTuple):
     """A matrix of a module. A stack has one for each member, which differ only in their rows."""

@@ -1,0 +1,248 @@
+"""Takes weights out of an optimiser's hands for one step, by hooks alone, and updates them here.
+
+The step gets a closure, which torch calls before it reads any gradient. That updates some weights
+and hides their gradients, so that torch passes over them. So the optimiser keeps its class.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gpm_fast._backends.precision import matmul_precision
+from gpm_fast._backends.rule import Hyperparameters, Rule, Update, UpdateKind
+from gpm_fast._memory.migrate import take_optimizer_anchors
+from gpm_fast._memory.tolerances import HALF_TOLERANCES
+from gpm_fast._model.layers.parts import is_plain
+from gpm_fast._model.placement import placement_of
+from gpm_fast._model.sites import ProtectedTensor
+from gpm_fast._projection.layer import Route
+from gpm_fast._projection.rounding import Noise, slices_of, store_rounded
+from gpm_fast._training.protections import Tensors
+from gpm_fast._training.step import Fusion, ProtectedStep, Selection
+
+Closure = Callable[[], Any]
+
+_eager = cache(torch.compiler.disable)  # As a decorator it would import Triton with the package.
+_SHIFTS = (0, 8, 16, 16)  # These pick the random bits of the weight and of each of its moments.
+
+
+class Takeover:
+    """The closure of one step. All the attachments of an optimiser share it."""
+
+    def __init__(self, closure: Closure | None, last: Callable[[], Iterable[Tensor]]) -> None:
+        self.closure = closure
+        self.updates = [last]  # Each returns what it has updated. They run from last to first.
+        self._hidden: list[tuple[Tensor, Tensor | None]] = []
+        self._eager_run = _eager(Takeover._run)  # torch.compile cannot trace raw addresses.
+
+    def __call__(self) -> Any:
+        return self._eager_run(self)
+
+    def reveal(self) -> None:
+        for weight, gradient in self._hidden:
+            weight.grad = gradient
+        self._hidden.clear()
+
+    def _run(self) -> Any:
+        loss = self.closure() if self.closure else None
+        with torch.no_grad():
+            for update in reversed(self.updates):
+                for weight in update():
+                    self._hidden.append((weight, weight.grad))
+                    weight.grad = None
+        return loss
+
+
+class FusedUpdate:
+    """Projects, updates and restores one optimiser's weights in one pass.
+
+    It takes on the projection of the `deferred` weights, whether or not it can fuse them. The
+    `others` need messages or have no kernel, so the ordinary hooks serve them.
+    """
+
+    def __init__(
+        self,
+        step: ProtectedStep,
+        selection: Selection,
+        optimizer: Optimizer,
+        rule: Rule,
+        is_stochastic: bool,
+    ) -> None:
+        self.subspaces = subspaces = step.subspaces
+        self._step, self._rule, self._is_stochastic = step, rule, is_stochastic
+        groups = {
+            id(p): n for n, group in enumerate(optimizer.param_groups) for p in group["params"]
+        }
+        fusable = set(subspaces.tensors) - subspaces.splits.keys()
+        self.deferred = {t: groups[id(t.placement.master)] for t in selection if t in fusable}
+        self.others = [own for own in selection if own not in fusable]
+        self._groups: list[Any] = list(map(self.deferred.get, subspaces.owners))
+        self._plan: object = None
+        self._fused: dict[ProtectedTensor, None] = {}
+        for own in self.others:
+            reason = (
+                "the weight is cut along its inputs"
+                if own in subspaces.splits
+                else "it is served by batched products"
+            )
+            step.fusions[own] = Fusion(rule.name, reason)
+
+    def run(self, optimizer: Optimizer, *, is_observed: bool) -> Selection:
+        """Update what can be fused, project the rest, and return the former.
+
+        With `is_observed` the gradients have been projected already, for someone else to see.
+        """
+        rule, step, kind = self._rule, self._step, self._kind()
+        gradients = {t: g for t in self.deferred if (g := t.placement.master.grad) is not None}
+        weights = self._eligible(optimizer, gradients, is_observed)
+        states = {own: optimizer.state[weight] for own, weight in weights.items()}
+        for own in (own for own, state in states.items() if not state):
+            rule.make_state(optimizer, optimizer.param_groups[self.deferred[own]], weights[own])
+        steps, *state = (
+            {t: own[name] for t, own in states.items()} for name in ("step", *rule.state)
+        )
+        update = Update(
+            self._matrices(weights),
+            self._matrices({own: gradients[own] for own in weights}),
+            list(map(self._matrices, state)),
+            list(map(steps.get, self.subspaces.owners)),  # type: ignore[arg-type]
+            list(map(hyperparameters, optimizer.param_groups)),
+            *_loss_scaling(optimizer),
+        )
+        anchors = self.subspaces.by_layer(step.anchors)
+        plan, launch = self.subspaces.engine.plan_update(kind, update, self._groups, anchors)
+        if plan is not self._plan:
+            self._plan, self._fused = plan, self._note(kind, plan.fused)
+            layers = self.subspaces.engine.layers
+            take_optimizer_anchors(
+                optimizer, {layers[at].label: a for at, a in anchors.entries.items()}
+            )
+        if not is_observed and len(self._fused) < len(gradients):
+            step.project_gradients([own for own in gradients if own not in self._fused])
+        if self.subspaces.cut:  # The plan sees only views or shards of these.
+            torch.autograd.graph.increment_version([weights[own] for own in self._fused])
+        launch()
+        return list(self._fused)
+
+    def forecast(self, optimizer: Optimizer, *, is_observed: bool) -> None:
+        """Tell `describe` what the first step is going to do, as far as the weights show."""
+        unknown = {t: t.placement.master for t in self.deferred if t not in self._step.fusions}
+        weights = self._eligible(optimizer, unknown, is_observed)
+        matrices, counts = (
+            self._matrices(weights),
+            list[Any](map(weights.get, self.subspaces.owners)),
+        )
+        update, kind = Update(matrices, matrices, [], counts, []), self._kind()
+        self._note(kind, self.subspaces.engine.forecast_update(kind, update))
+
+    def _kind(self) -> UpdateKind:
+        return UpdateKind(self._rule, matmul_precision(), self._is_stochastic)
+
+    def _eligible(self, optimizer: Optimizer, gradients: Tensors, is_observed: bool) -> Tensors:
+        """Return the weights that the engine may fuse, and note why the others take three steps."""
+        options, weights = self._rule.options.items(), {}
+        odd = [
+            next(
+                (
+                    f"{name} is {'off' if on else 'set'}"
+                    for name, on in options
+                    if bool(group[name]) != on
+                ),
+                "",
+            )
+            for group in optimizer.param_groups
+        ]
+        for own, gradient in gradients.items():
+            weight, reason = own.placement.master, odd[self.deferred[own]]
+            if not reason and is_observed and not (self._is_stochastic and weight.itemsize == 2):
+                reason = "tracked gradients or other step hooks must see them"
+            if not reason and own in self.subspaces.cut:
+                reason = _why_no_views(own, gradient, optimizer.state.get(weight, {}))
+            if reason:
+                self._step.fusions[own] = Fusion(self._rule.name, reason)
+            else:
+                weights[own] = weight
+        return weights
+
+    def _matrices(self, tensors: Tensors) -> list[Any]:
+        matrices = self.subspaces.matrices(tensors, [])
+        return [getattr(m, "local", m) for m in matrices] if self.subspaces.cut else matrices
+
+    def _note(
+        self, kind: UpdateKind, routes: Mapping[int, Route | str]
+    ) -> dict[ProtectedTensor, None]:
+        """Tell `describe` of the engine's choices, and return the weights that are fused."""
+        by_weight = {self.subspaces.owners[at]: route for at, route in routes.items()}
+        for own, route in by_weight.items():
+            if isinstance(route, str):
+                self._step.fusions[own] = Fusion(kind.rule.name, route)
+            else:
+                problem, (backend, reason), _ = route
+                kernel = f"{problem.dtype}: {backend.describe_update(problem, kind)}"
+                self._step.fusions[own] = Fusion(
+                    kind.rule.name, reason, kernel.removeprefix("torch.")
+                )
+        return {own: None for own, route in by_weight.items() if not isinstance(route, str)}
+
+
+def _why_no_views(own: ProtectedTensor, gradient: Tensor, state: Mapping[str, Any]) -> str:
+    if not own.placement.is_like_master(gradient):
+        return "its gradient is sharded unlike it"
+    tensors = (
+        t for t in (own.placement.master, gradient, *state.values()) if isinstance(t, Tensor)
+    )
+    if own.sites[0].region.flattens and not all(
+        own.placement.local(t).is_contiguous() for t in tensors
+    ):
+        return "it is channels-last"
+    return ""
+
+
+def hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
+    beta1, beta2, eps, decay = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+    return Hyperparameters(group["lr"], beta1, beta2, eps, decay, group["maximize"])
+
+
+def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
+    """Return what a `GradScaler` has left for this step of a fused optimiser."""
+    return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+
+
+def update_halves(optimizer: Optimizer, rule: Rule) -> Iterator[Tensor]:
+    """Update the half-precision weights that still have a gradient, and yield each."""
+    for number, group in enumerate(optimizer.param_groups):
+        for at, weight in enumerate(() if group["differentiable"] else group["params"]):
+            if weight.dtype not in HALF_TOLERANCES or weight.grad is None:
+                continue
+            if is_plain(weight) and not weight.grad.is_sparse:
+                _update_in_fp32(optimizer, rule, group, weight, f"{number}.{at}")
+                yield weight
+
+
+def _update_in_fp32(
+    optimizer: Optimizer, rule: Rule, group: dict[str, Any], weight: Any, name: str
+) -> None:
+    """Take the optimiser's own step on slices in fp32, and round the results stochastically."""
+    if not (state := optimizer.state[weight]):
+        rule.make_state(optimizer, group, weight)
+    placement, before = placement_of(weight), state["step"]
+    moments = [
+        state[key] for key in (*rule.state, *["max_exp_avg_sq"] * bool(group.get("amsgrad")))
+    ]
+    tensors = [placement.like_master(weight.grad), weight, *moments]
+    gradient, *targets = (torch.atleast_1d(placement.local(t).detach()) for t in tensors)
+    (scale, found_inf), noise = _loss_scaling(optimizer), Noise(placement.seed(name), before + 1)
+    for part in slices_of(gradient):
+        options: dict[str, Any] = {"memory_format": torch.contiguous_format, "copy": True}
+        g, w, *own = ([t[part].to(torch.float32, **options)] for t in (gradient, *targets))
+        numbers = [before.clone()], [hyperparameters(group)]
+        rule.unfused_step(Update(w, g, own, *numbers, scale, found_inf), group)
+        bits = noise.draw(w[0])
+        for target, (values,), shift in zip(targets, (w, *own), _SHIFTS, strict=False):
+            store_rounded(target[part], values, bits >> shift)
+    before += 1 if found_inf is None else 1 - found_inf.to(before.device).view(())
+    torch.autograd.graph.increment_version(weight)
