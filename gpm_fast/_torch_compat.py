@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -9,7 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+_optimizers = import_module("torch.optim.optimizer")
+
 foreach_add_ = torch._foreach_add_
+# These give the mappings of the hooks around a step: an optimiser's own, and those of all.
+step_hooks = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+GLOBAL_STEP_HOOKS = (
+    _optimizers._global_optimizer_pre_hooks,
+    _optimizers._global_optimizer_post_hooks,
+)
 
 
 def memory_view(address: int, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -26,14 +35,6 @@ def version_of(tensor: Tensor) -> int | None:
 
 def fires_step_hooks(optimizer: Optimizer) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
-def step_hooks(optimizer: Optimizer) -> list[Callable[..., Any]]:
-    """Return all the hooks around an optimiser's step, the global ones too."""
-    module = import_module("torch.optim.optimizer")
-    everyones = (module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks)
-    own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    return [hook for hooks in (*everyones, *own) for hook in hooks.values()]
 
 
 def register_first_post_hook(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:

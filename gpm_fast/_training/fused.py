@@ -4,7 +4,7 @@ The step gets a closure, which torch calls before it reads any gradient. That up
 and hides their gradients, so that torch passes over them. So the optimiser keeps its class.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -21,8 +21,9 @@ from gpm_fast._model.placement import placement_of
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.layer import Route
 from gpm_fast._projection.rounding import Noise, slices_of, store_rounded
+from gpm_fast._training.optimizers import OptimizerInfo
 from gpm_fast._training.protections import Tensors
-from gpm_fast._training.step import Fusion, ProtectedStep, Selection
+from gpm_fast._training.step import Fusion, ProtectedStep
 
 Closure = Callable[[], Any]
 
@@ -64,19 +65,14 @@ class FusedUpdate:
     `others` need messages or have no kernel, so the ordinary hooks serve them.
     """
 
-    def __init__(
-        self,
-        step: ProtectedStep,
-        selection: Selection,
-        optimizer: Optimizer,
-        rule: Rule,
-        is_stochastic: bool,
-    ) -> None:
+    def __init__(self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo) -> None:
+        assert info.rule
         self.subspaces = subspaces = step.subspaces
-        self._step, self._rule, self._is_stochastic = step, rule, is_stochastic
+        self._step, self._rule, self._is_stochastic = step, info.rule, not info.rounds_to_nearest
         groups = {
             id(p): n for n, group in enumerate(optimizer.param_groups) for p in group["params"]
         }
+        selection = step.select(groups)
         fusable = set(subspaces.tensors) - subspaces.splits.keys()
         self.deferred = {t: groups[id(t.placement.master)] for t in selection if t in fusable}
         self.others = [own for own in selection if own not in fusable]
@@ -89,9 +85,9 @@ class FusedUpdate:
                 if own in subspaces.splits
                 else "it is served by batched products"
             )
-            step.fusions[own] = Fusion(rule.name, reason)
+            step.fusions[own] = Fusion(info.rule.name, reason)
 
-    def run(self, optimizer: Optimizer, *, is_observed: bool) -> Selection:
+    def run(self, optimizer: Optimizer, *, is_observed: bool) -> Collection[ProtectedTensor]:
         """Update what can be fused, project the rest, and return the former.
 
         With `is_observed` the gradients have been projected already, for someone else to see.
@@ -126,7 +122,7 @@ class FusedUpdate:
         if self.subspaces.cut:  # The plan sees only views or shards of these.
             torch.autograd.graph.increment_version([weights[own] for own in self._fused])
         launch()
-        return list(self._fused)
+        return self._fused
 
     def forecast(self, optimizer: Optimizer, *, is_observed: bool) -> None:
         """Tell `describe` what the first step is going to do, as far as the weights show."""

@@ -33,17 +33,20 @@ from gpm_fast._memory.tolerances import product_tolerance
 from gpm_fast._model.patterns import check_patterns, setting_for
 from gpm_fast._model.scan import ModelScan, classify, excludable_names, scan_model
 from gpm_fast._model.tokens import NewTokens, named_rows
-from gpm_fast._model.unsupported import check_holds_model, check_model
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
 from gpm_fast._recording.session import RecordingSession, Request
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.module_hooks import ModuleHooks
-from gpm_fast._training.optimizer_checks import check_fp16_eps
-from gpm_fast._training.optimizer_hooks import Attachment
-from gpm_fast._training.optimizer_watch import OptimizerWatch
-from gpm_fast._training.optimizers import is_rehearsal, stepping_optimizer
+from gpm_fast._training.optimizer_hooks import Attachment, OptimizerWatch
+from gpm_fast._training.optimizers import (
+    check_fp16_eps,
+    check_holds_model,
+    check_model,
+    is_state_init_step,
+    stepping_optimizer,
+)
 from gpm_fast._training.step import ProtectedStep, Selection
 from gpm_fast._warnings import CoverageWarning, warn
 
@@ -359,7 +362,7 @@ class GPM:
     ) -> None:
         taken = step.project(selection, self._processes, self._memory)
         # The weights of a rehearsal are about to be replaced by a checkpoint's.
-        if taken and not (optimizer and is_rehearsal(optimizer)):
+        if taken and not (optimizer and is_state_init_step(optimizer)):
             self._memory = anchors.with_anchors(self._memory, taken)
         # After the update, nothing would show that the weights had been cast to half and back.
         if step.may_have_been_cast and not step.scan.is_sharded:
@@ -428,7 +431,7 @@ class GPM:
             step.invalidate(self._module_hooks.loaded)
             self._module_hooks.loaded.clear()
         # A checkpoint loader makes the optimiser's state by a step before it loads the weights.
-        if self._is_unverified and not (optimizer and is_rehearsal(optimizer)):
+        if self._is_unverified and not (optimizer and is_state_init_step(optimizer)):
             self._is_unverified = False
             if sealed := self._memory.seal:
                 sealed = seal.completed(sealed, self._scan, self._memory.bases(self._scan))

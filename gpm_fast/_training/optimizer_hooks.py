@@ -1,26 +1,34 @@
-"""The hooks around an optimiser's step."""
+"""The hooks around optimisers' steps. They protect attached ones, and warn of the others."""
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
-from weakref import ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import disable
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
-from gpm_fast._model.unsupported import check_holds_model
+from gpm_fast._model.fsdp import own_parameters, sharded_parameters
+from gpm_fast._model.names import joined, named_modules
+from gpm_fast._model.patterns import covers
+from gpm_fast._model.scan import ModelScan
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
-from gpm_fast._training import optimizer_checks as checks
 from gpm_fast._training import optimizers
-from gpm_fast._training.adamw import rule_of
 from gpm_fast._training.fused import Closure, FusedUpdate, Takeover, update_halves
+from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parameters_of
 from gpm_fast._training.step import Fusion, ProtectedStep, Selection
+from gpm_fast._warnings import CoverageWarning, DriftWarning, GPMWarning, some, warn
 
 if TYPE_CHECKING:
     from gpm_fast._training.gpm import GPM
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_watches: WeakSet["OptimizerWatch"] = WeakSet()
 
 
 class Attachment:
@@ -28,42 +36,45 @@ class Attachment:
 
     def __init__(self, gpm: "GPM", optimizer: Optimizer) -> None:
         self._gpm = gpm
-        self._optimizer = ref(optimizer)
+        self._optimizer, self._info = ref(optimizer), OptimizerInfo.of(optimizer)
         self._ids = _parameter_ids(optimizer)
+        self._introduced: ModelScan | None = None  # The warnings are for this scan,
+        self._stepped: ModelScan | None = None  # and the selection is from this one.
         self._selection: Selection = ()
-        self._introduced: ProtectedStep | None = None
-        self._stepped: ProtectedStep | None = None
+        self._unprojected: Selection = ()  # In this step, the hooks project these,
+        self._unrestored: Selection = ()  # and restore these.
         self._recordings = 0  # The memory had this many at the last step.
-        self._fused: FusedUpdate | None = None
-        self._projected: Selection = ()
-        self._restored: Selection = ()
         self._unrecorded: list[Tensor] = []  # These are frozen, and need a warning if they thaw.
+        self._fused: FusedUpdate | None = None
         self._takeover: Takeover | None = None
-        self._may_lose_updates = checks.rounds_to_nearest(optimizer)  # It is said only once.
-        self._hooks = []
+        self._hooks: dict[object, Any] = {}
         # A wrapper such as SAM may step the optimiser inside it without a step of its own.
         whole = [optimizer, *optimizers.inner_optimizers(optimizer)]
-        for stepping in whole:
-            self._hooks.append(stepping.register_step_pre_hook(disable(self._before_step)))
-            self._hooks.append(stepping.register_step_post_hook(disable(self._after_step)))
-            self._hooks.append(register_first_post_hook(stepping, disable(self._reveal)))
-        # An AdamW with some of the parameters, as in ZeroRedundancyOptimizer, is only rounded.
-        for part in filter(rule_of, optimizers.held_optimizers(optimizer)):
-            if part not in whole and fires_step_hooks(part):
-                self._hooks.append(part.register_step_pre_hook(disable(self._before_part)))
-                self._hooks.append(register_first_post_hook(part, disable(self._reveal)))
+        for own in dict.fromkeys(filter(fires_step_hooks, [*whole, *held_optimizers(optimizer)])):
+            info = OptimizerInfo.of(own)
+            if own in whole:
+                self._add_hook(own.register_step_pre_hook, partial(self._before_step, info))
+                self._add_hook(own.register_step_post_hook, partial(self._after_step, info))
+            elif info.rule:  # It has some parameters, as in ZeroRedundancyOptimizer.
+                self._add_hook(own.register_step_pre_hook, partial(self._before_part, info))
+            if info.rule:
+                self._add_hook(partial(register_first_post_hook, own), self._reveal)
 
     def remove(self) -> None:
         """Let the optimiser step freely again. The bases stay."""
-        for hook in self._hooks:
-            hook.remove()
+        for handle in self._hooks.values():
+            handle.remove()
         self._gpm._detach(self)
+
+    def _add_hook(self, register: Callable[[Any], object], hook: Callable[..., Any]) -> None:
+        eager = disable(hook)
+        self._hooks[eager] = register(eager)
 
     def _introduce(self, step: ProtectedStep) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
-        if self._introduced is not step and (optimizer := self._optimizer()):
-            self._unrecorded = checks.warn_of_futility(optimizer, step.scan, self._gpm._memory)
-            self._introduced = step
+        if self._introduced is not step.scan and (optimizer := self._optimizer()):
+            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, self._gpm._memory)
+            self._introduced = step.scan
             self._align(step)
 
     def _align(self, step: ProtectedStep) -> None:
@@ -71,100 +82,111 @@ class Attachment:
             for copies in optimizers.second_copies(optimizer):
                 step.restore_copies(copies, anew=True)
 
+    def _forecast(self, step: ProtectedStep) -> None:
+        """Tell `describe` how the next step is going to serve each weight."""
+        if (outer := self._optimizer()) is None:
+            return
+        for own in (outer, *optimizers.inner_optimizers(outer)):
+            if (info := OptimizerInfo.of(own)).rule:
+                return FusedUpdate(step, own, info).forecast(
+                    own, is_observed=self._is_observed(step, own)
+                )
+        unfused = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
+        step.fusions |= dict.fromkeys(step.select(set(map(id, parameters_of(outer)))), unfused)
+
     def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        info: OptimizerInfo,
+        optimizer: Optimizer,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> _Arguments | None:
         gpm = self._gpm
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
         if not gpm._memory.recordings:
             return None
-        checks.check_fp16_eps(optimizer)
+        step = self._begin(optimizer)
+        self._unprojected = self._unrestored = self._selection
+        closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not info.rule:
+            # A closure may add to the gradients and clip them, which must come before projecting.
+            waits = callable(closure) and info.calls_closure_first
+            gpm._project(step, () if waits else self._selection, optimizer)
+            own = partial(self._run_closure, step, closure)
+            return _with_closure(args, kwargs, own) if callable(closure) else None
+        takeover = closure if isinstance(closure, Takeover) else _takeover(optimizer, info, closure)
+        if not (is_observed := self._is_observed(step, optimizer)):
+            self._unprojected = self._fused_update(step, optimizer, info).others
+        gpm._project(step, () if takeover.closure else self._unprojected, optimizer)
+        if takeover.closure:
+            takeover.closure = partial(self._run_closure, step, takeover.closure)
+        takeover.updates.append(partial(self._update, step, optimizer, info, is_observed))
+        self._takeover = takeover
+        return _with_closure(args, kwargs, takeover)
+
+    def _before_part(
+        self,
+        info: OptimizerInfo,
+        optimizer: Optimizer,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> _Arguments | None:
+        """Have half-precision weights rounded stochastically. The wrapper's hooks do the rest."""
+        if not self._gpm._memory.recordings:
+            return None
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        self._takeover = _takeover(optimizer, info, closure)
+        return _with_closure(args, kwargs, self._takeover)
+
+    def _begin(self, optimizer: Optimizer) -> ProtectedStep:
+        """Check the optimiser, and follow any change in its parameters, the model or the memory."""
+        gpm = self._gpm
+        optimizers.check_fp16_eps(optimizer)
         if (ids := _parameter_ids(optimizer)) != self._ids:
-            check_holds_model(optimizer, gpm._model)  # A wrapper may have swapped them since.
+            optimizers.check_holds_model(optimizer, gpm._model)  # A wrapper may swap them.
             gpm._update()
-            self._ids = ids
-            self._introduced = self._stepped = self._fused = None
+            self._ids, self._introduced, self._stepped = ids, None, None
         elif self._stepped is None:
             gpm._follow_parameters()  # Frozen ones may have been quantised since `attach`.
         step = gpm._begin_step(optimizer)
         if any(weight.requires_grad for weight in self._unrecorded):
-            self._unrecorded = checks.warn_of_futility(optimizer, step.scan, gpm._memory)
-        if step is not self._stepped:
+            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, gpm._memory)
+        if step.scan is not self._stepped:
             self._introduce(step)
-            checks.warn_of_foreign_parameters(optimizer, gpm._model)
+            _warn_of_foreign_parameters(optimizer, gpm._model)
             if self._recordings != gpm._memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
-            self._selection = step.select(set(self._ids))
-            for own in self._selection:
-                step.fusions.pop(own, None)
-            self._fused = None
-            self._stepped, self._recordings = step, gpm._memory.recordings
-        self._projected = self._restored = self._selection
-        given = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        if rule_of(optimizer):
-            return _with_closure(args, kwargs, self._take_over(optimizer, step, given))
-        # A closure may add to the gradients and clip them, which must come before the projection.
-        waits = callable(given) and optimizers.calls_closure_first(optimizer)
-        gpm._project(step, () if waits else self._projected, optimizer)
-        if callable(given):
-            return _with_closure(args, kwargs, partial(self._run_closure, given))
-        return None
+            self._selection, self._fused = step.select(set(map(id, parameters_of(optimizer)))), None
+            step.fusions = {t: own for t, own in step.fusions.items() if t not in self._selection}
+            self._stepped, self._recordings, self._step = step.scan, gpm._memory.recordings, step
+        return step
 
-    def _take_over(self, optimizer: Any, step: ProtectedStep, given: Closure | None) -> Takeover:
-        """Open the step of an AdamW, and return the closure that updates the fused weights."""
-        takeover = given if isinstance(given, Takeover) else _takeover(optimizer, given)
-        if not (is_observed := self._is_observed(optimizer)):
-            self._projected = self._fused_update(step, optimizer).others
-        self._gpm._project(step, () if takeover.closure else self._projected, optimizer)
-        if takeover.closure:
-            takeover.closure = partial(self._run_closure, takeover.closure)
-        takeover.updates.append(partial(self._update, step, optimizer, is_observed))
-        self._takeover = takeover
-        return takeover
-
-    def _before_part(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> _Arguments | None:
-        if not self._gpm._memory.recordings:
-            return None
-        given = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        self._takeover = _takeover(optimizer, given)
-        return _with_closure(args, kwargs, self._takeover)
-
-    def _is_observed(self, optimizer: Optimizer) -> bool:
+    def _is_observed(self, step: ProtectedStep, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
-        return self._gpm._stats.is_enabled or optimizers.has_other_hooks(optimizer)
+        return step.stats.is_enabled or self._has_other_hooks(optimizer)
 
-    def _fused_update(self, step: ProtectedStep, optimizer: Optimizer) -> FusedUpdate:
+    def _has_other_hooks(self, optimizer: Optimizer) -> bool:
+        return optimizers.has_other_hooks(optimizer, [*self._hooks, _global_hook()])
+
+    def _fused_update(
+        self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo
+    ) -> FusedUpdate:
         if self._fused is None or self._fused.subspaces is not step.subspaces:
-            rule, selection = rule_of(optimizer), step.select(set(self._ids))
-            assert rule
-            self._fused = FusedUpdate(
-                step, selection, optimizer, rule, not wants_nearest(optimizer)
-            )
+            self._fused = FusedUpdate(step, optimizer, info)
         return self._fused
 
-    def _update(self, step: ProtectedStep, optimizer: Any, is_observed: bool) -> list[Tensor]:
-        updated = self._fused_update(step, optimizer).run(optimizer, is_observed=is_observed)
-        if not is_observed:
-            self._restored = [*set(self._selection).difference(updated)]
+    def _update(
+        self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool
+    ) -> list[Tensor]:
+        updated = self._fused_update(step, optimizer, info).run(optimizer, is_observed=is_observed)
+        if info.rule and info.rule.restores and not is_observed:
+            self._unrestored = [own for own in self._selection if own not in updated]
         return [own.placement.master for own in updated]
 
-    def _forecast(self, step: ProtectedStep) -> None:
-        """Tell `describe` how the next step is going to serve each weight."""
-        if (outer := self._optimizer()) is None:
-            return
-        if ruled := next(filter(rule_of, [outer, *optimizers.inner_optimizers(outer)]), None):
-            self._fused_update(step, ruled).forecast(ruled, is_observed=self._is_observed(ruled))
-        else:
-            own = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
-            step.fusions |= dict.fromkeys(step.select(set(self._ids)), own)
-
-    def _run_closure(self, closure: Closure) -> Any:
+    def _run_closure(self, step: ProtectedStep, closure: Closure) -> Any:
         loss = closure()
-        if self._stepped:
-            self._stepped.stats.measured.clear()
-            self._stepped.project_gradients(self._projected)
+        step.stats.measured.clear()
+        step.project_gradients(self._unprojected)
         return loss
 
     def _reveal(self, *_: object) -> None:
@@ -172,38 +194,129 @@ class Attachment:
         if takeover:
             takeover.reveal()
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if not (self._gpm._memory.recordings and (step := self._stepped)):
+    def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
+        if not (self._gpm._memory.recordings and self._stepped):
             return
+        step = self._step
         for copies in optimizers.second_copies(optimizer):
             step.restore_copies(copies)
         # A wrapper's own step, which ends later, must restore what this one has fused.
-        restored, self._restored = self._restored, self._selection
-        rarely = optimizers.only_rounds(optimizer)
-        step.restore(restored, rarely=rarely, nearest=wants_nearest(optimizer))
-        if self._may_lose_updates:
-            trained = (p.dtype for p in optimizers.parameters_of(optimizer) if p.grad is not None)
+        unrestored, self._unrestored = self._unrestored, self._selection
+        rarely = optimizers.is_plain_fp32_sgd(optimizer) and not self._has_other_hooks(optimizer)
+        step.restore(unrestored, rarely=rarely, nearest=info.rounds_to_nearest)
+        if self._info.loses_small_updates:
+            trained = (p.dtype for p in parameters_of(optimizer) if p.grad is not None)
             if half := next((dtype for dtype in trained if dtype in HALF_TOLERANCES), None):
-                self._may_lose_updates = False
-                checks.warn_of_lost_updates(optimizer, half)
+                self._info = self._info._replace(loses_small_updates=False)  # It is said once.
+                warn(
+                    GPMWarning,
+                    f"{type(optimizer).__name__} trains weights in {half}, and its own rounding "
+                    "loses small updates, with or without GPM; use torch.optim.AdamW, which GPM "
+                    "rounds stochastically, or keep the weights in fp32",
+                )
         # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
-        if 0 < len(optimizer.state) < len(self._ids):
-            for parameter in (own.tensor for own in step.scan.held()):
-                if id(parameter) in self._ids and parameter.requires_grad:
-                    optimizer.state.setdefault(parameter, {})
+        if 0 < len(optimizer.state) < sum(map(len, self._ids)):
+            for own in self._selection:
+                if own.reason and not own.free_rows and own.placement.master.requires_grad:
+                    optimizer.state.setdefault(own.placement.master, {})
 
 
-def wants_nearest(optimizer: Optimizer) -> bool:
-    """Return whether the user has turned stochastic rounding off."""
-    return bool(rule_of(optimizer)) and getattr(optimizer, "stochastic_rounding", None) is False
+class OptimizerWatch:
+    """Knows which optimisers one `GPM` has attached, and whether its loop restores by hand."""
+
+    def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
+        self._model, self._exclude = model, exclude
+        self._is_active = False
+        self._attached: WeakSet[Optimizer] = WeakSet()
+        self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
+        self._projections = self._restores = 0  # The user's own loop has made this many.
+        self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
+        _watches.add(self)
+
+    def expect_attachment(self, is_active: bool, *, anew: bool = False) -> None:
+        """Begin or end the watch. With `anew` there is a new memory, and earlier steps are void."""
+        self._is_active = is_active
+        if is_active:
+            _global_hook()
+        if anew:
+            self._projections = self._restores = 0
+            self._at_last_step.clear()
+
+    def note_attached(self, optimizer: Optimizer) -> None:
+        others = [watch for watch in _watches if watch is not self and optimizer in watch._attached]
+        trained = set(parameters_of(optimizer))
+        if any(trained & self._protected() & other._protected() for other in others):
+            warn(
+                DriftWarning,
+                "the optimiser is already attached to another GPM of the same layers, and each "
+                "will undo the other's restore; record all tasks with one GPM, or remove() the "
+                "other's handle",
+            )
+        self._attached.add(optimizer)
+
+    def note_removed(self, optimizer: Optimizer) -> None:
+        self._attached.discard(optimizer)
+        self._dismissed |= [optimizer, *held_optimizers(optimizer)]
+
+    def note_manual_call(self, *, restores: bool) -> None:
+        """Note that the user's loop projects or restores by itself."""
+        self._projections += not restores
+        self._restores += restores
+
+    def _see_unattached_step(self, optimizer: Optimizer) -> None:
+        if (
+            not self._is_active
+            or optimizer in self._dismissed
+            or optimizers.is_state_init_step(optimizer)
+        ):
+            return
+        projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
+        unrestored = unrestored + 1 if restores == self._restores else 0
+        self._at_last_step[optimizer] = (self._projections, self._restores, unrestored)
+        # This step's restore is still to come, and an interrupt may have cost the last one.
+        may_go_on = unrestored <= 2 or optimizers.is_plain_fp32_sgd(optimizer)
+        if not unrestored or (projections != self._projections and may_go_on):
+            return
+        self._dismissed.add(optimizer)
+        protected = self._protected()
+        if any(p.requires_grad and p in protected for p in parameters_of(optimizer)):
+            warn(
+                DriftWarning,
+                f"this {type(optimizer).__name__} changes a model that a GPM protects, but is not "
+                "attached to it, so nothing is protected; call gpm.attach(optimizer) for every new "
+                "optimiser and for a copy of one, or gpm.restore_weights() after each step",
+            )
+
+    def _protected(self) -> set[Tensor]:
+        shards = sharded_parameters(self._model)
+        return {
+            shards.get((module, name), parameter)
+            for path, module in named_modules(self._model)
+            for name, parameter in module.named_parameters(recurse=False)
+            if not any(covers(pattern, joined(path, name)) for pattern in self._exclude)
+        }
 
 
-def _takeover(optimizer: Optimizer, closure: Closure | None) -> Takeover:
-    rule = rule_of(optimizer)
-    assert rule
-    return Takeover(
-        closure, list if wants_nearest(optimizer) else partial(update_halves, optimizer, rule)
-    )
+@cache
+def _global_hook() -> object:
+    """Install the hook that sees every optimiser's step, once, and return it."""
+    register_optimizer_step_pre_hook(hook := disable(_see_step))
+    return hook
+
+
+def _see_step(optimizer: Optimizer, *_: object) -> None:
+    watches = [watch for watch in _watches if watch._is_active]
+    if any(optimizer in watch._attached for watch in watches):
+        return
+    if not any(optimizer in held_optimizers(o) for watch in watches for o in watch._attached):
+        for watch in watches:
+            watch._see_unattached_step(optimizer)
+
+
+def _takeover(optimizer: Optimizer, info: OptimizerInfo, closure: Closure | None) -> Takeover:
+    assert info.rule
+    halves = list if info.rounds_to_nearest else partial(update_halves, optimizer, info.rule)
+    return Takeover(closure, halves)
 
 
 def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closure) -> _Arguments:
@@ -213,5 +326,46 @@ def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closur
     return args, kwargs | {"closure": closure}
 
 
-def _parameter_ids(optimizer: Optimizer) -> list[int]:
-    return list(map(id, optimizers.parameters_of(optimizer)))
+def _parameter_ids(optimizer: Optimizer) -> list[list[int]]:
+    return [list(map(id, group["params"])) for group in optimizer.param_groups]
+
+
+def _warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+    known = set(own_parameters(model))
+    if foreign := [p for p in parameters_of(optimizer) if p.requires_grad and p not in known]:
+        warn(
+            CoverageWarning,
+            f"the optimiser also trains {len(foreign)} parameters that are not in GPM's model, "
+            "and nothing protects against those; make the GPM on the outermost module, and "
+            "exclude what should train freely. If the model has replaced them, as a resize does "
+            "an untied head, make a new optimiser",
+        )
+
+
+def _warn_if_nothing_can_learn(
+    optimizer: Optimizer, scan: ModelScan, memory: Memory
+) -> list[Tensor]:
+    """Warn of layers that train with no basis, and of an optimiser that can move nothing.
+
+    Return the optimiser's frozen weights that have no basis.
+    """
+    trained = {p for p in parameters_of(optimizer) if p.requires_grad}
+    owners = [(site, site) for site in scan.sites if site.is_projected]
+    owners += [(site, adapter.base) for adapter in scan.adapters for site in adapter[1:]]
+    entries = [(base, site, memory.entry(base)) for site, base in owners if site.weight in trained]
+    if unrecorded := [*dict.fromkeys(base.label for base, _, e in entries if not e.history)]:
+        warn(
+            CoverageWarning,
+            f"{some(unrecorded)}: the layer trains but was never recorded, so nothing is protected "
+            "there or after it; record the old tasks again, freeze it, or exclude it if it is new",
+        )
+    stuck = {site.weight for _, site, _ in entries}
+    stuck -= {site.weight for _, site, e in entries if e.basis.shape[1] < len(e.basis)}
+    if trained <= stuck | {held.tensor for held in scan.held()}:
+        warn(
+            CoverageWarning,
+            "nothing in the optimiser can move: each of its parameters is frozen, held still or "
+            "in a full layer; gpm.report() says why, and exclude= frees one",
+        )
+    frozen = set(parameters_of(optimizer)) - trained
+    return [s.weight for s, base in owners if s.weight in frozen and not memory.entry(base).history]

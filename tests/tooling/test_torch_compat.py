@@ -36,7 +36,8 @@ def test_an_optimisers_hooks():
     assert compat.fires_step_hooks(optimizer)
     assert not compat.fires_step_hooks(object.__new__(torch.optim.SGD))
     with optimizer.register_step_pre_hook(print), register_optimizer_step_post_hook(len):
-        assert {print, len} <= set(compat.step_hooks(optimizer))
+        every = (*compat.GLOBAL_STEP_HOOKS, *compat.step_hooks(optimizer))
+        assert {print, len} <= {hook for hooks in every for hook in hooks.values()}
 
 
 def test_the_parts_of_adamws_step():

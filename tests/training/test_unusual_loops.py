@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import sys
 
 import peft
@@ -125,17 +126,18 @@ def test_a_nested_step_under_a_decorator_without_wraps():
     scene.assert_protected_and_learning()
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # in generators
 def test_an_interrupt_anywhere_in_a_recordings_end_leaves_all_of_it_or_none():
     outcomes, calls = set(), 0
 
     def tracer(limit, frame, event, _):
         nonlocal calls
-        if frame.f_globals["__name__"].startswith(("gpm_fast._training", "gpm_fast._memory.mem")):
+        if frame.f_globals["__name__"].startswith("gpm_fast"):
             calls += 1
             if calls == limit:
                 raise KeyboardInterrupt
 
-    for limit in range(1, 400, 3):
+    for limit in itertools.count(1, 7):
         scene, calls = (
             Scene(nn.Sequential(nn.Linear(24, 16), nn.BatchNorm1d(16), nn.Linear(16, 3))),
             0,
@@ -145,11 +147,12 @@ def test_an_interrupt_anywhere_in_a_recordings_end_leaves_all_of_it_or_none():
             with scene.gpm.record():
                 scene.model(scene.old)
                 sys.settrace(functools.partial(tracer, limit))
-            break
         except KeyboardInterrupt:
             pass
         finally:
             sys.settrace(None)
+        if calls < limit:
+            break
         ranks = [basis.shape[1] for basis in scene.gpm.bases.values()]
         outcomes.add(is_whole := scene.gpm.report().recordings)
         assert ranks == [6 * is_whole] * 2
