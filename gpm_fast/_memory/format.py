@@ -112,7 +112,7 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         if anchor is not None:
             layer["anchor"] = key = key_of("anchor", anchor)
             tensors[key] = anchor.to(dtype or anchor.dtype)
-    readings = dict(memory.seal or {})
+    readings = dict(memory.seal)
     if dtype == torch.bfloat16:  # Rounding M changes W M, which the seal must allow for.
         for name in seal.reading_names(layers) & readings.keys():
             own = readings[name]
@@ -147,7 +147,7 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
         (n, f"{checksum(basis):.4g}", kind, history, balance.weight, anchor is None)
         for n, (basis, kind, history, balance, anchor) in memory.entries.items()
     ]
-    readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in (memory.seal or {}).items()]
+    readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in memory.seal.items()]
     own = (memory.recordings, memory.settings, sorted(memory.bypassed))
     everything = (entries, readings, own, state[1:], dtype)
     return sha256(repr(everything).encode()).hexdigest()
@@ -185,7 +185,7 @@ def from_dict(source: str, data: object) -> State:
         where = "its settings"
         settings = MemorySettings(**_typed(data["settings"], dict)).checked()
         where = "its seal"
-        readings = _read_seal(data) if data["seal"] else None
+        readings = seal.Seal(_read_seal(data) if data["seal"] else {})
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ValueError(
@@ -238,7 +238,7 @@ def _read_anchor(values: object, rank: int) -> Tensor:
     return anchor.detach().to("cpu", torch.float32, copy=True)
 
 
-def _read_seal(data: Mapping[str, Any]) -> seal.Seal:
+def _read_seal(data: Mapping[str, Any]) -> dict[str, Reading]:
     members = _typed(data["seal_members"], list[int])
     scales = _typed(data["tensors"]["seal.scales"], Tensor)
     values = _typed(data["tensors"]["seal"], Tensor)

@@ -42,9 +42,8 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
     left_out = sites.keys() & unfit
     entries = {name: entry for name, entry in found.entries.items() if name not in left_out}
     unsealed = reading_names(left_out).union(
-        () if strict else lost(found.seal or {}, scan.model, entries)
+        () if strict else lost(found.seal, scan.model, entries)
     )
-    seal = found.seal and {name: r for name, r in found.seal.items() if name not in unsealed}
     listed = {n for n, e in entries.items() if n in sites and len(e.basis) == sites[n].width}
     unprotected = [
         site.label
@@ -62,7 +61,7 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
             f"{present.recordings}, so the later ones are no longer protected; save after "
             "recording",
         )
-    return replace(found, entries=entries, seal=seal)
+    return replace(found, entries=entries, seal=found.seal.without(unsealed))
 
 
 def imported(bases: Any, scan: ModelScan, memory: Memory) -> Memory:

@@ -10,7 +10,7 @@ from torch import Tensor
 from gpm_fast._bases import settings
 from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
-from gpm_fast._memory.seal import Seal
+from gpm_fast._memory.seal import Comparison, Seal
 from gpm_fast._model.patterns import check_setting, setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
@@ -103,7 +103,7 @@ class Memory:
     # Names that have left the model stay here: a head may be swapped out and in again.
     entries: Mapping[str, Entry] = field(default_factory=dict)
     bypassed: frozenset[str] = frozenset()  # These layers' weights are used outside their calls.
-    seal: Seal | None = None
+    seal: Seal = field(default_factory=Seal)
     # Each embedding had this many rows at the last recording, so any further ones are new tokens.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
     settings: MemorySettings = field(default_factory=MemorySettings)  # These come from a file.
@@ -127,13 +127,16 @@ class Memory:
     def bases(self, scan: ModelScan) -> dict[Site, Tensor]:
         return {site: self.entry(site).basis for site in scan.sites}
 
+    def compared(self, scan: ModelScan) -> Comparison:
+        return self.seal.check(scan, self.bases(scan), self.entries)
+
     def tensors(self) -> Iterator[Tensor]:
         """Yield every tensor that this holds. Some come twice, or share their storage."""
         for basis, _, _, balance, anchor in self.entries.values():
             yield from (basis, balance.energies, *balance.estimates.values())
             if anchor is not None:
                 yield anchor
-        for reading in (self.seal or {}).values():
+        for reading in self.seal.values():
             yield from (reading.values, reading.scales)
 
     def with_entries(self, entries: Mapping[Site, Entry]) -> "Memory":
@@ -187,7 +190,7 @@ class Memory:
         if self.seal:
             renamed = {s.name: earlier.get((id(s.weight), s.region), s).name for s in after}
             moved = {new: self.seal[old] for new, old in renamed.items() if old in self.seal}
-            memory = replace(memory, seal={**self.seal, **moved})
+            memory = replace(memory, seal=Seal(self.seal | moved))
         memory._warn_of_lost_bases(before, after)
         return memory
 

@@ -1,12 +1,12 @@
 """How much relative drift in W M is allowed: about three times what rounding explains."""
 
 import torch
-
-from gpm_fast._backends.precision import matmul_precision
+from torch import Tensor
 
 FULL_TOLERANCE = 1e-4
 HALF_TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3}
-_OF_PRODUCTS = {"highest": FULL_TOLERANCE, "high": 2e-3, "medium": 4e-3}
+# These are for steps at each of torch's precisions for fp32 products.
+PRODUCT_TOLERANCES = {"highest": FULL_TOLERANCE, "high": 2e-3, "medium": 4e-3}
 _ENOUGH_NUMBERS = 64
 
 
@@ -15,9 +15,10 @@ def tolerance(dtype: torch.dtype) -> float:
     return HALF_TOLERANCES.get(dtype, FULL_TOLERANCE)
 
 
-def product_tolerance() -> float:
-    """Return the drift that is allowed for steps at torch's present precision for fp32 products."""
-    return _OF_PRODUCTS[matmul_precision()]
+def tolerance_of_values(values: Tensor) -> float:
+    """Return the tolerance of the coarsest dtype that holds the values, as after a cast."""
+    held_by = (dtype for dtype in HALF_TOLERANCES if bool((values.to(dtype) == values).all()))
+    return tolerance(next(held_by, values.dtype))
 
 
 def margin(numbers: int) -> float:

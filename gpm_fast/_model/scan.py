@@ -37,6 +37,7 @@ class Structure(NamedTuple):
     norms: Mapping[str, nn.Module]  # These have running statistics.
     uses: Mapping[str, list[Use]]  # These are by a parameter's name.
     adapted: Mapping[Tensor, Sequence[nn.Module]]  # These are the LoRA layers around a weight.
+    parameter_ids: list[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,11 @@ def excludable_names(model: nn.Module) -> list[str]:
     ]
 
 
+def parameter_ids(model: nn.Module) -> list[int]:
+    """Leave out offloaded parameters, which are new objects after every call."""
+    return [id(parameter) for parameter in model.parameters() if not parameter.is_meta]
+
+
 def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
     """Walk over a model's modules. `classify` says how to protect what this finds."""
     shards, modules = sharded_parameters(model), list(named_modules(model))
@@ -107,7 +113,8 @@ def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
     for layer in peft.lora_layers(module for _, module in modules):
         slot = peft.adapted_slot(layer)
         adapted[shards.get(slot, getattr(*slot, None))].append(layer)
-    return Structure(modules, parameters, excluded, buffers, norms, _uses(modules), dict(adapted))
+    uses, ids = _uses(modules), parameter_ids(model)
+    return Structure(modules, parameters, excluded, buffers, norms, uses, dict(adapted), ids)
 
 
 def classify(

@@ -1,7 +1,9 @@
-"""The hooks that stay on a protected model. In a copy or a pickle of the model they do nothing."""
+"""The hooks that stay on a protected model. A copy or a pickle of the model has none of them."""
 
+from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from gpm_fast._warnings import DriftWarning, warn
 
 
 class _Uncopied:
-    """Pickled models name this class, so it keeps its name and its place."""
+    """A hook whose copies do nothing. Models that earlier releases pickled name this class."""
 
     def __init__(self, hook: Callable[[nn.Module], object] | None = None) -> None:
         self._hook = hook
@@ -22,7 +24,7 @@ class _Uncopied:
             self._hook(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Uncopied, ()
+        return getattr, (nullcontext(), "__exit__")  # This takes any arguments, and does nothing.
 
 
 class _FrozenStatistics:
@@ -44,7 +46,22 @@ class _FrozenStatistics:
             type(self.norm).reset_running_stats(self.norm)  # type: ignore[attr-defined]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _FrozenStatistics, (self.norm,)
+        return getattr, (self.norm, "reset_running_stats")  # A pickle gets the norm's own method.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_FrozenStatistics":
+        return _FrozenStatistics(deepcopy(self.norm, memo))
+
+    def state_without_hooks(self) -> dict[str, Any]:
+        """Take the place of the norm's `__getstate__`, so that no pickle names this package."""
+        state = dict(type(self.norm).__getstate__(self.norm))
+        state.pop("__getstate__", None)
+        for name, hooks in state.items():
+            if isinstance(hooks, OrderedDict) and name.endswith("_hooks"):
+                others = (
+                    item for item in hooks.items() if item[1] not in (_enter_eval, _leave_eval)
+                )
+                state[name] = OrderedDict(others)
+        return state
 
 
 # TorchScript compiles a module's hooks, so these are plain functions with nothing in them for it.
@@ -85,7 +102,9 @@ class ModuleHooks:
             self._handles.callback(torch.compiler.reset)
             torch.compiler.reset()  # Compiled code does not notice hooks that come or go.
         for norm in norms:
-            state = vars(norm).setdefault("reset_running_stats", _FrozenStatistics(norm))
+            state = vars(norm).get("reset_running_stats")
+            state = state if isinstance(state, _FrozenStatistics) else _FrozenStatistics(norm)
+            vars(norm).update(reset_running_stats=state, __getstate__=state.state_without_hooks)
             state.holders += 1
             self._handles.callback(_release, state)
             keep(norm.register_forward_pre_hook(_enter_eval, prepend=True))
@@ -96,4 +115,4 @@ class ModuleHooks:
 def _release(state: _FrozenStatistics) -> None:
     state.holders -= 1
     if not state.holders:
-        vars(state.norm).pop("reset_running_stats", None)
+        del state.norm.reset_running_stats, state.norm.__getstate__

@@ -1,8 +1,8 @@
 """The hooks around optimisers' steps. They protect attached ones, and warn of the others."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 from torch import Tensor, nn
@@ -23,19 +23,16 @@ from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parame
 from gpm_fast._training.step import Fusion, ProtectedStep, Selection
 from gpm_fast._warnings import CoverageWarning, DriftWarning, GPMWarning, some, warn
 
-if TYPE_CHECKING:
-    from gpm_fast._training.gpm import GPM
-
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_watches: WeakSet["OptimizerWatch"] = WeakSet()
+_watches: WeakSet["Attachments"] = WeakSet()
 
 
 class Attachment:
     """What `GPM.attach` returns."""
 
-    def __init__(self, gpm: "GPM", optimizer: Optimizer) -> None:
-        self._gpm = gpm
+    def __init__(self, attachments: "Attachments", optimizer: Optimizer) -> None:
+        self._attachments, self._step = attachments, attachments.step
         self._optimizer, self._info = ref(optimizer), OptimizerInfo.of(optimizer)
         self._ids = _parameter_ids(optimizer)
         self._introduced: ModelScan | None = None  # The warnings are for this scan,
@@ -64,35 +61,39 @@ class Attachment:
         """Let the optimiser step freely again. The bases stay."""
         for handle in self._hooks.values():
             handle.remove()
-        self._gpm._detach(self)
+        self._attachments.remove(self)
 
     def _add_hook(self, register: Callable[[Any], object], hook: Callable[..., Any]) -> None:
         eager = disable(hook)
         self._hooks[eager] = register(eager)
 
-    def _introduce(self, step: ProtectedStep) -> None:
+    def _introduce(self) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
-        if self._introduced is not step.scan and (optimizer := self._optimizer()):
-            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, self._gpm._memory)
-            self._introduced = step.scan
-            self._align(step)
+        if self._introduced is not self._step.scan and (optimizer := self._optimizer()):
+            self._unrecorded = _warn_if_nothing_can_learn(
+                optimizer, self._step.scan, self._step.protected.memory
+            )
+            self._introduced = self._step.scan
+            self._align()
 
-    def _align(self, step: ProtectedStep) -> None:
+    def _align(self) -> None:
         if optimizer := self._optimizer():
             for copies in optimizers.second_copies(optimizer):
-                step.restore_copies(copies, anew=True)
+                self._step.restore_copies(copies, anew=True)
 
-    def _forecast(self, step: ProtectedStep) -> None:
+    def _forecast(self) -> None:
         """Tell `describe` how the next step is going to serve each weight."""
         if (outer := self._optimizer()) is None:
             return
         for own in (outer, *optimizers.inner_optimizers(outer)):
             if (info := OptimizerInfo.of(own)).rule:
-                return FusedUpdate(step, own, info).forecast(
-                    own, is_observed=self._is_observed(step, own)
+                return FusedUpdate(self._step, own, info).forecast(
+                    own, is_observed=self._is_observed(own)
                 )
         unfused = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
-        step.fusions |= dict.fromkeys(step.select(set(map(id, parameters_of(outer)))), unfused)
+        self._step.fusions |= dict.fromkeys(
+            self._step.select(set(map(id, parameters_of(outer)))), unfused
+        )
 
     def _before_step(
         self,
@@ -101,26 +102,26 @@ class Attachment:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> _Arguments | None:
-        gpm = self._gpm
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
-        if not gpm._memory.recordings:
+        if not self._step.protected.memory.recordings:
             return None
-        step = self._begin(optimizer)
+        step, is_state_init = self._step, partial(optimizers.is_state_init_step, optimizer)
+        self._begin(optimizer, is_state_init)
         self._unprojected = self._unrestored = self._selection
         closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not info.rule:
             # A closure may add to the gradients and clip them, which must come before projecting.
             waits = callable(closure) and info.calls_closure_first
-            gpm._project(step, () if waits else self._selection, optimizer)
-            own = partial(self._run_closure, step, closure)
+            step.project(() if waits else self._selection, is_state_init)
+            own = partial(self._run_closure, closure)
             return _with_closure(args, kwargs, own) if callable(closure) else None
         takeover = closure if isinstance(closure, Takeover) else _takeover(optimizer, info, closure)
-        if not (is_observed := self._is_observed(step, optimizer)):
-            self._unprojected = self._fused_update(step, optimizer, info).others
-        gpm._project(step, () if takeover.closure else self._unprojected, optimizer)
+        if not (is_observed := self._is_observed(optimizer)):
+            self._unprojected = self._fused_update(optimizer, info).others
+        step.project(() if takeover.closure else self._unprojected, is_state_init)
         if takeover.closure:
-            takeover.closure = partial(self._run_closure, step, takeover.closure)
-        takeover.updates.append(partial(self._update, step, optimizer, info, is_observed))
+            takeover.closure = partial(self._run_closure, takeover.closure)
+        takeover.updates.append(partial(self._update, optimizer, info, is_observed))
         self._takeover = takeover
         return _with_closure(args, kwargs, takeover)
 
@@ -132,61 +133,56 @@ class Attachment:
         kwargs: dict[str, Any],
     ) -> _Arguments | None:
         """Have half-precision weights rounded stochastically. The wrapper's hooks do the rest."""
-        if not self._gpm._memory.recordings:
+        if not self._step.protected.memory.recordings:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         self._takeover = _takeover(optimizer, info, closure)
         return _with_closure(args, kwargs, self._takeover)
 
-    def _begin(self, optimizer: Optimizer) -> ProtectedStep:
+    def _begin(self, optimizer: Optimizer, is_state_init: Callable[[], bool]) -> None:
         """Check the optimiser, and follow any change in its parameters, the model or the memory."""
-        gpm = self._gpm
+        step, protected = self._step, self._step.protected
         optimizers.check_fp16_eps(optimizer)
         if (ids := _parameter_ids(optimizer)) != self._ids:
-            optimizers.check_holds_model(optimizer, gpm._model)  # A wrapper may swap them.
-            gpm._update()
+            optimizers.check_holds_model(optimizer, protected.model)  # A wrapper may swap them.
+            step.update()
             self._ids, self._introduced, self._stepped = ids, None, None
         elif self._stepped is None:
-            gpm._follow_parameters()  # Frozen ones may have been quantised since `attach`.
-        step = gpm._begin_step(optimizer)
+            step.follow_parameters()  # Frozen ones may have been quantised since `attach`.
+        step.begin(is_state_init)
         if any(weight.requires_grad for weight in self._unrecorded):
-            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, gpm._memory)
+            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, protected.memory)
         if step.scan is not self._stepped:
-            self._introduce(step)
-            _warn_of_foreign_parameters(optimizer, gpm._model)
-            if self._recordings != gpm._memory.recordings and isinstance(optimizer, LBFGS):
+            self._introduce()
+            _warn_of_foreign_parameters(optimizer, protected.model)
+            if self._recordings != protected.memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
             self._selection, self._fused = step.select(set(map(id, parameters_of(optimizer)))), None
             step.fusions = {t: own for t, own in step.fusions.items() if t not in self._selection}
-            self._stepped, self._recordings, self._step = step.scan, gpm._memory.recordings, step
-        return step
+            self._stepped, self._recordings = step.scan, protected.memory.recordings
 
-    def _is_observed(self, step: ProtectedStep, optimizer: Optimizer) -> bool:
+    def _is_observed(self, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
-        return step.stats.is_enabled or self._has_other_hooks(optimizer)
+        return self._step.stats.is_enabled or self._has_other_hooks(optimizer)
 
     def _has_other_hooks(self, optimizer: Optimizer) -> bool:
         return optimizers.has_other_hooks(optimizer, [*self._hooks, _global_hook()])
 
-    def _fused_update(
-        self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo
-    ) -> FusedUpdate:
-        if self._fused is None or self._fused.subspaces is not step.subspaces:
-            self._fused = FusedUpdate(step, optimizer, info)
+    def _fused_update(self, optimizer: Optimizer, info: OptimizerInfo) -> FusedUpdate:
+        if self._fused is None or self._fused.subspaces is not self._step.subspaces:
+            self._fused = FusedUpdate(self._step, optimizer, info)
         return self._fused
 
-    def _update(
-        self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool
-    ) -> list[Tensor]:
-        updated = self._fused_update(step, optimizer, info).run(optimizer, is_observed=is_observed)
+    def _update(self, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool) -> list[Tensor]:
+        updated = self._fused_update(optimizer, info).run(optimizer, is_observed=is_observed)
         if info.rule and info.rule.restores and not is_observed:
             self._unrestored = [own for own in self._selection if own not in updated]
         return [own.placement.master for own in updated]
 
-    def _run_closure(self, step: ProtectedStep, closure: Closure) -> Any:
+    def _run_closure(self, closure: Closure) -> Any:
         loss = closure()
-        step.stats.measured.clear()
-        step.project_gradients(self._unprojected)
+        self._step.stats.measured.clear()
+        self._step.project_gradients(self._unprojected)
         return loss
 
     def _reveal(self, *_: object) -> None:
@@ -195,7 +191,7 @@ class Attachment:
             takeover.reveal()
 
     def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
-        if not (self._gpm._memory.recordings and self._stepped):
+        if not (self._step.protected.memory.recordings and self._stepped):
             return
         step = self._step
         for copies in optimizers.second_copies(optimizer):
@@ -221,29 +217,71 @@ class Attachment:
                     optimizer.state.setdefault(own.placement.master, {})
 
 
-class OptimizerWatch:
-    """Knows which optimisers one `GPM` has attached, and whether its loop restores by hand."""
+class Attachments:
+    """The optimisers that one `GPM` has attached, and whether its loop restores by hand."""
 
-    def __init__(self, model: nn.Module, exclude: Sequence[str]) -> None:
-        self._model, self._exclude = model, exclude
-        self._is_active = False
-        self._attached: WeakSet[Optimizer] = WeakSet()
+    def __init__(self, step: ProtectedStep) -> None:
+        self.step = step
+        self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
         self._projections = self._restores = 0  # The user's own loop has made this many.
         self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
         _watches.add(self)
-
-    def expect_attachment(self, is_active: bool, *, anew: bool = False) -> None:
-        """Begin or end the watch. With `anew` there is a new memory, and earlier steps are void."""
-        self._is_active = is_active
-        if is_active:
+        if step.protected.memory.recordings:
             _global_hook()
-        if anew:
-            self._projections = self._restores = 0
-            self._at_last_step.clear()
 
-    def note_attached(self, optimizer: Optimizer) -> None:
-        others = [watch for watch in _watches if watch is not self and optimizer in watch._attached]
+    def __reduce__(self) -> tuple[object, ...]:
+        """Attach a copy to nothing."""
+        return Attachments, (self.step,)
+
+    def attach(self, optimizer: Optimizer) -> Attachment:
+        optimizer, protected = optimizers.stepping_optimizer(optimizer), self.step.protected
+        optimizers.check_holds_model(optimizer, protected.model)
+        optimizers.check_fp16_eps(optimizer)
+        self.step.update()
+        protected.check_all_remember()
+        if protected.memory.recordings:
+            self.step.prepare()
+        if optimizer not in self._attached:
+            self._warn_of_other_gpms(optimizer)
+            self._attached[optimizer] = Attachment(self, optimizer)
+        if protected.memory.recordings:
+            self._attached[optimizer]._introduce()
+        return self._attached[optimizer]
+
+    def remove(self, attachment: Attachment) -> None:
+        for optimizer in [own for own, known in self._attached.items() if known is attachment]:
+            del self._attached[optimizer]
+            self._dismissed |= [optimizer, *held_optimizers(optimizer)]
+            if not self._attached:
+                self.step.release()
+
+    def replace_memory(self, memory: Memory, *, is_loaded: bool = False) -> None:
+        """Give the step a new memory, and prepare the attached optimisers for it."""
+        if memory.recordings:
+            _global_hook()
+        self.step.replace_memory(memory, is_loaded=is_loaded)
+        self._projections = self._restores = 0
+        self._at_last_step.clear()
+        if self._attached and memory.recordings:
+            # Under DDP's Join a process may never reach the next step, so they agree now.
+            self.step.protected.check_all_remember()
+            if not self.step.scan.adapters:  # Adapters are not prepared until they train.
+                self.step.prepare()
+            for attachment in self._attached.values():
+                attachment._align()
+
+    def forecast(self) -> None:
+        for attachment in self._attached.values():
+            attachment._forecast()
+
+    def note_manual_call(self, *, restores: bool) -> None:
+        """Note that the user's loop projects or restores by itself."""
+        self._projections += not restores
+        self._restores += restores
+
+    def _warn_of_other_gpms(self, optimizer: Optimizer) -> None:
+        others = [watch for watch in _watches if optimizer in watch._attached]
         trained = set(parameters_of(optimizer))
         if any(trained & self._protected() & other._protected() for other in others):
             warn(
@@ -252,23 +290,9 @@ class OptimizerWatch:
                 "will undo the other's restore; record all tasks with one GPM, or remove() the "
                 "other's handle",
             )
-        self._attached.add(optimizer)
-
-    def note_removed(self, optimizer: Optimizer) -> None:
-        self._attached.discard(optimizer)
-        self._dismissed |= [optimizer, *held_optimizers(optimizer)]
-
-    def note_manual_call(self, *, restores: bool) -> None:
-        """Note that the user's loop projects or restores by itself."""
-        self._projections += not restores
-        self._restores += restores
 
     def _see_unattached_step(self, optimizer: Optimizer) -> None:
-        if (
-            not self._is_active
-            or optimizer in self._dismissed
-            or optimizers.is_state_init_step(optimizer)
-        ):
+        if optimizer in self._dismissed or optimizers.is_state_init_step(optimizer):
             return
         projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
         unrestored = unrestored + 1 if restores == self._restores else 0
@@ -288,12 +312,13 @@ class OptimizerWatch:
             )
 
     def _protected(self) -> set[Tensor]:
-        shards = sharded_parameters(self._model)
+        model, exclude = self.step.protected.model, self.step.protected.exclude
+        shards = sharded_parameters(model)
         return {
             shards.get((module, name), parameter)
-            for path, module in named_modules(self._model)
+            for path, module in named_modules(model)
             for name, parameter in module.named_parameters(recurse=False)
-            if not any(covers(pattern, joined(path, name)) for pattern in self._exclude)
+            if not any(covers(pattern, joined(path, name)) for pattern in exclude)
         }
 
 
@@ -305,7 +330,7 @@ def _global_hook() -> object:
 
 
 def _see_step(optimizer: Optimizer, *_: object) -> None:
-    watches = [watch for watch in _watches if watch._is_active]
+    watches = [watch for watch in _watches if watch.step.protected.memory.recordings]
     if any(optimizer in watch._attached for watch in watches):
         return
     if not any(optimizer in held_optimizers(o) for watch in watches for o in watch._attached):

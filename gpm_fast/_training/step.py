@@ -1,23 +1,29 @@
 """`ProtectedStep`: project the gradients before an update, and restore the weights after it."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._distributed.dtensor import Term
-from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
-from gpm_fast._memory.tolerances import HALF_TOLERANCES
-from gpm_fast._model.scan import ModelScan
+from gpm_fast._memory.seal import Seal, reading_names
+from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
+from gpm_fast._model.scan import ModelScan, parameter_ids
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._training import lora
 from gpm_fast._training.batched import NewRows, Stack
 from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, has_moved
 from gpm_fast._training.gradient_stats import GradientStats
+from gpm_fast._training.module_hooks import ModuleHooks
+from gpm_fast._training.optimizers import check_model
+from gpm_fast._training.protected_model import ProtectedModel
 from gpm_fast._training.protections import (
     Bases,
     HeldTensors,
@@ -43,22 +49,28 @@ class Fusion(NamedTuple):
 
 
 class ProtectedStep:
-    """Applies one memory to one scan of the model, and owns all the state between steps.
+    """Applies the memory to the model, and owns all that decides whether the anchors are valid.
 
     A weight that was changed between steps is anchored as it then is, so that no restore undoes a
     merge or a load. Anchoring all weights at every step would let rounding pile up in bf16.
     """
 
-    def __init__(
-        self, scan: ModelScan, memory: Memory, backend: str | None, stats: GradientStats
-    ) -> None:
-        self._backend, self.stats = backend, stats
-        self.may_have_been_cast = False  # The last `project` met weights with half's few digits.
-        self._start(scan, memory)
+    def __init__(self, protected: ProtectedModel, backend: str | None) -> None:
+        self.protected, self._backend, self.stats = protected, backend, GradientStats()
+        self._hooks = ModuleHooks()
+        self._is_verified = False  # Otherwise the next step checks the seal, as after a load.
+        self._precision = ""  # The seal allows for steps at this precision.
+        self._embeddings: list[tuple[Tensor, int]] = []  # Each had this many rows at the update.
+        self._parameter_ids: list[int] | None = None  # It is None while the step is released.
+        self._start(replace(protected.scan, tensors=(), sites=(), adapters=()), Memory())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Start a copy anew, since it has none of the hooks."""
+        return ProtectedStep, (self.protected, self._backend), {"stats": self.stats}
 
     def _start(self, scan: ModelScan, memory: Memory) -> None:
         self.scan, self._bases = scan, memory.bases(scan)
-        self.is_open = False  # It is set from `project` until `restore`.
+        self._is_open = False  # It is set from `project` until `restore`.
         self.anchors: AnchorsByTensor = {}  # A tensor that lacks one gets it when it next trains.
         self._forms: Mapping[ProtectedTensor, object] = {}  # The anchors were taken of these forms.
         self._up_bases: dict[Site, Tensor] = {}
@@ -88,19 +100,103 @@ class ProtectedStep:
         self._drop_anchors({own for own in self.scan.tensors if own.sites or own.free_rows})
         self._tracker.watch(len(self._weights))
 
-    def serves(self, scan: ModelScan, memory: Memory) -> bool:
-        """Return whether nothing that the protections were made from has changed."""
-        if scan.identity() != self.scan.identity():
-            return False
-        pairs = zip(self._bases.values(), memory.bases(scan).values(), strict=True)
-        return all(old is new or old.shape[1] == new.shape[1] == 0 for old, new in pairs)
+    def update(self, new: Memory | None = None, *, reseal: bool = False) -> None:
+        """Bring the scan, the memory, the protections and the hooks up to date: all, or none."""
+        protected = self.protected
+        check_model(protected.model)
+        scan, memory = protected.current(new)
+        bases = memory.bases(scan)
+        memory = replace(
+            memory, seal=Seal.take(scan, bases) if reseal else memory.seal.follow(scan)
+        )
+        pairs = zip(self._bases.values(), bases.values(), strict=False)
+        has_same_bases = all(old is own or old.shape[1] == own.shape[1] == 0 for old, own in pairs)
+        before = dict(vars(self)), dict(vars(protected))
+        try:
+            if new or not has_same_bases or scan.identity() != self.scan.identity():
+                self._start(scan, memory)
+            protected.scan, protected.memory = scan, memory
+            self._parameter_ids, self._precision = scan.structure.parameter_ids, ""
+            self._embeddings = [(table, len(table)) for table in scan.tokens.tables.values()]
+            self._is_verified = reseal or (
+                self._is_verified and not memory.seal.in_other_form(scan)
+            )
+            self._hooks.install(scan if memory.recordings else None)
+        except BaseException:
+            self.__dict__, protected.__dict__ = before
+            self._hooks.install(protected.scan if protected.memory.recordings else None)
+            raise
+
+    def replace_memory(self, memory: Memory, *, is_loaded: bool) -> None:
+        """Take a new memory. A loaded one keeps its seal, which the next step checks."""
+        if is_loaded:
+            self._is_verified = False
+        else:
+            memory = anchors.carried(self.protected.memory, memory, self.protected.scan)
+        self.update(memory, reseal=not is_loaded)
+
+    def follow_parameters(self) -> None:
+        """Scan the model again if a parameter has been added, removed or replaced."""
+        if parameter_ids(self.protected.model) != self._parameter_ids:
+            self.update()
+
+    def reanchor(self) -> None:
+        """Accept all the tensors as they now are."""
+        scan, memory = self.protected.rescan()
+        self.protected.memory = anchors.dropped(memory, scan)
+        self.update(reseal=memory.recordings > 0)
+        self._hooks.loaded.clear()
+        self._invalidate()
+        if memory.recordings:  # A loop that only restores needs its anchors now.
+            self.project(())
+            self._is_open = False
+
+    def finish_open_step(self) -> None:
+        """Restore after a step that was cut short, so that its drift is not recorded for good."""
+        if self._is_open and not self._hooks.loaded:
+            self.project(())
+            self._is_open = False
+
+    def release(self) -> None:
+        """Remove the hooks. Without them a load would go unseen, so the anchors go too."""
+        if not self.scan.is_sharded:
+            self.finish_open_step()
+        self._hooks.install(None)
+        self._parameter_ids = None
+        self._start(replace(self.scan, tensors=(), sites=(), adapters=()), Memory())
+
+    def begin(self, is_state_init: Callable[[], bool] = bool) -> None:
+        """Follow resized embeddings and loaded weights, and check the seal if that is due.
+
+        A checkpoint loader makes the optimiser's state by a step before it loads the weights.
+        `is_state_init` says whether this is such a step.
+        """
+        protected = self.protected
+        if self._parameter_ids is None or self._is_resized():
+            self.update()
+        if self._hooks.loaded:
+            self._invalidate(self._hooks.loaded)
+            self._hooks.loaded.clear()
+        if not self._is_verified and not is_state_init():
+            self._is_verified = True
+            scan, memory = protected.rescan()
+            if memory.seal:
+                protected.set_seal(memory.seal.completed(scan, memory.bases(scan)))
+                protected.compare_with_seal().warn_of_drift()
+            else:
+                self.update(reseal=True)
+            self._invalidate()
+        if (precision := matmul_precision()) != self._precision:
+            names, self._precision = reading_names(self.scan.site_names()), precision
+            allowed = dict.fromkeys(names, PRODUCT_TOLERANCES[precision])
+            protected.set_seal(protected.memory.seal.widened(allowed))
 
     def select(self, ids: Container[int] | None = None) -> Selection:
         """Return the protected parameters that have these ids, or all."""
         parameters = (own for own in self.scan.tensors if not own.slot)
         return [own for own in parameters if ids is None or id(own.placement.master) in ids]
 
-    def invalidate(self, modules: Container[nn.Module] | None = None) -> None:
+    def _invalidate(self, modules: Container[nn.Module] | None = None) -> None:
         """Have the next step take these modules' tensors as they then are; by default, all."""
         stale = {
             t for t in self.scan.tensors if modules is None or any(m in modules for m in t.modules)
@@ -110,41 +206,38 @@ class ProtectedStep:
         ups = {adapter.up for adapter in self.scan.adapters}
         self._has_prepared_adapters &= all(ups.isdisjoint(own.sites) for own in stale)
         if modules is None:  # Replicas that took unequal numbers of steps restore together again.
-            self.is_open, self._tracker.steps = False, 0
+            self._is_open, self._tracker.steps = False, 0
 
-    def prepare(self, processes: Processes) -> None:
+    def prepare(self) -> None:
         """Prepare the adapters, and choose kernels with the other processes, if not yet done."""
         if not self._has_prepared_adapters:
             before = self._up_bases
             self._up_bases = lora.prepare_adapters(
-                self.scan.adapters, self._bases, processes, before
+                self.scan.adapters, self._bases, self.protected.processes, before
             )
             if before or self._up_bases:
                 self._build()
         if not self._is_synchronized:
-            self.subspaces.engine.synchronize(processes)
+            self.subspaces.engine.synchronize(self.protected.processes)
             self._is_synchronized = True
 
-    def project(
-        self, selection: Selection, processes: Processes, memory: Memory
-    ) -> dict[Site, Tensor]:
-        """Open a step: project the gradients, drop the held ones, and anchor what needs it.
-
-        Return the anchors that the memory should keep from now on.
-        """
+    def project(self, selection: Selection, is_state_init: Callable[[], bool] = bool) -> None:
+        """Open a step: project the gradients, drop the held ones, and anchor what needs it."""
         with torch.no_grad():  # After backward(create_graph=True), gradients require grad.
-            self.prepare(processes)
-            self._has_prepared_adapters, self.may_have_been_cast = True, False
-            changes = self._find_changes(processes)
+            self.prepare()
+            self._has_prepared_adapters = True
+            changes = self._find_changes()
             # A split weight's anchor is a sum over processes, so all must renew it if one does.
             splits = enumerate(map(self.subspaces.splits.get, self.subspaces.tensors))
             self.project_gradients(
                 selection, [(split, changes[at]) for at, split in splits if split]
             )
             levels = changes.tolist()  # This is the step's one wait for a GPU.
-            taken = self._follow_changes(levels, memory) if any(levels) else {}
-        self.is_open = self._has_prepared_adapters
-        return taken if self.is_open else taken | self.project(selection, processes, memory)
+            if any(levels):
+                self._follow_changes(levels, is_state_init)
+        self._is_open = self._has_prepared_adapters
+        if not self._is_open:
+            self.project(selection, is_state_init)
 
     @torch.no_grad()
     def project_gradients(self, selection: Selection, extra: Sequence[Term] = ()) -> None:
@@ -172,11 +265,13 @@ class ProtectedStep:
                 )
             self._restore(weights, self.anchors, nearest)
         self._tracker.after_step(self._watched_values())
-        self.is_open = False
+        self._is_open = False
         self.stats.measured.clear()
 
     def restore_all(self) -> None:
         """Close a step, put back what is held still, and undo the changes that were warned of."""
+        if self._parameter_ids is None:
+            self.update()
         repeated, first = self._tracker.repeated_changes(), self._tracker.first_anchors
         if repeated:
             self.anchors = {**self.anchors, **{t: first[t] for t in repeated if t in first}}
@@ -186,6 +281,9 @@ class ProtectedStep:
         )
         self._held.restore({own: local_values(own) for own in held}, self.anchors, nearest=False)
         self._tracker.forget(repeated)
+        if self._is_resized():  # No restore can put back an embedding of another size.
+            self.protected.rescan()
+            self.protected.compare_with_seal().warn_of_drift()
 
     def restore_copies(self, copies: Mapping[int, Tensor], *, anew: bool = False) -> None:
         """Restore second copies of the parameters, given by the parameters' ids.
@@ -199,8 +297,10 @@ class ProtectedStep:
 
     def describe(self) -> str:
         """Return a line for each layer, after a verdict if an attached optimiser trains any."""
-        lines, are_fused = [], []
-        for own, heading, line in (found for p in self._protections for found in p.describe()):
+        step, lines, are_fused = self, [], []
+        if self._parameter_ids is None:
+            (step := copy(self))._start(*self.protected.current())
+        for own, heading, line in (found for p in step._protections for found in p.describe()):
             if fusion := self.fusions.get(own):
                 optimizer, reason, kernel = fusion
                 unfused = f"{line}; not fused, so {optimizer} takes three steps: {reason}"
@@ -237,17 +337,20 @@ class ProtectedStep:
         for protection in self._protections if targets else ():
             protection.restore(targets, to, nearest=nearest)
 
+    def _is_resized(self) -> bool:
+        return any(len(table) != rows for table, rows in self._embeddings)
+
     def _watched_values(self) -> list[Tensor]:
         return list(map(local_values, self._watched))
 
-    def _find_changes(self, processes: Processes) -> Tensor:
+    def _find_changes(self) -> Tensor:
         """Return, without waiting, 1 for each tensor that changed, or inf if it needs an anchor."""
         if not (values := self._watched_values()):
             return torch.zeros(0)
         if self._tracker.follow(values):
             if any(own.tensor.device != device for own, device in self._weights.items()):
                 self._build()
-                self.prepare(processes)
+                self.prepare()
                 self._tracker.follow(values)
             forms = dict(zip(self._watched, ((v.shape, v.dtype) for v in values), strict=True))
             if reshaped := {own for own in self.anchors if self._forms[own] != forms[own]}:
@@ -262,17 +365,19 @@ class ProtectedStep:
                 changes.index_fill_(0, rows, torch.inf)
         return changes
 
-    def _follow_changes(self, levels: Sequence[float], memory: Memory) -> dict[Site, Tensor]:
+    def _follow_changes(self, levels: Sequence[float], is_state_init: Callable[[], bool]) -> None:
         """Anchor what lacks an anchor or has moved. A change within rounding keeps the old one."""
         found = dict(zip(self._watched, levels, strict=True))
         missing = [own for own, level in found.items() if level == torch.inf]
         changed = [t for t, level in found.items() if 0 < level < torch.inf and t in self.anchors]
-        if self.is_open:  # The last step was cut short, or this one runs inside another.
+        if self._is_open:  # The last step was cut short, or this one runs inside another.
             self._restore(
                 {t: t.placement.master for t in changed if t in self._weights}, self.anchors
             )
             changed = [own for own in changed if own not in self._weights]
-        kept = anchors.for_step(missing, self.scan, memory)
+        kept = anchors.for_step(missing, self.scan, self.protected.memory)
+        if kept and not is_state_init():  # Those weights are about to be replaced.
+            self.protected.memory = anchors.with_anchors(self.protected.memory, kept)
         zeros = lora.anchors_of_new(missing, self.scan.adapters, self._bases, self._up_bases)
         new = self._take_anchors({*missing, *changed}, kept | zeros)
         old = self.anchors
@@ -288,12 +393,11 @@ class ProtectedStep:
             self._has_prepared_adapters = False
         if not had_repeats and (repeated := self._tracker.repeated_changes()):
             _warn_of_repeats(repeated, [own for own in repeated if not self._held.has_copy(own)])
-        is_wide = [t in renewed and t.tensor.itemsize > 2 for t in self._weights]
-        samples = self._tracker.samples.cpu()[: len(is_wide)][
-            torch.tensor(is_wide, dtype=torch.bool, device="cpu")
-        ]
-        self.may_have_been_cast = _fits_half(samples)
-        return kept
+        # After the update, nothing would show that the weights had been cast to half and back.
+        samples = dict(zip(self._weights, self._tracker.samples.cpu(), strict=False))
+        wide = (samples[t] for t in renewed if t in samples and t.tensor.itemsize > 2)
+        if not self.scan.is_sharded and any(tolerance_of_values(x) > FULL_TOLERANCE for x in wide):
+            self.protected.compare_with_seal()
 
 
 def _trainable(tensors: Iterable[ProtectedTensor]) -> dict[ProtectedTensor, Tensor]:
@@ -301,12 +405,6 @@ def _trainable(tensors: Iterable[ProtectedTensor]) -> dict[ProtectedTensor, Tens
     return {
         own: weight for own, weight in masters if weight.requires_grad or weight.grad is not None
     }
-
-
-def _fits_half(samples: Tensor) -> bool:
-    """Return whether bf16 or fp16 holds all the values of any row exactly."""
-    is_exact = [(samples.to(dtype) == samples).all(dim=1) for dtype in HALF_TOLERANCES]
-    return bool(torch.stack(is_exact).any())
 
 
 def _warn_of_repeats(tensors: Selection, without_copy: Selection) -> None:

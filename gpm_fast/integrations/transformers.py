@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -106,14 +107,19 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 "are not protected; call gpm.load() on that folder first",
             )
         text = (self._protect, model, tokenizer, self._tokens)
-        batches, first_new_token = _protected_batches(*text, args, self._gpm._processes)
+        batches, first_new_token = _protected_batches(*text, args, self._gpm._protected.processes)
         self._consolidate(batches, model, args)
         if first_new_token is not None:
-            self._gpm._count_as_added(model.get_input_embeddings().weight, first_new_token)
+            # These rows then learn, as if they had been added after the recording.
+            scan, memory = self._gpm._protected.rescan()
+            table, sizes = model.get_input_embeddings().weight, dict(memory.embedding_sizes)
+            for name in (name for name in sizes if scan.tokens.tables.get(name) is table):
+                sizes[name] = min(first_new_token, sizes[name])
+            self._gpm._step.update(replace(memory, embedding_sizes=sizes))
 
     def _consolidate(self, batches: Iterable[Any], model: Any, args: TrainingArguments) -> None:
         """Record through the Trainer's model if that wraps GPM's, since FSDP2's root must run."""
-        inner = self._gpm._model
+        inner = self._gpm._protected.model
         is_wrapper = model is not inner and inner in model.modules()
         forward = partial(call_model, model) if is_wrapper else None
         with evaluating(model):
@@ -157,7 +163,11 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         if not self._record:
             self._verify()
             return
-        loader, model, processes = kwargs["train_dataloader"], kwargs["model"], self._gpm._processes
+        loader, model, processes = (
+            kwargs["train_dataloader"],
+            kwargs["model"],
+            self._gpm._protected.processes,
+        )
         with torch.random.fork_rng(devices=[]):  # A loader draws its order from the global one.
             batches = training_batches(
                 loader, model, self._tokens, args.train_batch_size, processes
@@ -177,7 +187,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
     @property
     def _recordings(self) -> int:
-        return self._gpm._memory.recordings
+        return self._gpm._protected.memory.recordings
 
     def _verify(self) -> None:
         if self._recordings:  # An empty memory has had its warning.

@@ -56,7 +56,7 @@ def coverage(gpm, x):
 
 def estimates(gpm):
     """Return the estimate, on which the warning rests, of each task's protected share."""
-    entry = gpm._memory.entries["q"]
+    entry = gpm._protected.memory.entries["q"]
     return [entry.balance.estimated_share(task.recording) for task in entry.history]
 
 

@@ -237,10 +237,17 @@ def test_copies_of_a_protected_model_are_free():
     scene.attached()
     file = io.BytesIO()
     torch.save(scene.model, file)
+    assert b"gpm_fast" not in file.getvalue()
+    assert b"gpm_fast" not in pickle.dumps(copy.deepcopy(scene.model))
     file.seek(0)
     for twin in (copy.deepcopy(scene.model), torch.load(file, weights_only=False)):
         twin.train()(scene.new)
         assert twin[1].num_batches_tracked == 1
+        twin.load_state_dict(scene.model.state_dict())
+        assert twin[1].num_batches_tracked == 0
+        protected = Scene(twin).record()
+        protected.train(protected.attached())
+        protected.assert_protected_and_learning()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
@@ -261,9 +268,9 @@ def test_a_model_that_the_first_release_pickled_still_loads():
 
 def test_looking_at_the_memory_changes_nothing():
     scene = Scene().record()
-    before = dict(vars(scene.gpm))
+    before = dict(vars(scene.gpm._protected))
     scene.model[4] = nn.Sequential(scene.model[4])
     assert "4.0" in scene.gpm.bases
     assert "4.0" in scene.gpm.state_dict()["layers"]
     assert "4.0" in str(scene.gpm.report())
-    assert all(value is before[name] for name, value in vars(scene.gpm).items())
+    assert all(value is before[name] for name, value in vars(scene.gpm._protected).items())

@@ -1,0 +1,61 @@
+"""`ProtectedModel`: a model and its memory, kept in line as the model changes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import nn
+
+from gpm_fast._distributed.group import Group, Processes, SharedGroup
+from gpm_fast._distributed.replicas import Description, check_alike
+from gpm_fast._memory.memory import Memory
+from gpm_fast._memory.seal import Comparison, Seal
+from gpm_fast._model.scan import ModelScan, classify, parameter_ids, scan_model
+from gpm_fast._model.tokens import NewTokens, named_rows
+
+
+class ProtectedModel:
+    """Holds the latest scan and the memory, which both `GPM` and its step work on."""
+
+    def __init__(
+        self, model: nn.Module, exclude: Sequence[str], new_tokens: NewTokens, group: "Group | None"
+    ) -> None:
+        self.model, self.exclude, self._group = model, exclude, SharedGroup(group)
+        self._new_tokens = named_rows(model, new_tokens)
+        self.scan = classify(scan_model(model, exclude), new_tokens=self._new_tokens)
+        self.memory = Memory()
+
+    @property
+    def processes(self) -> Processes:
+        """The group's processes, looked up at each use, since a Trainer starts them late."""
+        return Processes(self._group.group)
+
+    def current(self, new: Memory | None = None) -> tuple[ModelScan, Memory]:
+        """Return the scan and the memory for the model as it is now, and change nothing.
+
+        Users replace heads and add adapters, so the model is scanned again. A `new` memory was
+        made from the latest scan, which serves it as long as the parameters are the same.
+        """
+        memory, structure = new or self.memory, self.scan.structure
+        if not new or structure.parameter_ids != parameter_ids(self.model):
+            structure = scan_model(self.model, self.exclude)
+        facts = (memory.bypassed, memory.recorded(), memory.embedding_sizes, self._new_tokens)
+        scan = classify(structure, *facts)
+        return scan, memory.following(self.scan.sites, scan.sites)
+
+    def rescan(self) -> tuple[ModelScan, Memory]:
+        self.scan, self.memory = self.current()
+        return self.scan, self.memory
+
+    def set_seal(self, seal: Seal) -> None:
+        self.memory = replace(self.memory, seal=seal)
+
+    def compare_with_seal(self) -> Comparison:
+        """Compare the latest scan with the seal, which then allows for any cast that was found."""
+        found = self.memory.compared(self.scan)
+        self.set_seal(found.seal)
+        return found
+
+    def check_all_remember(self) -> None:
+        """Refuse a process with no memory, which would step freely while the others wait for it."""
+        own = {"the model": Description({"recordings": self.memory.recordings})}
+        check_alike(self.processes, self.processes.each(lambda: own))
