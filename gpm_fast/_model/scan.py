@@ -159,7 +159,7 @@ def classify(
         reason = reasons.get(placement, "")
         own = () if reason else tuple(projected[placement])
         modules = [*(module for module, _ in owners.values()), *(own[0].modules if own else ())]
-        name = (own[0].stack_name or own[0].label) if own else next(iter(owners))
+        name = (own[0].stack_name or "(the model)") if own else next(iter(owners))
         tensors[placement] = ProtectedTensor(name, placement, modules, own, reason)
         held |= dict.fromkeys(owners.values() if reason else (), tensors[placement])
     found = (structure.modules, held, sites, unrecorded, new_tokens, embedding_sizes)

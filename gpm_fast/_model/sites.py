@@ -15,6 +15,8 @@ from gpm_fast._model.placement import Placement
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its own tensors."""
 
+WIDEST_BATCHED = 64  # Past this d, a kernel for each member of a stack beats one batched product.
+
 
 class Reason(StrEnum):
     """The reasons to hold a parameter still that other code acts on."""

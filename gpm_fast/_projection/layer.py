@@ -92,8 +92,8 @@ class Layer:
             (t.numel(), t.dtype, t.device, t.is_contiguous()) != rows for t in per_row
         ):
             return "its gradient or state differs from it in dtype, shape or device"
-        if not all(map(self.check, matrices)):
-            return "this process holds none of it"
+        for matrix in matrices:
+            self.check(matrix)
         problems, need_copies = zip(*(self.problem(m, Mode.RESTORE) for m in matrices), strict=True)
         if any(need_copies) or len({problem.layout for problem in problems}) > 1:
             return "its gradient and state do not lie in memory as one kind of matrix"
@@ -141,7 +141,7 @@ class Layer:
         return self.basis.kept_tensors() + (self._part[1].kept_tensors() if self._part else [])
 
     def _rank(self, mode: Mode) -> int:
-        return self.basis.width - self.basis.rank if mode is Mode.KEEP else self.basis.rank
+        return self.basis.width - self.basis.rank if mode is Mode.KEEP else self.basis.rank or 1
 
 
 def choose_routes(work: Mapping[int, tuple[Layer, Tensor, Mode]]) -> dict[int, Route]:
@@ -159,6 +159,7 @@ def choose_fused_routes(
     layers: Mapping[int, Layer], kind: UpdateKind, update: Update, *, autotune: bool
 ) -> dict[int, Route | str]:
     """Return each layer's route to a fused step, or why it takes three steps."""
+    layers = {at: layer for at, layer in layers.items() if update.weights[at].numel()}
     problems = {at: layer.shared_problem(kind.rule, update, at) for at, layer in layers.items()}
     found: dict[int, Route | str] = {at: p for at, p in problems.items() if isinstance(p, str)}
     work = {at: (layers[at], p) for at, p in problems.items() if not isinstance(p, str)}

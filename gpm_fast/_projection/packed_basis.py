@@ -55,6 +55,8 @@ class PackedBasis:
         """Return what a kernel multiplies by: the basis, or its complement."""
         if self.one_off:
             return self.basis
+        if not self.rank:  # A column of zeros protects nothing, and suits a fused step's kernel.
+            return torch.zeros(self.width, 1, dtype=dtype, device=self.device)
         return self._columns(problem.mode is Mode.KEEP).to(dtype).to(self.device)
 
     def factorise(self, *, only_room: bool = False) -> Tensor:

@@ -135,12 +135,15 @@ class Plan:
             check_writable(layer.label, tensors[at], may_require_grad=True)
             self.keep_clear_of(number * len(tensors) + at, layer.label, tensors[at])
         backend, seed, slack = route.choice.backend, None, 0.0
-        if self._kind.rounds_stochastically(weight.dtype):
-            seed, slack = layer.seed, float(slack_of(anchor.values, weight.dtype))
         packed = layer.basis.packed(layer.label, backend, route.problem)
-        job = Job(route.problem, packed, anchor.values)
+        values = (
+            anchor.values if layer.basis.rank else anchor.values.new_zeros(len(anchor.values), 1)
+        )
+        if self._kind.rounds_stochastically(weight.dtype):
+            seed, slack = layer.seed, float(slack_of(values, weight.dtype))
+        job = Job(route.problem, packed, values)
         self._jobs[backend, weight.device][at] = UpdateJob(job, group, seed, slack)
-        self._operands += [packed, anchor.values]
+        self._operands += [packed, values]
         self._written.append(at)
 
     def measure(self, at: int, layer: Layer, tensor: Tensor, restoring: Route) -> Tensor:

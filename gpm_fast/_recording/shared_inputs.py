@@ -16,10 +16,9 @@ from gpm_fast._bases.accumulator import Accumulator, LayerRequest, StackAccumula
 from gpm_fast._bases.budget import Budget, MethodChoice
 from gpm_fast._bases.samples import check_form, is_free_to_read
 from gpm_fast._distributed.group import is_distributed
-from gpm_fast._model.sites import Site, stacked
+from gpm_fast._model.sites import WIDEST_BATCHED, Site, stacked
 from gpm_fast._torch_compat import version_of
 
-_WIDEST_BATCHED = 64  # Past this, a member's own kernel repays its call.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -57,7 +56,7 @@ def _differ(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _can_batch(members: list[Site], backend: str | None) -> bool:
     """Return whether one product serves all members. A backend that is named runs its kernel."""
-    is_narrow = members[0].width <= _WIDEST_BATCHED and not members[0].part.route_to_experts
+    is_narrow = members[0].width <= WIDEST_BATCHED and not members[0].part.route_to_experts
     return len(members) > 1 and is_narrow and not requested_backend(backend)
 
 

@@ -9,11 +9,11 @@ from gpm_fast import reference
 from gpm_fast._backends.precision import full_precision
 from gpm_fast._linalg import padded
 from gpm_fast._model.placement import Copies, write_back
-from gpm_fast._model.sites import ProtectedTensor
+from gpm_fast._model.sites import WIDEST_BATCHED, ProtectedTensor
 from gpm_fast._projection.plan import Anchor
 from gpm_fast._projection.rounding import slack_of, subtract_rounded
 from gpm_fast._training.changes import AnchorsByTensor
-from gpm_fast._training.protections import Bases, Protection, Tensors
+from gpm_fast._training.protections import Bases, Protection, Tensors, stack_heading
 
 
 class _Batched(Protection):
@@ -61,10 +61,11 @@ class Stack(_Batched):
 
     @staticmethod
     def suits(own: ProtectedTensor) -> bool:
-        """Return whether a weight is a stack, of whose members each process holds whole ones."""
+        """Return whether a weight is a stack of narrow members, and no shard can cut one."""
         site, placement = own.sites[0], own.placement
         may_be_cut = placement.is_sharded and len(own.tensor) > len(own.sites)
-        return site.part.member is not None and not (may_be_cut or placement.split(site.region))
+        is_narrow = site.part.member is not None and site.width <= WIDEST_BATCHED
+        return is_narrow and not (may_be_cut or placement.split(site.region))
 
     def project(self, gradients: Tensors) -> None:
         if self._own in gradients:
@@ -90,10 +91,7 @@ class Stack(_Batched):
             write_back(copies)
 
     def describe(self) -> Iterator[tuple[ProtectedTensor, str, str]]:
-        ranks = "..".join(map(str, sorted({min(self._ranks), max(self._ranks)})))
-        heading = (
-            f"{self._own.name}: d={self._bases.shape[1]} k={ranks}, a stack of {len(self._ranks)}"
-        )
+        heading = stack_heading(self._own, self._ranks)
         yield self._own, heading, f"{heading}: torch (bmm + baddbmm_); the default for a stack"
 
     def _matrices(self, tensor: Tensor, copies: Copies) -> Tensor:

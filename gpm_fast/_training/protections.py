@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ Tensors = Mapping[ProtectedTensor, Tensor]
 
 Bases = Mapping[Site, Tensor]
 
+_MOST_LISTED_MEMBERS = 8
+_NOTHING = torch.zeros(0, device="cpu")
 _COPIED_BYTES = 32 << 20  # This holds all biases and norms, but no large embedding.
 
 
@@ -102,8 +106,14 @@ class Subspaces(Protection):
                 write_back(copies)
 
     def describe(self) -> Iterator[tuple[ProtectedTensor, str, str]]:
-        for own, layer in zip(self.owners, self.engine.layers, strict=True):
-            yield own, layer.heading, layer.describe()
+        pairs = zip(self.owners, self.engine.layers, strict=True)
+        for own, group in groupby(pairs, key=itemgetter(0)):
+            if len(layers := [layer for _, layer in group]) <= _MOST_LISTED_MEMBERS:
+                yield from ((own, layer.heading, layer.describe()) for layer in layers)
+            else:  # The member of the largest rank stands for all.
+                heading = stack_heading(own, ranks := [layer.basis.rank for layer in layers])
+                largest = layers[ranks.index(max(ranks))]
+                yield own, heading, largest.describe().replace(largest.heading, heading, 1)
 
     def kept_tensors(self) -> Iterator[Tensor]:
         yield from self._bases
@@ -174,7 +184,9 @@ class HeldTensors(Protection):
                     values.copy_(source)
 
 
-_NOTHING = torch.zeros(0, device="cpu")
+def stack_heading(own: ProtectedTensor, ranks: Sequence[int]) -> str:
+    span = "..".join(map(str, sorted({min(ranks), max(ranks)})))
+    return f"{own.name}: d={own.sites[0].width} k={span}, a stack of {len(ranks)}"
 
 
 def local_values(own: ProtectedTensor) -> Tensor:

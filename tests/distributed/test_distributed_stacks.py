@@ -33,6 +33,16 @@ def test_experts_under_fsdp(has_adapters):
     assert not any(torch.equal(weight, before[name]) for name, weight in trained.items())
 
 
+@on_ranks(2)
+def test_wide_experts_are_fused_under_fsdp():
+    sizes = {"hidden_size": 96, "intermediate_size": 80, "num_local_experts": 3}
+    model, place = parallel(models.mixtral(experts_implementation="grouped_mm", **sizes), "fsdp")
+    gpm, optimizer = assert_promise(model, place)
+    assert max(gpm.verify().values()) < 1e-5
+    assert not step(model, optimizer, own_tokens(place, 4, 20))
+    assert gpm.describe().startswith("The whole step is fused for all"), gpm.describe()
+
+
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 @on_ranks(2)
 def test_a_grouped_convolution_ends_as_in_one_process_though_a_shard_cuts_a_group(layout):

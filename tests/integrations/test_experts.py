@@ -1,12 +1,14 @@
 """Fused experts and their routers keep the promise, and learn."""
 
 import copy
+import re
 
 import peft
 import pytest
 import torch
 from support import models, relative
 from support.models import assert_promise, evaluate, moved, recorded, tokens
+from support.scene import ThreeSteps
 from torch import nn
 
 from gpm_fast import GPM, CoverageWarning
@@ -57,6 +59,31 @@ def test_a_named_backend_runs_its_kernel_on_each_expert():
     gpm = recorded(model, old, backend="cpu")
     assert_promise(gpm, model, old, tokens(6, 6), steps=8, rate=5e-3)
     assert f"{BLOCK}.experts:down_proj:3: d=64" in gpm.describe()
+
+
+@pytest.mark.parametrize("build", [models.mixtral, models.gpt_oss])
+def test_wide_experts_take_the_fused_step_and_end_as_in_three_steps(build, fused_steps):
+    def trained(kind):
+        torch.manual_seed(0)
+        model, old = build(hidden_size=96, intermediate_size=80, num_local_experts=12), tokens(1, 4)
+        gpm, optimizer = recorded(model, old), kind(model.parameters(), 1e-2, eps=1e-3)
+        gpm.attach(optimizer)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(new := tokens(6, 6), labels=new).loss.backward()
+            optimizer.step()
+        assert max(gpm.verify().values()) < 1e-5
+        return model.state_dict(), gpm.describe()
+
+    expected, _ = trained(ThreeSteps)
+    assert not fused_steps
+    weights, described = trained(torch.optim.AdamW)
+    torch.testing.assert_close(weights, expected, atol=2e-5, rtol=1e-3)
+    assert described.startswith("The whole step is fused for all")
+    # Some experts saw no token of the four, and so have no basis.
+    line = rf"{BLOCK}.experts:down_proj: d=80 k=0\.\.\d, a stack of 12 float32: cpu .* fused with"
+    assert re.search(line, described)
+    assert min(fused_steps) > 2 * 2 * 12
 
 
 def test_the_seal_shows_a_change_to_one_expert():

@@ -63,14 +63,14 @@ def whisper():
 
 def mixtral(**options):
     options = {"num_local_experts": 8, "num_key_value_heads": 2} | options
-    return hf.MixtralForCausalLM(hf.MixtralConfig(**options, **_LAYERS, **_TOKENS))
+    return hf.MixtralForCausalLM(hf.MixtralConfig(**_LAYERS | options, **_TOKENS))
 
 
 def gpt_oss(**options):
     """Its experts are transposed and interleaved, and have biases."""
     options = {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 24} | options
     return hf.GptOssForCausalLM(
-        hf.GptOssConfig(num_key_value_heads=2, **options, **_LAYERS, **_TOKENS)
+        hf.GptOssConfig(num_key_value_heads=2, **_LAYERS | options, **_TOKENS)
     )
 
 

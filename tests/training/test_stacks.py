@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import BOUNDS, relative, same_bits
+from support import BOUNDS, random_basis, relative, same_bits
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -134,3 +134,22 @@ def test_a_memory_saved_in_bf16_shows_no_drift(tmp_path):
     gpm.save(tmp_path / "memory", dtype=torch.bfloat16)
     gpm.load(tmp_path / "memory")
     assert 1e-4 < gpm.verify()[""] < 1e-2
+
+
+@pytest.mark.parametrize("backend", [None, "reference", "triton"])
+def test_wide_groups_in_bf16_hold_with_a_full_member_and_an_empty_one(backend):
+    def trained(ranks):
+        model = nn.Conv1d(3 * 36, 24, 2, groups=3, bias=False).bfloat16()
+        gpm, start = GPM(model, backend=backend), model.weight.detach().clone()
+        gpm.import_bases([random_basis(72, rank) for rank in ranks])
+        gpm.attach(optimizer := torch.optim.AdamW(model.parameters(), 1e-2))
+        for _ in range(3):
+            model.weight.grad = torch.randn_like(start)
+            optimizer.step()
+        assert max(gpm.verify().values()) < BOUNDS[torch.bfloat16]
+        members = zip(model.weight.chunk(3), start.chunk(3), strict=True)
+        assert [same_bits(now.detach(), then) for now, then in members] == [k == 72 for k in ranks]
+        return gpm.describe()
+
+    assert trained([0, 5, 9]).count("fused with AdamW") == 3
+    assert trained([0, 5, 72]).count("the weight cannot move") == 3
