@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from gpm_fast import GPM, GPMWarning
 from gpm_fast._cli.bench.results import as_data
-from gpm_fast._table import format_table
+from gpm_fast._utils import format_table
 
 _WORDS, _BATCH, _CONTEXT, _MAX_RANK = 8192, 8, 128, 64
 _METHODS = ("randomized", "incremental")

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 from gpm_fast import GPM
 from gpm_fast._cli.bench.results import as_data
-from gpm_fast._table import format_table
 from gpm_fast._timing import race
+from gpm_fast._utils import format_table
 
 _CONTEXT = 256
 

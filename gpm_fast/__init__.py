@@ -3,7 +3,7 @@
 from gpm_fast import reference
 from gpm_fast._backends.registry import available_backends
 from gpm_fast._bases.builder import BasisBuilder, update_basis
-from gpm_fast._model.layers.registry import register_layer
+from gpm_fast._model.layers import register_layer
 from gpm_fast._projection.functional import project, project_
 from gpm_fast._projection.projector import Projector
 from gpm_fast._training.adamw import AdamW

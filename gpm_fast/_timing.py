@@ -1,12 +1,21 @@
-"""Times steps in turns, so that a change in the machine's load affects them all alike."""
+"""Timings, and what they were made on.
+
+Steps are timed in turns, so that a change in the machine's load affects them all alike.
+"""
 
 import math
+import platform
+import re
 import time
 from collections.abc import Callable, Mapping
+from importlib import metadata
+from pathlib import Path
 from statistics import median
 from typing import TypeVar
 
 import torch
+
+import gpm_fast
 
 K = TypeVar("K")
 Step = Callable[[], object]
@@ -63,3 +72,20 @@ def laps(
             if done < _FEWEST_ROUNDS or sum(times[name]) < budget:
                 times[name].append(seconds(step, device))
     return times
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text(encoding="utf-8"))
+    name = named[1] if named else platform.processor() or platform.machine()
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def versions() -> dict[str, str]:
+    found = {"gpm_fast": gpm_fast.__version__, "python": platform.python_version()}
+    found["torch"] = str(torch.__version__)
+    return found | {dist.name: dist.version for dist in metadata.distributions(name="triton")}

@@ -3,22 +3,28 @@
 It knows nothing of the work itself, so the projection, the bases and the whole step all use it.
 """
 
+import hashlib
+import json
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from gpm_fast._backends.autotune_cache import TimingCache
 from gpm_fast._backends.interface import Backend, BackendBrokenError, BackendUnavailableError
 from gpm_fast._backends.registry import make_backend
 from gpm_fast._distributed.group import first_come, is_distributed
-from gpm_fast._timing import Step, laps
+from gpm_fast._timing import Step, hardware, laps, versions
+from gpm_fast._utils import replacing
 from gpm_fast._warnings import GPMWarning
 
 _MARGIN = 1.03  # a smaller lead may be noise, and leaves the choice with the preferred candidate
 _NO_MEMORY = (torch.OutOfMemoryError, MemoryError)
+Seconds = dict[str, float]  # by candidate
 
 
 class Candidate(NamedTuple):
@@ -142,3 +148,32 @@ def _ranked(seconds: Mapping[str, float]) -> tuple[str, str]:
     winner = next(name for name in seconds if seconds[name] <= _MARGIN * min(seconds.values()))
     order = sorted(seconds, key=seconds.__getitem__)
     return winner, "[" + ", ".join(f"{name} {seconds[name] * 1e3:.3g} ms" for name in order) + "]"
+
+
+class TimingCache:
+    """Its entries are only hints, so a file that cannot be read or written does no harm."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._owner = {"hardware": hardware(device), "versions": versions()}
+        digest = hashlib.sha256(json.dumps(self._owner).encode()).hexdigest()[:16]
+        base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gpm_fast")
+        self._path = Path(os.environ.get("GPM_FAST_CACHE_DIR") or base, f"choices-{digest}.json")
+
+    def get(self, key: str) -> Seconds:
+        entry = self._read().get(key)
+        if isinstance(entry, dict) and all(type(t) is float and t > 0 for t in entry.values()):
+            return entry
+        return {}
+
+    def put(self, key: str, seconds: Seconds) -> None:
+        text = json.dumps(self._owner | {"seconds": self._read() | {key: seconds}}, indent=1)
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as draft:
+                draft.write_text(text, encoding="utf-8")
+
+    def _read(self) -> dict[str, object]:
+        try:
+            return dict(json.loads(self._path.read_bytes())["seconds"])
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return {}

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from enum import IntEnum
+from importlib import import_module, resources
+from types import ModuleType
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -196,3 +198,17 @@ def grouped(jobs: Sequence[Job], config: Callable[[Problem], C]) -> dict[C, list
     for position in sorted(range(len(jobs)), key=lambda at: -jobs[at].packed.numel()):
         groups.setdefault(config(jobs[position].problem), []).append(position)
     return groups
+
+
+def load_native(package: str, needs: str) -> ModuleType:
+    """Return a compiled module, or raise an error that says why there is none."""
+    try:
+        return import_module(f"{package}._native")
+    except ModuleNotFoundError as error:
+        note = resources.files(package) / "native.build-error"  # written by setup.py
+        cause = note.read_text(encoding="utf-8") if note.is_file() else "no build was tried"
+        raise BackendUnavailableError(
+            f"its kernels were not built ({cause}); install {needs}, then reinstall gpm-fast"
+        ) from error
+    except ImportError as error:
+        raise BackendBrokenError(f"its kernels do not load ({error})") from error

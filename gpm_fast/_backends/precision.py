@@ -1,4 +1,4 @@
-"""torch's own switch for the precision of fp32 products."""
+"""torch's global modes: the precision of fp32 products, and the capture of a CUDA graph."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -40,3 +40,16 @@ def full_precision(device: torch.device) -> Iterator[None]:
     in_fp32 = fp32_precision(library.matmul, "ieee") if is_lowered else nullcontext()
     with without_autocast(device), in_fp32:
         yield
+
+
+def is_capturing() -> bool:
+    """Return whether work is only being recorded, so that nothing may wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_during_capture(label: str, device: torch.device) -> None:
+    if device.type == "cuda" and is_capturing():
+        raise RuntimeError(
+            f"{label}: the first call chooses kernels and packs the bases, which a CUDA graph "
+            "cannot capture; make the same call once before the capture"
+        )

@@ -1,11 +1,15 @@
 """The `torch` backend: `mm` + `addmm_` in place, on any device.
 
 Half-precision tensors go through fp32 in slices, except where the device has matrix units.
+A sum of n equal terms in one fp32 chain errs by up to 1.5e-8 · n, so the fp32 bound allows chains
+of 256. A BLAS may cut its sums that short by itself, or not, so G M has several forms.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, lru_cache
+from math import isqrt
 
 import torch
 from torch import Tensor
@@ -16,13 +20,12 @@ from gpm_fast._backends.interface import (
     GramJob,
     Job,
     Launch,
+    Layout,
     Mode,
     Problem,
     basis_divisor,
 )
-from gpm_fast._backends.precision import full_precision, without_autocast
-from gpm_fast._backends.torch_gram import add_gram_in_torch
-from gpm_fast._backends.torch_sums import CHAIN, Product, accumulated, batched, exact_product, plain
+from gpm_fast._backends.precision import full_precision, is_capturing, without_autocast
 from gpm_fast._backends.tuned import gpu_arch
 from gpm_fast._torch_compat import cpu_multiplies_bf16
 
@@ -37,6 +40,14 @@ _LARGEST_PROBE = 1 << 22  # elements, unless so many vectors have more
 # Temporaries may have this many elements, or an eighth of the tensor's if that is more.
 _SMALL_TEMPORARY = 1 << 18
 _SMALL_GPU_TEMPORARY = 1 << 25  # smaller products leave a GPU idle
+Product = Callable[[Tensor, Tensor], Tensor]
+
+CHAIN = 256
+_SKINNY = 128
+_PROBE_BOUND = 4.5e-6  # leaves a tenth of the fp32 bound for the other roundings
+_FEWEST_PROBED_SUMS = 256  # fewer could all round well by luck
+_GRAM_CHAIN = 64  # as in the kernels; longer fp32 sums miss the bound on constant rows
+_CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 24  # of a temporary
 
 
 @cache
@@ -203,3 +214,93 @@ def _sums_in_fp32(device: torch.device) -> Iterator[None]:
                 setattr(matmul, flag, False)
                 stack.callback(setattr, matmul, flag, True)
         yield
+
+
+def plain(matrix: Tensor, basis: Tensor) -> Tensor:
+    """Return the product by one `mm`, in the order that BLAS ran faster for transposed matrices."""
+    if matrix.stride(1) == 1 or (basis.itemsize > 2 and basis.shape[1] <= _SKINNY):
+        return torch.mm(matrix, basis)
+    return torch.mm(basis.T, matrix.T).T
+
+
+def accumulated(matrix: Tensor, basis: Tensor) -> Tensor:
+    """Return the fp32 product by an `addmm_` for each chunk of d. BLAS may make that one chain."""
+    pairs = zip(matrix.split(CHAIN, dim=1), basis.split(CHAIN), strict=True)
+    chunks = ((left.float(), right.float()) for left, right in pairs)
+    sums = torch.mm(*next(chunks))
+    for chunk in chunks:
+        sums.addmm_(*chunk)
+    return sums
+
+
+def batched(matrix: Tensor, basis: Tensor) -> Tensor:
+    """Return the product by one `bmm` over the chunks of d, and a sum. No chain is long."""
+    (count, width), (down, along), chunks = matrix.shape, matrix.stride(), len(basis) // CHAIN
+    whole = chunks * CHAIN
+    left = matrix.as_strided((chunks, count, CHAIN), (CHAIN * along, down, along))
+    sums = torch.bmm(left, basis[:whole].view(chunks, CHAIN, -1)).sum(dim=0)
+    return sums if whole == width else sums.add_(torch.mm(matrix[:, whole:], basis[whole:]))
+
+
+@lru_cache(maxsize=4096)
+def exact_product(layout: Layout, rank: int, device: torch.device, threads: int) -> Product:
+    """Return the cheapest product that keeps the fp32 bound on this BLAS, with so many threads."""
+    # A GPU's BLAS makes one chain, and the chunks' sums cost little until they outgrow G itself.
+    is_worth_a_probe = device.type == "cpu" or (rank > CHAIN and not is_capturing())
+    if is_worth_a_probe and layout.count * rank >= _FEWEST_PROBED_SUMS:
+        for product in (plain, accumulated):
+            if worst_error(product, layout, rank, device) <= _PROBE_BOUND:
+                return product
+    return batched
+
+
+def worst_error(product: Product, layout: Layout, rank: int, device: torch.device) -> float:
+    """Return the product's largest relative error on constant vectors, whose errors add up."""
+    count, width, stride, transposed = layout
+    rows, columns = (
+        torch.linspace(1, top, size, dtype=torch.float32, device=device).sqrt_()
+        for top, size in ((3.7, count), (4.3, rank))
+    )
+    matrix = rows.new_empty_strided((count, width), (1, stride) if transposed else (stride, 1))
+    sums = product(matrix.copy_(rows[:, None]), columns.repeat(width, 1))
+    return sums.div_(rows[:, None]).div_(columns * width).sub_(1).abs_().max().item()
+
+
+def add_gram_in_torch(job: GramJob) -> None:
+    """Add to the Gram matrix or its sketch, in the dtype of the job's energies."""
+    limit = _CPU_ELEMENTS if job.rows.is_cpu else _GPU_ELEMENTS
+    step = max(2, limit // job.rows.shape[1] // _GRAM_CHAIN) * _GRAM_CHAIN
+    with full_precision(job.rows.device):
+        for first in range(0, len(job.rows), step):
+            part = slice(first, first + step)
+            factors = job.factors[part, None]
+            x = job.rows[part].to(job.energies.dtype, copy=True)
+            x.mul_(factors).masked_fill_(factors == 0, 0)
+            job.energies[part] = energies = x.square().sum(dim=1)
+            if job.normalize:
+                x *= energies.where(energies > 0, 1).rsqrt()[:, None]
+            right = x
+            if job.probe is not None and job.coefficients is not None:
+                right = job.coefficients[part]
+                for place, tile in _tiles(x.T, job.probe, limit):
+                    right[place] = tile
+            if job.sums is not None:
+                for place, tile in _tiles(x, right, limit):
+                    job.sums[place].addcmul_(tile, job.gain)
+
+
+def _tiles(left: Tensor, right: Tensor, limit: int) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
+    """Yield the tiles of leftᵀ · right with their places, but not a Gram matrix's upper ones."""
+    chains = 0 if left.dtype == torch.float64 else len(left) // _GRAM_CHAIN
+    side, whole = max(64, isqrt(limit // max(4, chains)) // 16 * 16), chains * _GRAM_CHAIN
+    for row, column in itertools.product(
+        range(0, left.shape[1], side), range(0, right.shape[1], side)
+    ):
+        if left is not right or column <= row:
+            place = slice(row, row + side), slice(column, column + side)
+            a, b = left[:, place[0]], right[:, place[1]]
+            tile = a[whole:].T @ b[whole:]
+            if chains:
+                a, b = (x[:whole].unflatten(0, (chains, _GRAM_CHAIN)) for x in (a, b))
+                tile += torch.bmm(a.mT, b).sum(dim=0)
+            yield place, tile

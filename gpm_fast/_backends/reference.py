@@ -18,8 +18,8 @@ from gpm_fast._backends.interface import (
     UpdateJob,
     UpdateLaunch,
 )
+from gpm_fast._backends.pytorch import add_gram_in_torch
 from gpm_fast._backends.rule import Rule, Update, UpdateKind
-from gpm_fast._backends.torch_gram import add_gram_in_torch
 
 
 class ReferenceBackend(Backend):

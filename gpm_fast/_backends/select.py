@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from gpm_fast._backends.autotune import Candidate, autotuner
-from gpm_fast._backends.capture import refuse_during_capture
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import (
     Backend,
@@ -18,6 +17,7 @@ from gpm_fast._backends.interface import (
     Problem,
     packed_rows,
 )
+from gpm_fast._backends.precision import refuse_during_capture
 from gpm_fast._backends.pytorch import TorchBackend, matrix_unit_dtypes
 from gpm_fast._backends.registry import check_backend_name, find_backend
 from gpm_fast._backends.rule import UpdateKind
@@ -31,7 +31,7 @@ from gpm_fast._backends.trials import (
     cpu_work,
     group_of,
 )
-from gpm_fast._machine import hardware
+from gpm_fast._timing import hardware
 
 _TYPICAL = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE)
 _LARGEST_FUSED_RANK = 128  # Past it arithmetic limits a GPU, and the vendor's GEMM is at its peak.

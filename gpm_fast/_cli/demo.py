@@ -16,8 +16,8 @@ from gpm_fast import GPM, AdamW, CoverageWarning, GPMWarning, Projector
 from gpm_fast._backends.select import Chooser
 from gpm_fast._cli import add_backend, positive, require
 from gpm_fast._cli.bench.steps import for_each, kernels_in, mm_addmm
-from gpm_fast._table import format_table
 from gpm_fast._timing import race
+from gpm_fast._utils import format_table
 
 _WAVES = 4
 _THRESHOLD = 0.99  # The recommended max_rank is this whole model's width, so a threshold serves.

@@ -6,7 +6,7 @@ import torch
 
 from gpm_fast._backends.registry import BACKEND_NAMES, find_backend
 from gpm_fast._backends.select import Chooser
-from gpm_fast._machine import hardware, versions
+from gpm_fast._timing import hardware, versions
 
 
 def add_arguments(parser: ArgumentParser) -> None:

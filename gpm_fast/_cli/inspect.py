@@ -8,7 +8,7 @@ from statistics import fmean
 from gpm_fast._cli import require
 from gpm_fast._memory import file
 from gpm_fast._memory.report import LayerReport, Report, make_report, stacks
-from gpm_fast._table import printable
+from gpm_fast._utils import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

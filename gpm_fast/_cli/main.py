@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from gpm_fast import __version__
 from gpm_fast._backends.interface import BackendUnavailableError
 from gpm_fast._cli import bench, demo, info, inspect, plan
-from gpm_fast._table import printable
+from gpm_fast._utils import printable
 
 # A command's module has `add_arguments` and `run`, and its docstring is the help text.
 _COMMANDS = {"demo": demo, "info": info, "bench": bench, "inspect": inspect, "plan": plan}

@@ -18,7 +18,7 @@ from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, METHODS
 from gpm_fast._cli import positive, require
 from gpm_fast._model.scan import classify, scan_model
 from gpm_fast._model.sites import Site
-from gpm_fast._table import format_bytes, format_table
+from gpm_fast._utils import format_bytes, format_table
 
 _FP32 = 4
 # These are the endings of older class names, each with the Auto classes that may now serve it.

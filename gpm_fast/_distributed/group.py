@@ -1,10 +1,11 @@
-"""Messages between the processes of a group. A single process is a group of one."""
+"""Messages and agreement between the processes of a group. One process is a group of one."""
 
 import builtins
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 from uuid import uuid4
 
 import torch
@@ -15,6 +16,7 @@ from gpm_fast._torch_compat import default_store
 
 Group: TypeAlias = "dist.ProcessGroup"
 T = TypeVar("T")
+_SAME_CALLS = "every process must use the same settings, and load the same memory"
 
 
 def is_distributed() -> bool:
@@ -163,3 +165,42 @@ def _carrier(group: "Group | None", device: torch.device) -> torch.device:
     if backends.get(device.type, "gloo") != "gloo":
         return device
     return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
+
+
+class Description(NamedTuple):
+    """What processes compare of one layer."""
+
+    form: Mapping[str, object]
+    checksum: float = 0.0
+
+
+def checksum(basis: Tensor) -> float:
+    """Return a number that depends only on the span, so that rounding barely moves it."""
+    probe = torch.arange(len(basis), dtype=torch.float32, device=basis.device).square_().cos_()
+    return float(torch.mv(basis.detach().float().T, probe).square().sum())
+
+
+def describe_basis(basis: Tensor, **settings: object) -> Description:
+    form = {"d": len(basis), "k": basis.shape[1], "dtype": basis.dtype}
+    return Description(settings | form, checksum(basis))
+
+
+def check_alike(processes: Processes, layers: Sequence[Mapping[str, Description]]) -> None:
+    """Raise on all processes if any one's layers, given by name, differ from the first's."""
+    for rank, theirs in enumerate(layers):
+        same_order = list(layers[0]) == list(theirs)
+        for name in {**layers[0], **theirs}:
+            one, other = layers[0].get(name), theirs.get(name)
+            if one is None or other is None or not same_order:
+                cause = "have different layers; for a pipeline, give each stage its process_group"
+            elif odd := next((k for k in one.form if one.form[k] != other.form[k]), None):
+                cause = (
+                    f"have {odd} {one.form[odd]} and {other.form[odd]} for {name}; {_SAME_CALLS}"
+                )
+            elif not math.isclose(one.checksum, other.checksum, rel_tol=1e-4, abs_tol=1e-6):
+                cause = f"have different bases for {name}; {_SAME_CALLS}"
+            else:
+                continue
+            raise ValueError(
+                f"ranks {processes.global_rank(0)} and {processes.global_rank(rank)} {cause}"
+            )

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 from gpm_fast._distributed.group import first_come, is_distributed
 from gpm_fast._memory import migrate
 from gpm_fast._memory.format import FORMAT, State, check_header, from_dict
+from gpm_fast._utils import replacing
 
 FilePath = str | os.PathLike[str]
 # This is the memory's name in a folder. Hugging Face's Trainer uploads none that starts with "_".
@@ -37,13 +37,8 @@ def write(path: FilePath, data: dict[str, Any]) -> None:
     metadata = {"format": data["format"], "version": str(data["version"]), "memory": text}
     metadata["checksum"] = _checksum(text, tensors)
     try:
-        # A private folder hides the draft, and safetensors' own, even if a kill leaves them behind.
-        with TemporaryDirectory(prefix="_gpm_draft_", dir=target.parent) as folder:
-            save_file(tensors, draft := Path(folder, "memory"), metadata)
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            draft.chmod(0o600)
-            draft.replace(target)
+        with replacing(target) as draft:
+            save_file(tensors, draft, metadata)
     except (SafetensorError, OSError) as error:
         raise OSError(f"cannot save to {path}, which is as it was: {error}") from error
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
-from gpm_fast._distributed.replicas import checksum
+from gpm_fast._distributed.group import checksum
 from gpm_fast._linalg import orthonormalize
 from gpm_fast._memory import seal
 from gpm_fast._memory.balance import Balance, Task

@@ -12,7 +12,7 @@ from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.format import State, checked_basis
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.seal import lost, reading_names
-from gpm_fast._model.patterns import near_names
+from gpm_fast._model.names import near_names
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn

@@ -11,7 +11,7 @@ from gpm_fast._bases import settings
 from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
 from gpm_fast._memory.seal import Comparison, Seal
-from gpm_fast._model.patterns import check_setting, setting_for
+from gpm_fast._model.names import check_setting, setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn

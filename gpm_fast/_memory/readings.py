@@ -19,10 +19,9 @@ from gpm_fast._backends.precision import full_precision
 from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._linalg import padded, to_fp64
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, margin, tolerance
-from gpm_fast._model import fsdp
 from gpm_fast._model.layers.parts import Region
 from gpm_fast._model.peft import active_deltas
-from gpm_fast._model.placement import placement_of
+from gpm_fast._model.placement import placement_of, reshard
 from gpm_fast._model.scan import ModelScan
 
 SHAPE = (16, 4)  # These are the columns of L, and of ω or R.
@@ -107,7 +106,7 @@ def read(
     A span is a number of rows, and those among them that are left out.
     """
     if scan.is_sharded:
-        fsdp.reshard(scan.model)
+        reshard(scan.model)
     terms, partial_sums = [], []
     for subject, (count, skipped) in zip(subjects, spans, strict=True):
         left = _random(b"left", count)

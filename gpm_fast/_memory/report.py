@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gpm_fast._memory.balance import Task
 from gpm_fast._memory.format import ParameterCounts, State, contents
-from gpm_fast._table import format_bytes, format_table, printable
+from gpm_fast._utils import format_bytes, format_table, printable
 
 T = TypeVar("T")
 Layers = Sequence["LayerReport"]

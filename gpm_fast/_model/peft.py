@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gpm_fast._model.layers.parts import Region, is_a
-from gpm_fast._model.placement import placement_of
-from gpm_fast._model.sites import Adapter, Reason, Site, Slot
+from gpm_fast._model.placement import Slot, placement_of
+from gpm_fast._model.sites import Adapter, Reason, Site
 
 WRAPPED_CHILD = {
     "PeftModel": "base_model",

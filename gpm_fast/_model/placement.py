@@ -1,14 +1,18 @@
 """`Placement`: where a tensor's values lie, and this process's pieces of them as matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpm_fast._distributed.dtensor import Split, as_shard, axis_indices, is_dtensor, local_part
 from gpm_fast._model.layers.parts import Region
+from gpm_fast._torch_compat import fsdp_modules, fsdp_shards
+
+Slot = tuple[nn.Module, str]
+"""A module, and the name of one of its own tensors."""
 
 Copies = list[tuple[Tensor, Tensor]]
 """Tensors that form no matrix where they lie, each with the copy that stands in for it."""
@@ -170,3 +174,43 @@ def placement_of(tensor: Tensor) -> Placement:
 def write_back(copies: Copies) -> None:
     for original, copy in copies:
         original.copy_(copy.reshape(original.shape))
+
+
+def sharded_parameters(model: nn.Module) -> dict[Slot, nn.Parameter]:
+    """Return the shards that an optimiser holds, which FSDP2 swaps for whole weights in a call.
+
+    Resharding would be simpler, but a report printed on one process would then hang the next call.
+    """
+    return {slot: shard for module in fsdp_modules(model) for slot, shard in fsdp_shards(module)}
+
+
+def own_parameters(model: nn.Module) -> list[nn.Parameter]:
+    shards = sharded_parameters(model)
+    return [
+        shards.get((module, name), parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+    ]
+
+
+def reshard(model: nn.Module) -> None:
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+class StandIns:
+    """Maps the whole weights that FSDP2 swaps in for a call back to the optimiser's shards."""
+
+    def __init__(self, slots: Mapping[Slot, nn.Parameter]) -> None:
+        self._slots = slots
+        self._known: dict[int, tuple[Tensor, Tensor]] = {}  # kept alive, so that no id is reused
+
+    def original(self, operand: object) -> object:
+        if not self._slots or not isinstance(operand, nn.Parameter):
+            return operand
+        if id(operand) not in self._known:
+            self._known[id(operand)] = (operand, operand)
+            for slot, shard in self._slots.items():
+                now = getattr(*slot)
+                self._known[id(now)] = (now, shard)
+        return self._known[id(operand)][1]

@@ -12,14 +12,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from gpm_fast._model import peft
-from gpm_fast._model.fsdp import sharded_parameters
+from gpm_fast._model.layers import parts_of
 from gpm_fast._model.layers.experts import router_parts, router_shape
 from gpm_fast._model.layers.parts import is_opaque, is_plain
-from gpm_fast._model.layers.registry import parts_of
-from gpm_fast._model.names import joined, named_modules
-from gpm_fast._model.patterns import covers
-from gpm_fast._model.placement import Placement, placement_of
-from gpm_fast._model.sites import Adapter, ProtectedTensor, Reason, Site, Slot, Use, sites_of
+from gpm_fast._model.names import covers, joined, named_modules
+from gpm_fast._model.placement import Placement, Slot, placement_of, sharded_parameters
+from gpm_fast._model.sites import Adapter, ProtectedTensor, Reason, Site, Use, sites_of
 from gpm_fast._model.tokens import Modules, Tokens, find_tokens
 from gpm_fast._torch_compat import has_running_statistics, persistent_buffers
 

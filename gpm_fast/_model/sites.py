@@ -10,10 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gpm_fast._model.layers.parts import Part, Region, is_opaque
-from gpm_fast._model.placement import Placement
-
-Slot = tuple[nn.Module, str]
-"""A module, and the name of one of its own tensors."""
+from gpm_fast._model.placement import Placement, Slot
 
 WIDEST_BATCHED = 64  # Past this d, a kernel for each member of a stack beats one batched product.
 

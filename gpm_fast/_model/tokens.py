@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gpm_fast._model import peft
-from gpm_fast._model.names import named_modules
-from gpm_fast._model.patterns import check_patterns, covers
-from gpm_fast._model.sites import ProtectedTensor, Site, Slot
+from gpm_fast._model.names import check_patterns, covers, named_modules
+from gpm_fast._model.placement import Slot
+from gpm_fast._model.sites import ProtectedTensor, Site
 
 NewTokens = Iterable[int] | Mapping[str, Iterable[int]]
 """Ids in the model's input embedding, or a mapping from an embedding's name pattern to ids."""

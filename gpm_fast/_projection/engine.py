@@ -11,13 +11,11 @@ from torch import Tensor
 from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._backends.select import Choice, Chooser
 from gpm_fast._distributed.dtensor import Shard, Split, Term, are_alike
-from gpm_fast._distributed.group import Processes
-from gpm_fast._distributed.replicas import check_alike, describe_basis
+from gpm_fast._distributed.group import Processes, check_alike, describe_basis
 from gpm_fast._projection.layer import Layer, Route, choose_fused_routes
 from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
 from gpm_fast._projection.sharded import TwoPassCall
-from gpm_fast._projection.torch_compile import HasHandle
 
 
 class LayerSpec(NamedTuple):
@@ -29,8 +27,8 @@ class LayerSpec(NamedTuple):
     seed: int = 0
 
 
-class Anchors(HasHandle):
-    """Opaque: give it back to the `Projector` that made it."""
+class Anchors:
+    """Some layers' anchors, and the plans that hold their addresses."""
 
     def __init__(self, engine: "Engine", entries: Mapping[int, Anchor]) -> None:
         self.engine = engine

@@ -1,22 +1,24 @@
 """One basis and axis, and the route that its tensors take to a kernel."""
 
 from collections import defaultdict
-from collections.abc import ItemsView, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.interface import Mode, Problem, packed_rows
+from gpm_fast._backends.interface import Layout, Mode, Problem, packed_rows
 from gpm_fast._backends.rule import Rule, Update, UpdateKind
 from gpm_fast._backends.select import Choice, Chooser
 from gpm_fast._backends.trials import Request
 from gpm_fast._distributed.dtensor import Split, are_alike
 from gpm_fast._projection import checks
-from gpm_fast._projection.layout import matrix_layout
 from gpm_fast._projection.overlap import check_no_self_overlap
 from gpm_fast._projection.packed_basis import PackedBasis
+
+_PIECE_ELEMENTS = 1 << 18
 
 
 class Route(NamedTuple):
@@ -178,3 +180,30 @@ def _requests(work: Mapping[int, tuple[Layer, Problem]]) -> ItemsView[Chooser, d
         columns = partial(layer.basis.columns, problem)
         requests[layer.chooser][at] = Request(layer.label, problem, columns)
     return requests.items()
+
+
+def matrix_layout(tensor: Tensor, dim: int) -> Layout | None:
+    """Return how a kernel can walk the tensor where it lies, or None if it needs copies."""
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+    width, step = axes.pop(dim)
+    others = [axis for axis in axes if axis[0] != 1]
+    if any(outer != size * inner for (_, outer), (size, inner) in pairwise(others)):
+        return None
+    count = tensor.numel() // width
+    between = others[-1][1] if others else width
+    if step == 1 or width == 1:
+        return Layout(count, width, between, transposed=False)
+    if between == 1 or count == 1:
+        return Layout(count, width, step, transposed=True)
+    return None
+
+
+def pieces(vectors: Tensor) -> Iterator[Tensor]:
+    """Yield small consecutive views of a tensor whose last axis holds the vectors."""
+    if vectors.ndim == 1 or vectors.numel() <= _PIECE_ELEMENTS:
+        yield vectors
+    elif step := _PIECE_ELEMENTS // vectors[0].numel():
+        yield from vectors.split(step)
+    else:
+        for part in vectors:
+            yield from pieces(part)

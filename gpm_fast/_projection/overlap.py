@@ -1,14 +1,11 @@
 """Finds memory that a call would write twice. Interleaved views that share no element are fine."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 _MAX_WORK = 100_000  # the exact question is NP-hard; real strides take a few steps
@@ -18,13 +15,6 @@ class Span(NamedTuple):
     position: int  # of its tensor in the call
     nbytes: int
     label: str
-
-
-class _Region(NamedTuple):
-    start: int
-    end: int
-    label: str
-    tensor: Tensor
 
 
 class _Footprint(NamedTuple):
@@ -42,7 +32,7 @@ def check_no_self_overlap(label: str, tensor: Tensor) -> None:
     for axis, size in enumerate(shape):
         first = _Footprint(0, shape[axis + 1 :], strides[axis + 1 :], itemsize)
         rest = _Footprint(strides[axis], (size - 1, *first.shape), strides[axis:], itemsize)
-        if size > 1 and _first_shared((first, rest)):
+        if size > 1 and _share_memory(first, rest):
             raise ValueError(
                 f"{label}: tensor is expanded or overlaps itself (shape {shape}, strides "
                 f"{tensor.stride()}), so it cannot be changed in place; clone it first"
@@ -50,41 +40,18 @@ def check_no_self_overlap(label: str, tensor: Tensor) -> None:
 
 
 def check_disjoint(spans: Sequence[Span], tensors: Sequence[Any]) -> None:
-    ranges = sorted([(tensors[index].data_ptr(), nbytes) for index, nbytes, _ in spans])
-    if all(start + nbytes <= later for (start, nbytes), (later, _) in pairwise(ranges)):
-        return
-    by_device: defaultdict[torch.device, list[_Region]] = defaultdict(list)
-    for index, nbytes, label in spans:
-        tensor = tensors[index]
-        start = tensor.data_ptr()
-        by_device[tensor.device].append(_Region(start, start + nbytes, label, tensor))
-    for regions in by_device.values():
-        _check_regions(regions)
-
-
-def _check_regions(regions: list[_Region]) -> None:
-    regions.sort(key=lambda region: region.start)
-    cluster: list[_Region] = []
-    end = 0
-    for region in regions:
-        if region.start >= end:
-            _check_cluster(cluster)
-            cluster = []
-        cluster.append(region)
-        end = max(end, region.end)
-    _check_cluster(cluster)
-
-
-def _check_cluster(cluster: Sequence[_Region]) -> None:
-    if len(cluster) < 2:
-        return
-    origin = cluster[0].start
-    if pair := _first_shared(tuple(_footprint(r.tensor, r.start - origin) for r in cluster)):
-        first, second = (cluster[i].label for i in pair)
-        raise ValueError(
-            f"{first} and {second} are the same tensor or overlap in memory; "
-            "each element may appear only once in a call"
-        )
+    reaching: list[tuple[int, int, str, Tensor]] = []  # These end past the present start.
+    for at, nbytes, label in sorted(spans, key=lambda span: tensors[span.position].data_ptr()):
+        start = (tensor := tensors[at]).data_ptr()
+        reaching = [other for other in reaching if other[1] > start]
+        for origin, _, name, other in reaching:
+            pair = _footprint(other, 0), _footprint(tensor, start - origin)
+            if other.device == tensor.device and _share_memory(*pair):
+                raise ValueError(
+                    f"{name} and {label} are the same tensor or overlap in memory; "
+                    "each element may appear only once in a call"
+                )
+        reaching.append((start, start + nbytes, label, tensor))
 
 
 def _footprint(tensor: Tensor, offset: int) -> _Footprint:
@@ -92,17 +59,12 @@ def _footprint(tensor: Tensor, offset: int) -> _Footprint:
     return _Footprint(offset, tuple(tensor.shape), tuple(s * size for s in tensor.stride()), size)
 
 
-@lru_cache(maxsize=256)
-def _first_shared(footprints: tuple[_Footprint, ...]) -> tuple[int, int] | None:
-    arrays = [_phantom_array(footprint) for footprint in footprints]
-    for j, later in enumerate(arrays):
-        for i in range(j):
-            try:
-                if np.shares_memory(arrays[i], later, max_work=_MAX_WORK):  # type: ignore[arg-type]
-                    return i, j
-            except np.exceptions.TooHardError:
-                return i, j
-    return None
+@lru_cache(maxsize=4096)
+def _share_memory(one: _Footprint, other: _Footprint) -> bool:
+    try:
+        return np.shares_memory(_phantom_array(one), _phantom_array(other), max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
 
 
 def _phantom_array(footprint: _Footprint) -> np.ndarray[Any, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.capture import refuse_during_capture
 from gpm_fast._backends.interface import Backend, Mode, Problem
+from gpm_fast._backends.precision import refuse_during_capture
 from gpm_fast._linalg import complement, orthonormalize, precise_device
 from gpm_fast._projection.checks import check_orthonormal
 

@@ -8,20 +8,20 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import Backend, Job, Mode, UpdateJob, UpdateLaunch, packed_rows
+from gpm_fast._backends.precision import is_capturing
 from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._backends.select import Choice
 from gpm_fast._distributed.dtensor import Split
 from gpm_fast._projection.checks import check_writable, extent
-from gpm_fast._projection.layer import Layer, Route, choose_routes
-from gpm_fast._projection.layout import pieces
+from gpm_fast._projection.layer import Layer, Route, choose_routes, pieces
 from gpm_fast._projection.overlap import Span, check_disjoint
 from gpm_fast._projection.rounding import slack_of
 from gpm_fast._torch_compat import foreach_add_
@@ -31,7 +31,8 @@ Layers = Mapping[int, Layer]
 
 _CACHED_PLANS = 8  # This many optimisers can take turns.
 _FORM = attrgetter("shape", "dtype", "device", "requires_grad")
-_SHAPE, _DTYPE, _DEVICE, _POSITION = map(attrgetter, ("shape", "dtype", "device", "position"))
+_SHAPE, _DTYPE, _DEVICE = map(attrgetter, ("shape", "dtype", "device"))
+_POSITION, _NBYTES = map(attrgetter, ("position", "nbytes"))
 
 
 @dataclass(eq=False)
@@ -185,7 +186,9 @@ class Plan:
         """Launch on tensors that differ from the planned ones only in addresses and values."""
         given = list(map(tensors.__getitem__, map(_POSITION, self.spans)))
         if (places := list(map(Tensor.data_ptr, given))) != self._disjoint:
-            check_disjoint(self.spans, tensors)
+            ranges = sorted(zip(places, map(_NBYTES, self.spans), strict=True))
+            if any(start + nbytes > later for (start, nbytes), (later, _) in pairwise(ranges)):
+                check_disjoint(self.spans, tensors)  # They may only be interleaved.
             self._disjoint = places
         if (addresses := list(map(Tensor.data_ptr, self._operands))) != self._addresses:
             self._launches = [

@@ -1,7 +1,9 @@
-"""`Projector`: the public face of the `Engine`, which checks its arguments."""
+"""`Projector`: the `Engine`'s public face, which `torch.compile` sees as two operators."""
 
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from itertools import count
+from typing import Any, Self, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,17 +13,62 @@ from gpm_fast._distributed.dtensor import as_shard, dtensor_types, is_dtensor
 from gpm_fast._distributed.group import Group, Processes, check_group
 from gpm_fast._projection.checks import check_basis_shape, check_untracked
 from gpm_fast._projection.engine import Anchors, Engine, LayerSpec
-from gpm_fast._projection.torch_compile import (
-    HasHandle,
-    project_layers_,
-    restore_layers_,
-    without_gaps,
-)
 
+# A first call keeps what it packs, which Inductor's own CUDA graphs do not allow.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+_handles = count()
+_alive: WeakValueDictionary[int, "_HasHandle"] = WeakValueDictionary()
 T = TypeVar("T")
 
 
-class Projector(HasHandle):
+class _HasHandle:
+    """An object that compiled code knows by a number, since operators take no Python objects."""
+
+    _handle: int
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._handle = next(_handles)
+        _alive[self._handle] = self
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the number out, so that a copy keeps the one that it is made with."""
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
+
+
+@torch.library.custom_op("gpm_fast::project_layers_", mutates_args=["tensors"], tags=_TAGS)
+def _project_layers_(tensors: list[Tensor], present: list[bool], projector: int) -> None:
+    _find(projector).project_(_with_gaps(tensors, present))
+
+
+@torch.library.custom_op("gpm_fast::restore_layers_", mutates_args=["weights"], tags=_TAGS)
+def _restore_layers_(weights: list[Tensor], present: list[bool], anchors: int) -> None:
+    found = _find(anchors)
+    found.engine.restore(_with_gaps(weights, present), found)
+
+
+def _without_gaps(tensors: Sequence[Tensor | None]) -> tuple[list[Tensor], list[bool]]:
+    return [t for t in tensors if t is not None], [t is not None for t in tensors]
+
+
+def _with_gaps(tensors: Sequence[Tensor], present: Sequence[bool]) -> list[Tensor | None]:
+    rest = iter(tensors)
+    return [next(rest) if is_present else None for is_present in present]
+
+
+def _find(handle: int) -> Any:
+    if (found := _alive.get(handle)) is None:
+        raise RuntimeError("the Projector or the anchors that this compiled code uses are gone")
+    return found
+
+
+class _Anchors(Anchors, _HasHandle):
+    """Give these back to the `Projector` that took them."""
+
+
+class Projector(_HasHandle):
     """Projects the tensors of many layers, each against its own basis.
 
     `bases` are d × k with orthonormal columns; they are checked and copied here. `dims` names the
@@ -68,7 +115,7 @@ class Projector(HasHandle):
             for layer, tensor in zip(self._engine.layers, given, strict=True):
                 if tensor is not None:
                     check_untracked(layer.label, tensor)
-            project_layers_(*without_gaps(given), self._handle)
+            _project_layers_(*_without_gaps(given), self._handle)
 
     def anchors(self, weights: Iterable[Tensor | None]) -> Anchors:
         """Remember W M for each weight, for `restore_`. A None is skipped."""
@@ -76,14 +123,14 @@ class Projector(HasHandle):
             taken: Anchors = torch.compiler.disable(self.anchors)(weights)
             return taken
         given = _as_list("weights", weights, len(self._engine.layers))
-        return Anchors(self._engine, self._engine.anchor(self._local(given)))
+        return _Anchors(self._engine, self._engine.anchor(self._local(given)))
 
     def restore_(self, weights: Iterable[Tensor | None], anchors: Anchors) -> None:
         """Bring W M back to what it was when `anchors` were taken, in place. A None is skipped.
 
         Like an optimiser's step, this may be given parameters, and is not differentiated.
         """
-        if not isinstance(anchors, Anchors):
+        if not isinstance(anchors, _Anchors):
             raise TypeError(f"anchors is a {type(anchors).__name__}; expected what anchors() gave")
         if anchors.engine is not self._engine:
             raise ValueError("these anchors were taken by another Projector")
@@ -94,7 +141,7 @@ class Projector(HasHandle):
             torch.compiler.disable(self.restore_)(given, anchors)
         else:
             with torch.no_grad():
-                restore_layers_(*without_gaps(given), anchors._handle)
+                _restore_layers_(*_without_gaps(given), anchors._handle)
 
     def describe(self) -> str:
         """Return a line for each layer: the kernel that served its last tensor, and why."""

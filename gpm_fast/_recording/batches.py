@@ -11,9 +11,8 @@ from tqdm.auto import tqdm
 
 from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model.fsdp import own_parameters
-from gpm_fast._model.modes import input_device
 from gpm_fast._model.names import unwrapped
+from gpm_fast._model.placement import own_parameters
 from gpm_fast._recording.hooks import Recording
 
 Forward = Callable[[Any], object]
@@ -46,6 +45,11 @@ def run_batches(
             counts = processes.each(lambda: _run(model, progress, forward))
     if not any(counts):
         raise ValueError("batches is empty; was it an iterator that has been used up?")
+
+
+def input_device(model: nn.Module) -> torch.device:
+    """Return where a model's inputs belong. An offloaded layer moves them itself."""
+    return next((p.device for p in model.parameters() if not p.is_meta), torch.device("cpu"))
 
 
 def _in_lockstep(

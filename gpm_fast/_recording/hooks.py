@@ -16,11 +16,11 @@ from torch.overrides import TorchFunctionMode
 from gpm_fast._bases.samples import check_mask
 from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model import fsdp, peft
-from gpm_fast._model.fsdp import StandIns, sharded_parameters
+from gpm_fast._model import peft
 from gpm_fast._model.layers.parts import Part, first_input
-from gpm_fast._model.modes import evaluating
-from gpm_fast._model.patterns import check_setting, setting_for
+from gpm_fast._model.layers.standard import quantized_weight
+from gpm_fast._model.names import check_setting, setting_for
+from gpm_fast._model.placement import StandIns, reshard, sharded_parameters
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
@@ -339,7 +339,7 @@ def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
                 processes.broadcast_(0, buffer)
         if processes.are_several:
             stack.enter_context(_without_buffer_broadcasts())
-        stack.callback(fsdp.reshard, scan.model)
+        stack.callback(reshard, scan.model)
         stack.enter_context(processes.ending_together(_ALL_MUST_RECORD))
         yield
 
@@ -362,3 +362,21 @@ def _without_buffer_broadcasts() -> Iterator[None]:
     finally:
         for module, value in before.items():
             setattr(module, flag, value)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run the block in eval mode, and then leave each module as it was."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        # In eval mode such a layer may repack its weight for inference, and never train again.
+        for module in filter(quantized_weight, modes):
+            module.training = True
+        yield
+    finally:
+        # This goes through `train()`, parents first, since a module may merge weights there.
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
+                module.training = training

@@ -9,8 +9,13 @@ from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import LayerRequest, Outcome
 from gpm_fast._bases.settings import check_weight
 from gpm_fast._distributed.dtensor import is_dtensor
-from gpm_fast._distributed.group import Processes, is_distributed
-from gpm_fast._distributed.replicas import Description, check_alike, describe_basis
+from gpm_fast._distributed.group import (
+    Description,
+    Processes,
+    check_alike,
+    describe_basis,
+    is_distributed,
+)
 from gpm_fast._memory.memory import (
     MaxRank,
     Memory,
@@ -19,7 +24,7 @@ from gpm_fast._memory.memory import (
     check_for_layers,
     warn_of_losses,
 )
-from gpm_fast._model.patterns import setting_for
+from gpm_fast._model.names import setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Reason, Site, stacked
 from gpm_fast._recording.hooks import Observer

@@ -14,8 +14,7 @@ from torch.optim import Optimizer
 
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._bases import settings
-from gpm_fast._distributed.group import Group
-from gpm_fast._distributed.replicas import Description, check_alike
+from gpm_fast._distributed.group import Description, Group, check_alike
 from gpm_fast._memory import file
 from gpm_fast._memory.format import State, as_dict, capture, from_dict, identity
 from gpm_fast._memory.load import imported, loaded
@@ -28,7 +27,7 @@ from gpm_fast._memory.memory import (
     warn_of_losses,
 )
 from gpm_fast._memory.report import Report, bytes_by_device, make_report
-from gpm_fast._model.patterns import check_patterns, setting_for
+from gpm_fast._model.names import check_patterns, setting_for
 from gpm_fast._model.scan import ModelScan, excludable_names
 from gpm_fast._model.tokens import NewTokens
 from gpm_fast._recording.batches import Forward, run_batches

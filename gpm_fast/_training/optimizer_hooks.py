@@ -12,9 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
-from gpm_fast._model.fsdp import own_parameters, sharded_parameters
-from gpm_fast._model.names import joined, named_modules
-from gpm_fast._model.patterns import covers
+from gpm_fast._model.names import covers, joined, named_modules
+from gpm_fast._model.placement import own_parameters, sharded_parameters
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import optimizers

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._backends.rule import Rule
 from gpm_fast._distributed.dtensor import local_part
-from gpm_fast._model.fsdp import own_parameters
 from gpm_fast._model.layers.parts import is_a
+from gpm_fast._model.placement import own_parameters
 from gpm_fast._torch_compat import (
     GLOBAL_STEP_HOOKS,
     fires_step_hooks,

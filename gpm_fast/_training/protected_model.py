@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from gpm_fast._distributed.group import Group, Processes, SharedGroup
-from gpm_fast._distributed.replicas import Description, check_alike
+from gpm_fast._distributed.group import Description, Group, Processes, SharedGroup, check_alike
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Comparison, Seal
 from gpm_fast._model.scan import ModelScan, classify, parameter_ids, scan_model

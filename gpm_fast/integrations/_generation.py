@@ -13,8 +13,9 @@ from transformers import LogitsProcessorList
 
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model.modes import evaluating, input_device
 from gpm_fast._model.names import unwrapped
+from gpm_fast._recording.batches import input_device
+from gpm_fast._recording.hooks import evaluating
 from gpm_fast.integrations._examples import (
     Tokens,
     as_row,

@@ -13,8 +13,8 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import file
-from gpm_fast._model.modes import evaluating
 from gpm_fast._recording.batches import call_model
+from gpm_fast._recording.hooks import evaluating
 from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CoverageWarning, PrivacyWarning, some, warn
 from gpm_fast.integrations._examples import Tokens, bare, unpacked

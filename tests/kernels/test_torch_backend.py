@@ -8,7 +8,7 @@ from support import assert_projected, each_orientation, oriented, random_basis, 
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpm_fast import Projector, project
-from gpm_fast._backends import pytorch, torch_sums
+from gpm_fast._backends import pytorch
 from gpm_fast._backends.interface import Job, Layout, Mode, Problem, packed_rows
 from gpm_fast._backends.pytorch import TorchBackend
 
@@ -51,10 +51,10 @@ def operations(shapes, rank, dtype, transposed=False, device=META):
 def blas(monkeypatch):
     """Scripts the error that the probe finds for each product."""
     errors = {}
-    torch_sums.exact_product.cache_clear()
-    monkeypatch.setattr(torch_sums, "worst_error", lambda product, *_: errors.get(product, 1))
+    pytorch.exact_product.cache_clear()
+    monkeypatch.setattr(pytorch, "worst_error", lambda product, *_: errors.get(product, 1))
     yield errors
-    torch_sums.exact_product.cache_clear()
+    pytorch.exact_product.cache_clear()
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -64,7 +64,7 @@ def test_llama_takes_three_or_four_operations_for_a_layer_in_fp32(transposed):
 
 
 def test_large_ranks_take_one_large_product_for_each_chunk(blas):
-    blas[torch_sums.accumulated] = 0
+    blas[pytorch.accumulated] = 0
     counts = operations([(4096, 4096)], 1638, torch.float32)
     assert counts == {"mul": 1, "mm": 1, "addmm_": 16}
 
@@ -78,7 +78,7 @@ def test_tf32_and_bf16_take_the_plain_pair(monkeypatch):
 
 def test_a_cpu_takes_the_plain_pair_where_its_blas_is_exact_enough(blas):
     assert operations([(128, 128)], 16, torch.float32, device=CPU) == {"mm": 1, "addmm_": 1}
-    blas[torch_sums.plain] = 0
+    blas[pytorch.plain] = 0
     assert operations([(1100, 3072)], 8, torch.float32, device=CPU) == {"mm": 1, "addmm_": 1}
 
 
@@ -91,11 +91,11 @@ def one_chain(matrix, basis):
 
 @pytest.mark.parametrize(("width", "is_exact"), [(256, True), (384, False)])
 def test_the_probe_tells_a_chain_that_is_too_long(width, is_exact):
-    error = torch_sums.worst_error(one_chain, packed_rows(64, width), 16, CPU)
-    assert (error <= torch_sums._PROBE_BOUND) == is_exact
+    error = pytorch.worst_error(one_chain, packed_rows(64, width), 16, CPU)
+    assert (error <= pytorch._PROBE_BOUND) == is_exact
 
 
-@pytest.mark.parametrize("product", [torch_sums.accumulated, torch_sums.batched])
+@pytest.mark.parametrize("product", [pytorch.accumulated, pytorch.batched])
 @each_orientation
 def test_each_product_takes_a_ragged_slice(product, dim):
     matrix = oriented(torch.randn(9, 600), dim).movedim(dim, -1)[2:7]

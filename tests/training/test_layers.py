@@ -11,7 +11,7 @@ from support.models import assert_promise, evaluate, recorded, tokens
 from torch import nn
 
 from gpm_fast import GPM, CoverageWarning, register_layer
-from gpm_fast._model.layers.registry import parts_of
+from gpm_fast._model.layers import parts_of
 from gpm_fast._recording import hooks as recording
 
 pytestmark = pytest.mark.filterwarnings(

@@ -19,8 +19,8 @@ from gpm_fast._backends.interface import (
     UpdateJob,
     UpdateLaunch,
     headroom,
+    load_native,
 )
-from gpm_fast._backends.native import load_native
 from gpm_fast._backends.rule import Rule, Update, UpdateKind
 
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(KERNEL_DTYPES)}

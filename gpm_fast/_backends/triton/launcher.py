@@ -10,7 +10,6 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.capture import is_capturing
 from gpm_fast._backends.interface import (
     Backend,
     BackendBrokenError,
@@ -25,6 +24,7 @@ from gpm_fast._backends.interface import (
     basis_divisor,
     grouped,
 )
+from gpm_fast._backends.precision import is_capturing
 from gpm_fast._backends.rule import Hyperparameters, Rule, Update, UpdateKind
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,

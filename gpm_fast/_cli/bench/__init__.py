@@ -14,7 +14,7 @@ from gpm_fast._cli.bench import bases, workloads
 from gpm_fast._cli.bench.bases import distilgpt2_samples, synthetic_samples
 from gpm_fast._cli.bench.results import Row, as_data, as_table
 from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection, measure_step
-from gpm_fast._machine import hardware
+from gpm_fast._timing import hardware
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from gpm_fast._machine import hardware, versions
-from gpm_fast._table import format_table
+from gpm_fast._timing import hardware, versions
+from gpm_fast._utils import format_table
 
 _OWN_PEERS = ("project_", "attach")  # These are gpm_fast too, so "fastest" leaves them out.
 

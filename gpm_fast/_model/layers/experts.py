@@ -11,7 +11,7 @@ from gpm_fast._model.layers.parts import Part, Region, first_input, is_opaque
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 
 
-def parts(module: nn.Module) -> list[Part]:
+def expert_parts(module: nn.Module) -> list[Part]:
     if not _are_experts(module):
         return []
     dim, count = 1 if module.is_transposed else 2, len(module.get_parameter("down_proj"))

@@ -1,6 +1,10 @@
-"""Tables and sizes as plain text."""
+"""Plumbing: tables and sizes as plain text, and the atomic replacement of a file."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 
 def printable(text: str) -> str:
@@ -22,3 +26,15 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
         "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip()
         for name, *cells in lines
     )
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a draft to write. It replaces the target once it has reached the disk."""
+    # A private folder hides the draft, and the writer's own, even if a kill leaves them behind.
+    with TemporaryDirectory(prefix="_gpm_draft_", dir=target.parent) as folder:
+        yield (draft := Path(folder, "draft"))
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(0o600)
+        draft.replace(target)
