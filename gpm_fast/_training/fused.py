@@ -5,7 +5,7 @@ and hides their gradients, so that torch passes over them. So the optimiser keep
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -34,9 +34,12 @@ _SHIFTS = (0, 8, 16, 16)  # These pick the random bits of the weight and of each
 class Takeover:
     """The closure of one step. All the attachments of an optimiser share it."""
 
-    def __init__(self, closure: Closure | None, last: Callable[[], Iterable[Tensor]]) -> None:
+    def __init__(self, optimizer: Optimizer, info: OptimizerInfo, closure: Closure | None) -> None:
         self.closure = closure
-        self.updates = [last]  # Each returns what it has updated. They run from last to first.
+        # Each returns the weights that it has updated. They run from last to first.
+        self.updates: list[Callable[[], Iterable[Tensor]]] = []
+        if info.rule and not info.rounds_to_nearest:
+            self.updates.append(partial(_update_halves, optimizer, info.rule))
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
         self._eager_run = _eager(Takeover._run)  # torch.compile cannot trace raw addresses.
 
@@ -62,32 +65,28 @@ class FusedUpdate:
     """Projects, updates and restores one optimiser's weights in one pass.
 
     It takes on the projection of the `deferred` weights, whether or not it can fuse them. The
-    `others` need messages or have no kernel, so the ordinary hooks serve them.
+    others need messages or have no kernel, so the ordinary hooks serve them.
     """
 
     def __init__(self, step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo) -> None:
         assert info.rule
         self.subspaces = subspaces = step.subspaces
         self._step, self._rule, self._is_stochastic = step, info.rule, not info.rounds_to_nearest
-        groups = {
-            id(p): n for n, group in enumerate(optimizer.param_groups) for p in group["params"]
-        }
-        selection = step.select(groups)
-        fusable = set(subspaces.tensors) - subspaces.splits.keys()
-        self.deferred = {t: groups[id(t.placement.master)] for t in selection if t in fusable}
-        self.others = [own for own in selection if own not in fusable]
+        groups = {id(p): n for n, own in enumerate(optimizer.param_groups) for p in own["params"]}
+        self.deferred: dict[ProtectedTensor, int] = {}  # Each has its group's number.
+        served = set(subspaces.tensors)
+        for own in step.select(groups):
+            if own in subspaces.splits:
+                self._note(own, "the weight is cut along its inputs")
+            elif own in served:
+                self.deferred[own] = groups[id(own.placement.master)]
+            else:
+                self._note(own, "it is served by batched products")
         self._groups: list[Any] = list(map(self.deferred.get, subspaces.owners))
         self._plan: object = None
-        self._fused: dict[ProtectedTensor, None] = {}
-        for own in self.others:
-            reason = (
-                "the weight is cut along its inputs"
-                if own in subspaces.splits
-                else "it is served by batched products"
-            )
-            step.fusions[own] = Fusion(info.rule.name, reason)
+        self._fused: set[ProtectedTensor] = set()
 
-    def run(self, optimizer: Optimizer, *, is_observed: bool) -> Collection[ProtectedTensor]:
+    def run(self, optimizer: Optimizer, is_observed: bool) -> Collection[ProtectedTensor]:
         """Update what can be fused, project the rest, and return the former.
 
         With `is_observed` the gradients have been projected already, for someone else to see.
@@ -98,25 +97,21 @@ class FusedUpdate:
         states = {own: optimizer.state[weight] for own, weight in weights.items()}
         for own in (own for own, state in states.items() if not state):
             rule.make_state(optimizer, optimizer.param_groups[self.deferred[own]], weights[own])
-        steps, *state = (
-            {t: own[name] for t, own in states.items()} for name in ("step", *rule.state)
-        )
+        steps, *state = ({t: states[t][name] for t in states} for name in ("step", *rule.state))
         update = Update(
             self._matrices(weights),
             self._matrices({own: gradients[own] for own in weights}),
             list(map(self._matrices, state)),
-            list(map(steps.get, self.subspaces.owners)),  # type: ignore[arg-type]
-            list(map(hyperparameters, optimizer.param_groups)),
+            list[Any](map(steps.get, self.subspaces.owners)),
+            list(map(_hyperparameters, optimizer.param_groups)),
             *_loss_scaling(optimizer),
         )
-        anchors = self.subspaces.by_layer(step.anchors)
-        plan, launch = self.subspaces.engine.plan_update(kind, update, self._groups, anchors)
+        engine, anchors = self.subspaces.engine, self.subspaces.by_layer(step.anchors)
+        plan, launch = engine.plan_update(kind, update, self._groups, anchors)
         if plan is not self._plan:
-            self._plan, self._fused = plan, self._note(kind, plan.fused)
-            layers = self.subspaces.engine.layers
-            take_optimizer_anchors(
-                optimizer, {layers[at].label: a for at, a in anchors.entries.items()}
-            )
+            self._plan, self._fused = plan, self._note_routes(plan.fused)
+            by_label = {engine.layers[at].label: own for at, own in anchors.entries.items()}
+            take_optimizer_anchors(optimizer, by_label)
         if not is_observed and len(self._fused) < len(gradients):
             step.project_gradients([own for own in gradients if own not in self._fused])
         if self.subspaces.cut:  # The plan sees only views or shards of these.
@@ -124,34 +119,21 @@ class FusedUpdate:
         launch()
         return self._fused
 
-    def forecast(self, optimizer: Optimizer, *, is_observed: bool) -> None:
+    def forecast(self, optimizer: Optimizer, is_observed: bool) -> None:
         """Tell `describe` what the first step is going to do, as far as the weights show."""
         unknown = {t: t.placement.master for t in self.deferred if t not in self._step.fusions}
         weights = self._eligible(optimizer, unknown, is_observed)
-        matrices, counts = (
-            self._matrices(weights),
-            list[Any](map(weights.get, self.subspaces.owners)),
-        )
-        update, kind = Update(matrices, matrices, [], counts, []), self._kind()
-        self._note(kind, self.subspaces.engine.forecast_update(kind, update))
+        matrices = self._matrices(weights)
+        counts: Any = list(map(weights.get, self.subspaces.owners))  # Only their identity matters.
+        update = Update(matrices, matrices, [], counts, [])
+        self._note_routes(self.subspaces.engine.forecast_update(self._kind(), update))
 
     def _kind(self) -> UpdateKind:
         return UpdateKind(self._rule, matmul_precision(), self._is_stochastic)
 
     def _eligible(self, optimizer: Optimizer, gradients: Tensors, is_observed: bool) -> Tensors:
         """Return the weights that the engine may fuse, and note why the others take three steps."""
-        options, weights = self._rule.options.items(), {}
-        odd = [
-            next(
-                (
-                    f"{name} is {'off' if on else 'set'}"
-                    for name, on in options
-                    if bool(group[name]) != on
-                ),
-                "",
-            )
-            for group in optimizer.param_groups
-        ]
+        odd, weights = [_odd_option(self._rule, group) for group in optimizer.param_groups], {}
         for own, gradient in gradients.items():
             weight, reason = own.placement.master, odd[self.deferred[own]]
             if not reason and is_observed and not (self._is_stochastic and weight.itemsize == 2):
@@ -159,7 +141,7 @@ class FusedUpdate:
             if not reason and own in self.subspaces.cut:
                 reason = _why_no_views(own, gradient, optimizer.state.get(weight, {}))
             if reason:
-                self._step.fusions[own] = Fusion(self._rule.name, reason)
+                self._note(own, reason)
             else:
                 weights[own] = weight
         return weights
@@ -168,37 +150,36 @@ class FusedUpdate:
         matrices = self.subspaces.matrices(tensors, [])
         return [getattr(m, "local", m) for m in matrices] if self.subspaces.cut else matrices
 
-    def _note(
-        self, kind: UpdateKind, routes: Mapping[int, Route | str]
-    ) -> dict[ProtectedTensor, None]:
+    def _note(self, own: ProtectedTensor, reason: str, kernel: str = "") -> None:
+        self._step.fusions[own] = Fusion(self._rule.name, reason, kernel)
+
+    def _note_routes(self, routes: Mapping[int, Route | str]) -> set[ProtectedTensor]:
         """Tell `describe` of the engine's choices, and return the weights that are fused."""
         by_weight = {self.subspaces.owners[at]: route for at, route in routes.items()}
         for own, route in by_weight.items():
             if isinstance(route, str):
-                self._step.fusions[own] = Fusion(kind.rule.name, route)
+                self._note(own, route)
             else:
                 problem, (backend, reason), _ = route
-                kernel = f"{problem.dtype}: {backend.describe_update(problem, kind)}"
-                self._step.fusions[own] = Fusion(
-                    kind.rule.name, reason, kernel.removeprefix("torch.")
-                )
-        return {own: None for own, route in by_weight.items() if not isinstance(route, str)}
+                kernel = f"{problem.dtype}: {backend.describe_update(problem, self._kind())}"
+                self._note(own, reason, kernel.removeprefix("torch."))
+        return {own for own, route in by_weight.items() if not isinstance(route, str)}
+
+
+def _odd_option(rule: Rule, group: Mapping[str, Any]) -> str:
+    odd = (name for name, wanted in rule.options.items() if bool(group[name]) != wanted)
+    return next((f"{name} is {'set' if group[name] else 'off'}" for name in odd), "")
 
 
 def _why_no_views(own: ProtectedTensor, gradient: Tensor, state: Mapping[str, Any]) -> str:
     if not own.placement.is_like_master(gradient):
         return "its gradient is sharded unlike it"
-    tensors = (
-        t for t in (own.placement.master, gradient, *state.values()) if isinstance(t, Tensor)
-    )
-    if own.sites[0].region.flattens and not all(
-        own.placement.local(t).is_contiguous() for t in tensors
-    ):
-        return "it is channels-last"
-    return ""
+    tensors = (own.placement.master, gradient, *state.values())
+    are_dense = (own.placement.local(t).is_contiguous() for t in tensors if isinstance(t, Tensor))
+    return "it is channels-last" if own.sites[0].region.flattens and not all(are_dense) else ""
 
 
-def hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
+def _hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
     beta1, beta2, eps, decay = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
     return Hyperparameters(group["lr"], beta1, beta2, eps, decay, group["maximize"])
 
@@ -208,7 +189,7 @@ def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
 
 
-def update_halves(optimizer: Optimizer, rule: Rule) -> Iterator[Tensor]:
+def _update_halves(optimizer: Optimizer, rule: Rule) -> Iterator[Tensor]:
     """Update the half-precision weights that still have a gradient, and yield each."""
     for number, group in enumerate(optimizer.param_groups):
         for at, weight in enumerate(() if group["differentiable"] else group["params"]):
@@ -235,7 +216,7 @@ def _update_in_fp32(
     for part in slices_of(gradient):
         options: dict[str, Any] = {"memory_format": torch.contiguous_format, "copy": True}
         g, w, *own = ([t[part].to(torch.float32, **options)] for t in (gradient, *targets))
-        numbers = [before.clone()], [hyperparameters(group)]
+        numbers = [before.clone()], [_hyperparameters(group)]
         rule.unfused_step(Update(w, g, own, *numbers, scale, found_inf), group)
         bits = noise.draw(w[0])
         for target, (values,), shift in zip(targets, (w, *own), _SHIFTS, strict=False):

@@ -1,7 +1,8 @@
 """The hooks around optimisers' steps. They protect attached ones, and warn of the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -17,7 +18,7 @@ from gpm_fast._model.placement import own_parameters, sharded_parameters
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import optimizers
-from gpm_fast._training.fused import Closure, FusedUpdate, Takeover, update_halves
+from gpm_fast._training.fused import Closure, FusedUpdate, Takeover
 from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parameters_of
 from gpm_fast._training.step import Fusion, ProtectedStep, Selection
 from gpm_fast._warnings import CoverageWarning, DriftWarning, GPMWarning, some, warn
@@ -34,11 +35,11 @@ class Attachment:
         self._attachments, self._step = attachments, attachments.step
         self._optimizer, self._info = ref(optimizer), OptimizerInfo.of(optimizer)
         self._ids = _parameter_ids(optimizer)
-        self._introduced: ModelScan | None = None  # The warnings are for this scan,
-        self._stepped: ModelScan | None = None  # and the selection is from this one.
-        self._selection: Selection = ()
-        self._unprojected: Selection = ()  # In this step, the hooks project these,
-        self._unrestored: Selection = ()  # and restore these.
+        self._introduced: ModelScan | None = None  # The warnings at attach were for this scan.
+        self._stepped: ModelScan | None = None  # The last step began with this one.
+        self._selected: tuple[object, Selection] = (None, ())
+        self._deferred: Container[object] = ()  # In this step, the fused update projects these.
+        self._restored: Container[object] = ()  # It has also restored these.
         self._recordings = 0  # The memory had this many at the last step.
         self._unrecorded: list[Tensor] = []  # These are frozen, and need a warning if they thaw.
         self._fused: FusedUpdate | None = None
@@ -66,12 +67,16 @@ class Attachment:
         eager = disable(hook)
         self._hooks[eager] = register(eager)
 
+    def _selection(self, without: Container[object] = ()) -> Selection:
+        """Return the optimiser's protected parameters, as the step's present scan lists them."""
+        if self._selected[0] is not self._step.scan:
+            self._selected = self._step.scan, self._step.select(set(chain(*self._ids)))
+        return [own for own in self._selected[1] if own not in without]
+
     def _introduce(self) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
         if self._introduced is not self._step.scan and (optimizer := self._optimizer()):
-            self._unrecorded = _warn_if_nothing_can_learn(
-                optimizer, self._step.scan, self._step.protected.memory
-            )
+            self._unrecorded = _warn_if_nothing_can_learn(optimizer, self._step)
             self._introduced = self._step.scan
             self._align()
 
@@ -86,38 +91,32 @@ class Attachment:
             return
         for own in (outer, *optimizers.inner_optimizers(outer)):
             if (info := OptimizerInfo.of(own)).rule:
-                return FusedUpdate(self._step, own, info).forecast(
-                    own, is_observed=self._is_observed(own)
-                )
+                return FusedUpdate(self._step, own, info).forecast(own, self._is_observed(own))
         unfused = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
-        self._step.fusions |= dict.fromkeys(
-            self._step.select(set(map(id, parameters_of(outer)))), unfused
-        )
+        self._step.fusions |= dict.fromkeys(self._selection(), unfused)
 
     def _before_step(
-        self,
-        info: OptimizerInfo,
-        optimizer: Optimizer,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, info: OptimizerInfo, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> _Arguments | None:
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
         if not self._step.protected.memory.recordings:
             return None
-        step, is_state_init = self._step, partial(optimizers.is_state_init_step, optimizer)
+        is_state_init = partial(optimizers.is_state_init_step, optimizer)
         self._begin(optimizer, is_state_init)
-        self._unprojected = self._unrestored = self._selection
-        closure: Any = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        self._deferred = self._restored = ()
+        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not info.rule:
             # A closure may add to the gradients and clip them, which must come before projecting.
             waits = callable(closure) and info.calls_closure_first
-            step.project(() if waits else self._selection, is_state_init)
+            self._step.project(() if waits else self._selection(), is_state_init)
             own = partial(self._run_closure, closure)
             return _with_closure(args, kwargs, own) if callable(closure) else None
-        takeover = closure if isinstance(closure, Takeover) else _takeover(optimizer, info, closure)
+        takeover = closure if isinstance(closure, Takeover) else Takeover(optimizer, info, closure)
         if not (is_observed := self._is_observed(optimizer)):
-            self._unprojected = self._fused_update(optimizer, info).others
-        step.project(() if takeover.closure else self._unprojected, is_state_init)
+            self._deferred = self._fused_update(optimizer, info).deferred
+        self._step.project(
+            () if takeover.closure else self._selection(self._deferred), is_state_init
+        )
         if takeover.closure:
             takeover.closure = partial(self._run_closure, takeover.closure)
         takeover.updates.append(partial(self._update, optimizer, info, is_observed))
@@ -125,17 +124,13 @@ class Attachment:
         return _with_closure(args, kwargs, takeover)
 
     def _before_part(
-        self,
-        info: OptimizerInfo,
-        optimizer: Optimizer,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, info: OptimizerInfo, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> _Arguments | None:
         """Have half-precision weights rounded stochastically. The wrapper's hooks do the rest."""
         if not self._step.protected.memory.recordings:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        self._takeover = _takeover(optimizer, info, closure)
+        self._takeover = Takeover(optimizer, info, closure)
         return _with_closure(args, kwargs, self._takeover)
 
     def _begin(self, optimizer: Optimizer, is_state_init: Callable[[], bool]) -> None:
@@ -145,20 +140,21 @@ class Attachment:
         if (ids := _parameter_ids(optimizer)) != self._ids:
             optimizers.check_holds_model(optimizer, protected.model)  # A wrapper may swap them.
             step.update()
-            self._ids, self._introduced, self._stepped = ids, None, None
+            self._ids, self._introduced, self._stepped, self._selected = ids, None, None, (None, ())
         elif self._stepped is None:
             step.follow_parameters()  # Frozen ones may have been quantised since `attach`.
         step.begin(is_state_init)
         if any(weight.requires_grad for weight in self._unrecorded):
-            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step.scan, protected.memory)
+            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step)
         if step.scan is not self._stepped:
             self._introduce()
             _warn_of_foreign_parameters(optimizer, protected.model)
             if self._recordings != protected.memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
-            self._selection, self._fused = step.select(set(map(id, parameters_of(optimizer)))), None
-            step.fusions = {t: own for t, own in step.fusions.items() if t not in self._selection}
+            for own in self._selection():  # An earlier optimiser may have served them.
+                step.fusions.pop(own, None)
             self._stepped, self._recordings = step.scan, protected.memory.recordings
+            self._fused = None
 
     def _is_observed(self, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
@@ -173,15 +169,15 @@ class Attachment:
         return self._fused
 
     def _update(self, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool) -> list[Tensor]:
-        updated = self._fused_update(optimizer, info).run(optimizer, is_observed=is_observed)
+        updated = self._fused_update(optimizer, info).run(optimizer, is_observed)
         if info.rule and info.rule.restores and not is_observed:
-            self._unrestored = [own for own in self._selection if own not in updated]
+            self._restored = updated
         return [own.placement.master for own in updated]
 
     def _run_closure(self, closure: Closure) -> Any:
         loss = closure()
         self._step.stats.measured.clear()
-        self._step.project_gradients(self._unprojected)
+        self._step.project_gradients(self._selection(self._deferred))
         return loss
 
     def _reveal(self, *_: object) -> None:
@@ -190,13 +186,14 @@ class Attachment:
             takeover.reveal()
 
     def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
-        if not (self._step.protected.memory.recordings and self._stepped):
-            return
         step = self._step
+        # A memory that has come within the step has no anchors yet, and needs no restore.
+        if not (step.protected.memory.recordings and (self._stepped is step.scan or step.anchors)):
+            return
         for copies in optimizers.second_copies(optimizer):
             step.restore_copies(copies)
         # A wrapper's own step, which ends later, must restore what this one has fused.
-        unrestored, self._unrestored = self._unrestored, self._selection
+        unrestored, self._restored = self._selection(self._restored), ()
         rarely = optimizers.is_plain_fp32_sgd(optimizer) and not self._has_other_hooks(optimizer)
         step.restore(unrestored, rarely=rarely, nearest=info.rounds_to_nearest)
         if self._info.loses_small_updates:
@@ -211,7 +208,7 @@ class Attachment:
                 )
         # torch.distributed.checkpoint loads only optimisers with an entry for each parameter.
         if 0 < len(optimizer.state) < sum(map(len, self._ids)):
-            for own in self._selection:
+            for own in self._selection():
                 if own.reason and not own.free_rows and own.placement.master.requires_grad:
                     optimizer.state.setdefault(own.placement.master, {})
 
@@ -337,12 +334,6 @@ def _see_step(optimizer: Optimizer, *_: object) -> None:
             watch._see_unattached_step(optimizer)
 
 
-def _takeover(optimizer: Optimizer, info: OptimizerInfo, closure: Closure | None) -> Takeover:
-    assert info.rule
-    halves = list if info.rounds_to_nearest else partial(update_halves, optimizer, info.rule)
-    return Takeover(closure, halves)
-
-
 def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closure) -> _Arguments:
     """Return a step's arguments with another closure. The optimiser itself is the first."""
     if len(args) > 1:
@@ -366,13 +357,12 @@ def _warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
         )
 
 
-def _warn_if_nothing_can_learn(
-    optimizer: Optimizer, scan: ModelScan, memory: Memory
-) -> list[Tensor]:
+def _warn_if_nothing_can_learn(optimizer: Optimizer, step: ProtectedStep) -> list[Tensor]:
     """Warn of layers that train with no basis, and of an optimiser that can move nothing.
 
     Return the optimiser's frozen weights that have no basis.
     """
+    scan, memory = step.scan, step.protected.memory
     trained = {p for p in parameters_of(optimizer) if p.requires_grad}
     owners = [(site, site) for site in scan.sites if site.is_projected]
     owners += [(site, adapter.base) for adapter in scan.adapters for site in adapter[1:]]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -106,21 +107,17 @@ class ProtectedStep:
         check_model(protected.model)
         scan, memory = protected.current(new)
         bases = memory.bases(scan)
-        memory = replace(
-            memory, seal=Seal.take(scan, bases) if reseal else memory.seal.follow(scan)
-        )
+        seal = Seal.take(scan, bases) if reseal else memory.seal.follow(scan)
         pairs = zip(self._bases.values(), bases.values(), strict=False)
         has_same_bases = all(old is own or old.shape[1] == own.shape[1] == 0 for old, own in pairs)
         before = dict(vars(self)), dict(vars(protected))
         try:
             if new or not has_same_bases or scan.identity() != self.scan.identity():
                 self._start(scan, memory)
-            protected.scan, protected.memory = scan, memory
+            protected.scan, protected.memory = scan, replace(memory, seal=seal)
             self._parameter_ids, self._precision = scan.structure.parameter_ids, ""
             self._embeddings = [(table, len(table)) for table in scan.tokens.tables.values()]
-            self._is_verified = reseal or (
-                self._is_verified and not memory.seal.in_other_form(scan)
-            )
+            self._is_verified = reseal or (self._is_verified and not seal.in_other_form(scan))
             self._hooks.install(scan if memory.recordings else None)
         except BaseException:
             self.__dict__, protected.__dict__ = before
@@ -196,11 +193,9 @@ class ProtectedStep:
         parameters = (own for own in self.scan.tensors if not own.slot)
         return [own for own in parameters if ids is None or id(own.placement.master) in ids]
 
-    def _invalidate(self, modules: Container[nn.Module] | None = None) -> None:
+    def _invalidate(self, modules: set[nn.Module] | None = None) -> None:
         """Have the next step take these modules' tensors as they then are; by default, all."""
-        stale = {
-            t for t in self.scan.tensors if modules is None or any(m in modules for m in t.modules)
-        }
+        stale = {t for t in self.scan.tensors if modules is None or modules.intersection(t.modules)}
         self._drop_anchors(stale)
         self._tracker.forget(stale)
         ups = {adapter.up for adapter in self.scan.adapters}
@@ -211,15 +206,19 @@ class ProtectedStep:
     def prepare(self) -> None:
         """Prepare the adapters, and choose kernels with the other processes, if not yet done."""
         if not self._has_prepared_adapters:
-            before = self._up_bases
-            self._up_bases = lora.prepare_adapters(
-                self.scan.adapters, self._bases, self.protected.processes, before
+            adapters, before, processes = (
+                self.scan.adapters,
+                self._up_bases,
+                self.protected.processes,
             )
+            self._up_bases = lora.prepare_adapters(adapters, self._bases, processes, before)
             if before or self._up_bases:
                 self._build()
         if not self._is_synchronized:
-            self.subspaces.engine.synchronize(self.protected.processes)
-            self._is_synchronized = True
+            if (processes := self.protected.processes).are_several:
+                self.subspaces.engine.synchronize(processes)
+            # Until the first step, the processes may not have been started.
+            self._is_synchronized = processes.are_several or bool(self.anchors)
 
     def project(self, selection: Selection, is_state_init: Callable[[], bool] = bool) -> None:
         """Open a step: project the gradients, drop the held ones, and anchor what needs it."""
@@ -229,9 +228,8 @@ class ProtectedStep:
             changes = self._find_changes()
             # A split weight's anchor is a sum over processes, so all must renew it if one does.
             splits = enumerate(map(self.subspaces.splits.get, self.subspaces.tensors))
-            self.project_gradients(
-                selection, [(split, changes[at]) for at, split in splits if split]
-            )
+            terms = [(split, changes[at]) for at, split in splits if split]
+            self.project_gradients(selection, terms)
             levels = changes.tolist()  # This is the step's one wait for a GPU.
             if any(levels):
                 self._follow_changes(levels, is_state_init)
@@ -276,9 +274,7 @@ class ProtectedStep:
         if repeated:
             self.anchors = {**self.anchors, **{t: first[t] for t in repeated if t in first}}
         self.restore(self.select())
-        held = (
-            t for t in self._held.tensors if t in self.anchors and (not t.slot or t in repeated)
-        )
+        held = (t for t in self.anchors if t not in self._weights and (t in repeated or not t.slot))
         self._held.restore({own: local_values(own) for own in held}, self.anchors, nearest=False)
         self._tracker.forget(repeated)
         if self._is_resized():  # No restore can put back an embedding of another size.
@@ -303,10 +299,8 @@ class ProtectedStep:
         for own, heading, line in (found for p in step._protections for found in p.describe()):
             if fusion := self.fusions.get(own):
                 optimizer, reason, kernel = fusion
-                unfused = f"{line}; not fused, so {optimizer} takes three steps: {reason}"
-                line = (
-                    f"{heading} {kernel}, fused with {optimizer}; {reason}" if kernel else unfused
-                )
+                line += f"; not fused, so {optimizer} takes three steps: {reason}"
+                line = f"{heading} {kernel}, fused with {optimizer}; {reason}" if kernel else line
                 are_fused += [bool(kernel)] * own.tensor.requires_grad
             lines.append(line)
         if are_fused:
@@ -320,10 +314,8 @@ class ProtectedStep:
         yield from self._tracker.kept_tensors()
         for protection in self._protections:
             yield from protection.kept_tensors()
-        for parts in (*self.anchors.values(), *self._tracker.first_anchors.values()):
-            yield from (
-                t for a in parts for t in (a.values, getattr(a, "copy", None)) if t is not None
-            )
+        for anchor in chain(*self.anchors.values(), *self._tracker.first_anchors.values()):
+            yield from (field for field in vars(anchor).values() if isinstance(field, Tensor))
 
     def _drop_anchors(self, tensors: Container[ProtectedTensor]) -> None:
         self.anchors = {own: parts for own, parts in self.anchors.items() if own not in tensors}
@@ -371,12 +363,11 @@ class ProtectedStep:
         missing = [own for own, level in found.items() if level == torch.inf]
         changed = [t for t, level in found.items() if 0 < level < torch.inf and t in self.anchors]
         if self._is_open:  # The last step was cut short, or this one runs inside another.
-            self._restore(
-                {t: t.placement.master for t in changed if t in self._weights}, self.anchors
-            )
-            changed = [own for own in changed if own not in self._weights]
+            weights = {own: own.placement.master for own in changed if own in self._weights}
+            self._restore(weights, self.anchors)
+            changed = [own for own in changed if own not in weights]
         kept = anchors.for_step(missing, self.scan, self.protected.memory)
-        if kept and not is_state_init():  # Those weights are about to be replaced.
+        if kept and not is_state_init():  # In such a step the weights are about to be replaced.
             self.protected.memory = anchors.with_anchors(self.protected.memory, kept)
         zeros = lora.anchors_of_new(missing, self.scan.adapters, self._bases, self._up_bases)
         new = self._take_anchors({*missing, *changed}, kept | zeros)
@@ -401,10 +392,7 @@ class ProtectedStep:
 
 
 def _trainable(tensors: Iterable[ProtectedTensor]) -> dict[ProtectedTensor, Tensor]:
-    masters = ((own, own.placement.master) for own in tensors)
-    return {
-        own: weight for own, weight in masters if weight.requires_grad or weight.grad is not None
-    }
+    return {t: w for t in tensors if (w := t.placement.master).requires_grad or w.grad is not None}
 
 
 def _warn_of_repeats(tensors: Selection, without_copy: Selection) -> None:
