@@ -307,8 +307,8 @@ def _launch_update(
 
 def _add_to_each(tensors: list[Tensor], number: Tensor) -> None:
     """Add a number to many small tensors, with one launch on each GPU."""
-    for device in set(map(_DEVICE, tensors)):
-        own = [tensor for tensor in tensors if tensor.device == device]
+    for device in (devices := set(map(_DEVICE, tensors))):
+        own = [t for t in tensors if t.device == device] if len(devices) > 1 else tensors
         foreach_add_(own, [number.to(device, non_blocking=True).view(())] * len(own))
 
 
