@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 def precise_device(device: torch.device) -> torch.device:
-    """Where fp64 work for `device` is done: Apple's GPUs have none."""
+    """Return where fp64 work for `device` is done: Apple's GPUs have none."""
     return torch.device("cpu") if device.type == "mps" else device
 
 
@@ -17,7 +17,7 @@ def to_fp64(tensor: Tensor) -> Tensor:
 
 
 def orthonormalize(basis: Tensor) -> Tensor:
-    """The same span in fp64, for columns that are nearly orthonormal. Each barely moves."""
+    """Make nearly orthonormal columns exactly so, in fp64. Each barely moves."""
     wide = to_fp64(basis)
     triangle = torch.linalg.cholesky(wide.T @ wide, upper=True)
     result: Tensor = torch.linalg.solve_triangular(triangle, wide, upper=True, left=False)

@@ -21,12 +21,12 @@ def project(g: Tensor, basis: Tensor, *, dim: int = -1) -> Tensor:
 
 
 def anchor(weight: Tensor, basis: Tensor, *, dim: int = -1) -> Tensor:
-    """A = W M, with the k coefficients on the last axis."""
+    """Return A = W M, with the k coefficients on the last axis."""
     return weight.movedim(dim, -1) @ basis.to(weight.dtype)
 
 
 def restore(weight: Tensor, basis: Tensor, anchor: Tensor, *, dim: int = -1) -> Tensor:
-    """The nearest weight for which W M = A again: W − (W M − A) Mᵀ."""
+    """Return the nearest weight for which W M = A again: W − (W M − A) Mᵀ."""
     vectors, basis = weight.movedim(dim, -1), basis.to(weight.dtype)
     return (vectors - (vectors @ basis - anchor.to(weight.dtype)) @ basis.T).movedim(-1, dim)
 

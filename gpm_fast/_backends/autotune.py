@@ -151,7 +151,7 @@ def _ranked(seconds: Mapping[str, float]) -> tuple[str, str]:
 
 
 class TimingCache:
-    """Its entries are only hints, so a file that cannot be read or written does no harm."""
+    """The times on disk. They are only hints, so a file that fails to open does no harm."""
 
     def __init__(self, device: torch.device) -> None:
         self._owner = {"hardware": hardware(device), "versions": versions()}

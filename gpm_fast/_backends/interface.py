@@ -36,12 +36,12 @@ class Layout(NamedTuple):
     transposed: bool
 
     def view(self, tensor: Tensor) -> Tensor:
-        """The tensor as a count × width matrix."""
+        """Return the tensor as a count × width matrix."""
         strides = (1, self.stride) if self.transposed else (self.stride, 1)
         return tensor.detach().as_strided((self.count, self.width), strides)
 
     def is_aligned(self, address: int, dtype: torch.dtype) -> bool:
-        """Whether every row of the matrix starts and ends on a 16-byte boundary."""
+        """Return whether every row of the matrix starts and ends on a 16-byte boundary."""
         row = self.count if self.transposed else self.width
         return (address | self.stride * dtype.itemsize | row * dtype.itemsize) % 16 == 0
 
@@ -107,7 +107,7 @@ class GramJob(NamedTuple):
         return (self.rows if self.probe is None else self.probe).shape[1]
 
     def as_numbers(self) -> tuple[int, ...]:
-        """In the order of `GramJob` in csrc."""
+        """Return the addresses and sizes, in the order of `GramJob` in csrc."""
         rows, factors, probe, energies, coefficients, sums, gain = (
             0 if part is None else part.data_ptr() for part in self if not isinstance(part, bool)
         )
@@ -122,7 +122,7 @@ class Backend(ABC):
     gram_dtype = torch.float32
 
     def sum_dtype(self, dtype: torch.dtype) -> torch.dtype:
-        """The dtype of the sums, and so of the anchors, for tensors of `dtype`."""
+        """Return the dtype of the sums, and so of the anchors, for tensors of `dtype`."""
         return torch.promote_types(dtype, torch.float32)
 
     def anchor_unit(self, problem: Problem) -> float:
@@ -130,16 +130,16 @@ class Backend(ABC):
         return basis_divisor(problem.layout.width, problem.dtype)
 
     def refusal(self, problem: Problem) -> str | None:
-        """The limit that a problem of one of `dtypes` passes, if any."""
+        """Return the limit that a problem of one of `dtypes` passes, if any."""
         return None
 
     @abstractmethod
     def pack_key(self, problem: Problem) -> Hashable:
-        """Equal wherever `pack` gives the same result for one basis."""
+        """Return a key that is equal wherever `pack` gives the same result for one basis."""
 
     @abstractmethod
     def pack(self, basis: Tensor, problem: Problem) -> Tensor:
-        """`basis` in the form that the kernel reads."""
+        """Return `basis` in the form that the kernel reads."""
 
     @abstractmethod
     def prepare(self, jobs: Sequence[Job]) -> Launch:
@@ -147,7 +147,7 @@ class Backend(ABC):
 
     @abstractmethod
     def add_gram(self, job: GramJob) -> None:
-        """Without waiting for the device."""
+        """Add a batch to its sums, without waiting for the device."""
 
     @abstractmethod
     def describe(self, problem: Problem) -> str:
@@ -175,25 +175,25 @@ class Backend(ABC):
 
 
 class BackendUnavailableError(RuntimeError):
-    """The message says why."""
+    """A backend cannot run on a device. The message says why."""
 
 
 class BackendBrokenError(BackendUnavailableError):
-    """It is installed and suits the device, but does not load."""
+    """A backend is installed and suits the device, but does not load."""
 
 
 def headroom(width: int) -> float:
-    """A power of two above √width. Coefficients divided by it cannot overflow."""
+    """Return a power of two above √width. Coefficients divided by it cannot overflow."""
     return float(2 << ((width - 1).bit_length() + 1) // 2)
 
 
 def basis_divisor(width: int, dtype: torch.dtype) -> float:
-    """For a basis packed in `dtype`. fp16 has no range to spare, and cannot overflow fp32."""
+    """Return what a packed basis is divided by. fp16 has no range to spare, and needs none."""
     return 1.0 if dtype == torch.float16 else headroom(width)
 
 
 def grouped(jobs: Sequence[Job], config: Callable[[Problem], C]) -> dict[C, list[int]]:
-    """The jobs' positions by configuration. Costly ones come first, so cheap ones fill the tail."""
+    """Group the jobs' positions by configuration, costly ones first so that none runs on alone."""
     groups: dict[C, list[int]] = {}
     for position in sorted(range(len(jobs)), key=lambda at: -jobs[at].packed.numel()):
         groups.setdefault(config(jobs[position].problem), []).append(position)

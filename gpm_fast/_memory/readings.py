@@ -30,7 +30,7 @@ _SAME = 1e-12  # Sums in fp64 of the same numbers agree this closely, in any ord
 
 
 class Reading(NamedTuple):
-    """Its tensors are fp64 on the CPU, and have a row for each member."""
+    """One tensor's part of the seal. Its numbers are fp64 on the CPU, in a row for each member."""
 
     values: Tensor  # A row has SHAPE.
     # A row has the norm that random directions would have given the values, and then the same

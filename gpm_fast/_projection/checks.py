@@ -40,7 +40,7 @@ def check_basis_shape(label: str, basis: Tensor) -> None:
 
 
 def check_orthonormal(label: str, basis: Tensor) -> float:
-    """Returns the largest entry of |MᵀM − I|."""
+    """Refuse a basis that is not orthonormal, and return the largest entry of |MᵀM − I|."""
     check_basis_shape(label, basis)
     if basis.shape[1] == 0:
         return 0.0

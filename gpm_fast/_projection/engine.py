@@ -41,7 +41,7 @@ class Anchors:
 
 
 class Engine:
-    """Each call takes a list with a tensor, a `Shard` or None for every layer."""
+    """Projects and restores many layers. A call brings a tensor, a `Shard` or None for each."""
 
     def __init__(
         self, specs: Sequence[LayerSpec], backend: str | None, *, has_parameters: bool = False

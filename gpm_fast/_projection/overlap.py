@@ -68,7 +68,7 @@ def _share_memory(one: _Footprint, other: _Footprint) -> bool:
 
 
 def _phantom_array(footprint: _Footprint) -> np.ndarray[Any, Any]:
-    """An array with these addresses, for numpy's overlap solver. It is never read."""
+    """Return an array with these addresses, for numpy's overlap solver. It is never read."""
     interface = {
         "version": 3,
         "data": (4096 + footprint.offset, True),

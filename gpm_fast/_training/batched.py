@@ -129,7 +129,7 @@ class NewRows(_Batched):
             )
 
     def anchor(self, wanted: Container[ProtectedTensor], known: Bases) -> AnchorsByTensor:
-        """The rows that are held still are one anchor, and the new rows' logits another."""
+        """Return two anchors: the rows that are held still, and the new rows' logits."""
         if self._own not in wanted:
             return {}
         weight = self._own.placement.master

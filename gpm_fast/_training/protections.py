@@ -30,7 +30,7 @@ _COPIED_BYTES = 32 << 20  # This holds all biases and norms, but no large embedd
 
 
 class Protection(ABC):
-    """Each call serves those of the given tensors that are among `tensors`, and keeps no anchor."""
+    """Protects its `tensors`, and passes over any others in a call. The step keeps the anchors."""
 
     tensors: Sequence[ProtectedTensor]
 
@@ -81,7 +81,7 @@ class Subspaces(Protection):
         return Engine(specs, self._backend, has_parameters=True)
 
     def project(self, gradients: Tensors, extra: Sequence[Term] = ()) -> None:
-        """The `extra` terms are summed in the split weights' message."""
+        """Project in place. The `extra` terms are summed in the split weights' message."""
         if extra or not gradients.keys().isdisjoint(self.tensors):
             self.engine.project(self.matrices(gradients, copies := Copies()), extra)
             if copies:
@@ -141,7 +141,7 @@ class Subspaces(Protection):
 
 @dataclass(eq=False, kw_only=True)
 class HeldAnchor(Anchor):
-    """Its values are a sample. A large tensor has no `copy`."""
+    """The anchor of a tensor that is held still: a sample, and a `copy` unless it is large."""
 
     copy: Tensor | None
 

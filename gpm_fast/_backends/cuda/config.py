@@ -43,7 +43,7 @@ class Config(NamedTuple):
         return _WARPS // self.tiling.blocks
 
     def slots(self, width: int, shared_limit: int) -> int:
-        """Returns how many chunks each warp keeps: all that it works on, if there is room."""
+        """Return how many chunks each warp keeps: all that it works on, if there is room."""
         panel, blocks = self.tiling
         share = (shared_limit + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
         free = share - 4 * panel * (self.padded_rank + _COEFFICIENT_PADDING)
@@ -51,7 +51,7 @@ class Config(NamedTuple):
         return min(needed, free // (self.warps * panel * CHUNK_BYTES))
 
     def bytes_read_again(self, width: int, shared_limit: int) -> int:
-        """Returns how much of a processor's panels does not stay in its shared memory."""
+        """Return how much of a processor's panels does not stay in its shared memory."""
         kept = self.slots(width, shared_limit) * self.warps * CHUNK_BYTES
         return self.tiling.blocks * self.tiling.panel * max(0, width * self.dtype.itemsize - kept)
 
@@ -61,14 +61,14 @@ def padded_rank(rank: int) -> int:
 
 
 def built_panels(dtype: torch.dtype, rank: int) -> tuple[int, ...]:
-    """Returns the panels' sizes, largest first: each panel reads the whole basis from L2."""
+    """Return the panels' sizes, largest first: each panel reads the whole basis from L2."""
     if dtype == torch.float32:
         return (16,) if padded_rank(rank) == 128 else (32,)
     return {16: (32, 16), 64: (64, 32)}.get(padded_rank(rank), (32,))
 
 
 def choose_config(problem: Problem, shared_limit: int, arch: int = 0) -> Config:
-    """Returns the tuned configuration, or else the largest panel that can overlap its copies.
+    """Return the tuned configuration, or else the largest panel that can overlap its copies.
 
     Two blocks share a processor, so that one's reduction overlaps the other's loads, as long as L2
     can hold what they read again. Past that, twice the panels would mean more reads of the memory.

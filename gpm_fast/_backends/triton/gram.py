@@ -25,7 +25,7 @@ def _tile(
     cols: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
-    """A row whose scale is 0 is not read."""
+    """Load a tile of scaled rows. A row whose scale is 0 is not read."""
     inside = (scale != 0)[:, None] & (cols < width)[None, :]
     values = tl.load(matrix + rows.to(tl.int64)[:, None] * stride + cols, inside, other=0.0)
     return values.to(tl.float32) * scale[:, None]

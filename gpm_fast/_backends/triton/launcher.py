@@ -276,7 +276,7 @@ def _processors(device: torch.device) -> int:
 
 
 def _to_device(values: Sequence[int], device: torch.device) -> Tensor:
-    """The values travel as a kernel's arguments: no wait, and a CUDA graph keeps its own copy."""
+    """Send values as a kernel's arguments, so that nothing waits and a CUDA graph keeps a copy."""
     size = next((size for size in WORD_COUNTS if size >= len(values)), WORD_COUNTS[-1])
     words = [as_word(value) for value in values] + [as_word(0)] * (-len(values) % size)
     out = torch.empty(len(words), dtype=torch.int64, device=device)

@@ -69,7 +69,7 @@ def load_pointer(word: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) ->
 
 @triton.jit
 def open_basis(layer: tl.tensor, DTYPE: tl.constexpr, STRIDE: tl.constexpr) -> Basis:
-    """`STRIDE` is the padded rank where the configuration fixes it, which saves registers, or 0."""
+    """Return the layer's basis. `STRIDE` is its padded rank if that is fixed, or else 0."""
     data = load_pointer(layer + _BASIS, DTYPE, True)
     if STRIDE:
         return Basis(data, STRIDE)

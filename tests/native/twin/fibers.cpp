@@ -1,3 +1,4 @@
+// Each CUDA thread is a fiber, which runs as far ahead as CUDA allows.
 // Built without sanitizers, which would take each switch of stacks for a fault.
 #include "fibers.h"
 
