@@ -49,7 +49,7 @@ class Rule:
 
     name: str  # In lower case it names the C++ kernel, and the module of the Triton kernel.
     optimizer: type[Optimizer]  # The rule serves this class, and subclasses that keep its `step`.
-    state: tuple[str, ...]  # These are a weight's tensors in the optimiser's state, less "step".
+    state: tuple[str, ...]  # These are a weight's one or two moments in the optimiser's state.
     options: Mapping[str, bool]  # A parameter group is fused only with these settings.
     # This is the fused step's mathematics, with the arguments of `reference.adamw_step`.
     reference: Callable[..., Sequence[Tensor]]

@@ -14,7 +14,7 @@ from torch import Tensor
 from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._linalg import to_fp64
 from gpm_fast._memory.memory import Entry, Memory
-from gpm_fast._memory.tolerances import HALF_TOLERANCES, margin, tolerance
+from gpm_fast._memory.tolerances import HALF_TOLERANCES, is_beyond_rounding
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import ProtectedTensor, Site
 
@@ -85,10 +85,10 @@ def dropped(memory: Memory, scan: ModelScan) -> Memory:
 
 
 def _fits(site: Site, anchor: Tensor, now: Tensor, scale: float) -> bool:
-    if anchor.shape != now.shape:
+    if anchor.shape != now.shape or not (anchor - now).isfinite().all():
         return False
-    allowed = tolerance(site.weight.dtype) * margin(now.numel())
-    return float((now - anchor).norm()) <= allowed * max(float(anchor.norm()), scale)
+    change, size = float((now - anchor).norm()), max(float(anchor.norm()), scale)
+    return not is_beyond_rounding(change, size, site.weight.dtype, now.numel())
 
 
 def _response(site: Site, basis: Tensor) -> tuple[Tensor, float]:

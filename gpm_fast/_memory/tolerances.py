@@ -27,3 +27,8 @@ def margin(numbers: int) -> float:
         1 + 3 / max(1, min(n, _ENOUGH_NUMBERS)) ** 0.5 for n in (numbers, _ENOUGH_NUMBERS)
     )
     return float(own / usual)
+
+
+def is_beyond_rounding(change: float, size: float, dtype: torch.dtype, numbers: int) -> bool:
+    """Return whether an anchor of this norm, and so many numbers, has really changed."""
+    return change > size * tolerance(dtype) * margin(numbers)

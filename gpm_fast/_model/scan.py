@@ -35,7 +35,7 @@ class Structure(NamedTuple):
     norms: Mapping[str, nn.Module]  # These have running statistics.
     uses: Mapping[str, list[Use]]  # These are by a parameter's name.
     adapted: Mapping[Tensor, Sequence[nn.Module]]  # These are the LoRA layers around a weight.
-    parameter_ids: list[int]
+    fingerprint: object
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +76,15 @@ def excludable_names(model: nn.Module) -> list[str]:
     ]
 
 
-def parameter_ids(model: nn.Module) -> list[int]:
-    """Leave out offloaded parameters, which are new objects after every call."""
-    return [id(parameter) for parameter in model.parameters() if not parameter.is_meta]
+def fingerprint(model: nn.Module) -> object:
+    """Return a value that shows a replaced module or parameter, and a new or lost buffer."""
+    # Offloaded parameters are new objects after every call.
+    ids = [id(parameter) for parameter in model.parameters() if not parameter.is_meta]
+    return (
+        ids,
+        list(map(id, model.modules())),
+        [n for n, _ in model.named_buffers(remove_duplicate=False)],
+    )
 
 
 def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
@@ -111,8 +117,8 @@ def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
     for layer in peft.lora_layers(module for _, module in modules):
         slot = peft.adapted_slot(layer)
         adapted[shards.get(slot, getattr(*slot, None))].append(layer)
-    uses, ids = _uses(modules), parameter_ids(model)
-    return Structure(modules, parameters, excluded, buffers, norms, uses, dict(adapted), ids)
+    uses, mark = _uses(modules), fingerprint(model)
+    return Structure(modules, parameters, excluded, buffers, norms, uses, dict(adapted), mark)
 
 
 def classify(

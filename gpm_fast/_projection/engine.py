@@ -137,9 +137,9 @@ class Engine:
             processes.each(lambda: [chooser.accept(offers) for chooser in choosers])  # type: ignore[func-returns-value]
         work = sorted((b for b in self._bases.values() if b.needs_kernel), key=lambda b: -b.width)
         for first in range(0, len(work), processes.size):
-            dealt, columns = work[first : first + processes.size], list[Tensor]()
-            processes.each(partial(_factorise, dealt, processes.index, columns))
-            for owner, basis in enumerate(dealt):
+            batch, columns = work[first : first + processes.size], list[Tensor]()
+            processes.each(partial(_factorise, batch, processes.index, columns))
+            for owner, basis in enumerate(batch):
                 processes.broadcast_(owner, columns[owner])
                 basis.adopt(columns[owner])
 
@@ -192,5 +192,5 @@ class Engine:
             raise ValueError(f"{label}: weight is sharded anew; take the anchors again")
 
 
-def _factorise(dealt: Sequence[PackedBasis], own: int, columns: list[Tensor]) -> None:
-    columns += [basis.factorise(only_room=owner != own) for owner, basis in enumerate(dealt)]
+def _factorise(batch: Sequence[PackedBasis], own: int, columns: list[Tensor]) -> None:
+    columns += [basis.factorise(empty=owner != own) for owner, basis in enumerate(batch)]

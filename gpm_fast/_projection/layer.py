@@ -1,6 +1,6 @@
 """One basis and axis, and the route that its tensors take to a kernel."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import ItemsView, Iterator, Mapping
 from functools import partial
 from itertools import pairwise
@@ -170,7 +170,11 @@ def choose_fused_routes(
         for at, choice in zip(own, choices, strict=True):
             found[at] = choice if isinstance(choice, str) else Route(own[at].problem, choice, False)
     # The layers that share a count of steps are one parameter, which torch updates as a whole.
-    unfused = {id(update.steps[at]): why for at, why in found.items() if isinstance(why, str)}
+    parts, unfused = Counter(id(update.steps[at]) for at in layers), {}
+    for at, why in found.items():
+        if isinstance(why, str):
+            key = id(update.steps[at])
+            unfused[key] = why if parts[key] == 1 else f"in {layers[at].label}, {why}"
     return {at: unfused.get(id(update.steps[at]), found[at]) for at in layers}
 
 

@@ -59,10 +59,10 @@ class PackedBasis:
             return torch.zeros(self.width, 1, dtype=dtype, device=self.device)
         return self._columns(problem.mode is Mode.KEEP).to(dtype).to(self.device)
 
-    def factorise(self, *, only_room: bool = False) -> Tensor:
-        """Return the orthonormal basis, and beside it the complement if that is used."""
+    def factorise(self, *, empty: bool = False) -> Tensor:
+        """Return the orthonormal basis and any complement, or `empty` room for them."""
         dtype = torch.promote_types(self.basis.dtype, torch.float32)
-        if only_room:
+        if empty:
             count = self.width if self.prefers_complement else self.rank
             return self.basis.new_empty(self.width, count, dtype=dtype)
         sides = (False, True) if self.prefers_complement else (False,)

@@ -202,7 +202,7 @@ def _warn_of_model(
         labels = [label for label, own in faults if own == cause]
         warn(CoverageWarning, f"{some(labels)}: {cause}")
     stuck, held, learning = {site.weight for site in bypassed}, 0, 0
-    for own in scan.tensors:
+    for own in (own for own in scan.tensors if not own.slot):
         size = own.tensor.numel() * own.tensor.requires_grad
         if own.free_rows or (own.sites and own.tensor not in stuck):
             learning += size

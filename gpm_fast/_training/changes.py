@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._distributed.dtensor import sum_terms_
-from gpm_fast._memory.tolerances import margin, tolerance
+from gpm_fast._memory.tolerances import is_beyond_rounding
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.checks import extent, fits_storage
 from gpm_fast._projection.plan import Anchor
@@ -129,7 +129,7 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor]) -> b
         sum_terms_([(now.split, totals)] if now.split else [])
         change, size, whole, numbers, entries = totals.tolist()
         size = max(size, whole * numbers / max(1, entries))
-        verdicts.append(change > size * (tolerance(now.dtype) * margin(int(numbers))) ** 2)
+        verdicts.append(is_beyond_rounding(change**0.5, size**0.5, now.dtype, int(numbers)))
     return any(verdicts)
 
 

@@ -114,7 +114,7 @@ class FusedUpdate:
             take_optimizer_anchors(optimizer, by_label)
         if not is_observed and len(self._fused) < len(gradients):
             step.project_gradients([own for own in gradients if own not in self._fused])
-        if self.subspaces.cut:  # The plan sees only views or shards of these.
+        if self.subspaces.in_pieces:  # The plan sees only views or shards of these.
             torch.autograd.graph.increment_version([weights[own] for own in self._fused])
         launch()
         return self._fused
@@ -138,7 +138,7 @@ class FusedUpdate:
             weight, reason = own.placement.master, odd[self.deferred[own]]
             if not reason and is_observed and not (self._is_stochastic and weight.itemsize == 2):
                 reason = "tracked gradients or other step hooks must see them"
-            if not reason and own in self.subspaces.cut:
+            if not reason and own in self.subspaces.in_pieces:
                 reason = _why_no_views(own, gradient, optimizer.state.get(weight, {}))
             if reason:
                 self._note(own, reason)
@@ -148,7 +148,7 @@ class FusedUpdate:
 
     def _matrices(self, tensors: Tensors) -> list[Any]:
         matrices = self.subspaces.matrices(tensors, [])
-        return [getattr(m, "local", m) for m in matrices] if self.subspaces.cut else matrices
+        return [getattr(m, "local", m) for m in matrices] if self.subspaces.in_pieces else matrices
 
     def _note(self, own: ProtectedTensor, reason: str, kernel: str = "") -> None:
         self._step.fusions[own] = Fusion(self._rule.name, reason, kernel)
@@ -180,8 +180,8 @@ def _why_no_views(own: ProtectedTensor, gradient: Tensor, state: Mapping[str, An
 
 
 def _hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
-    beta1, beta2, eps, decay = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
-    return Hyperparameters(group["lr"], beta1, beta2, eps, decay, group["maximize"])
+    numbers = map(float, (*group["betas"], group.get("eps", 0), group.get("weight_decay", 0)))
+    return Hyperparameters._make((group["lr"], *numbers, group.get("maximize", False)))
 
 
 def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
@@ -192,7 +192,7 @@ def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
 def _update_halves(optimizer: Optimizer, rule: Rule) -> Iterator[Tensor]:
     """Update the half-precision weights that still have a gradient, and yield each."""
     for number, group in enumerate(optimizer.param_groups):
-        for at, weight in enumerate(() if group["differentiable"] else group["params"]):
+        for at, weight in enumerate(() if group.get("differentiable") else group["params"]):
             if weight.dtype not in HALF_TOLERANCES or weight.grad is None:
                 continue
             if is_plain(weight) and not weight.grad.is_sparse:

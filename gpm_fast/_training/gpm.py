@@ -20,7 +20,6 @@ from gpm_fast._memory.format import State, as_dict, capture, from_dict, identity
 from gpm_fast._memory.load import imported, loaded
 from gpm_fast._memory.memory import (
     MaxRank,
-    Memory,
     MemorySettings,
     Threshold,
     check_for_layers,
@@ -28,7 +27,7 @@ from gpm_fast._memory.memory import (
 )
 from gpm_fast._memory.report import Report, bytes_by_device, make_report
 from gpm_fast._model.names import check_patterns, setting_for
-from gpm_fast._model.scan import ModelScan, excludable_names
+from gpm_fast._model.scan import excludable_names
 from gpm_fast._model.tokens import NewTokens
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
@@ -36,7 +35,6 @@ from gpm_fast._recording.hooks import Observer, Recording
 from gpm_fast._recording.session import RecordingSession, Request
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.optimizer_hooks import Attachment, Attachments
-from gpm_fast._training.optimizers import check_model
 from gpm_fast._training.protected_model import ProtectedModel
 from gpm_fast._training.step import ProtectedStep
 from gpm_fast._warnings import CoverageWarning, warn
@@ -122,7 +120,7 @@ class GPM:
         self._step.finish_open_step()
         protected = self._protected
         request = Request(self._settings, self._backend, threshold, max_rank, weight)
-        session = RecordingSession(protected.processes, self._start_recording, request)
+        session = RecordingSession(protected.processes, protected.checked_rescan, request)
         protected.compare_with_seal().warn_of_drift()
         with self._watching(session.observer) as recording:
             yield recording
@@ -191,7 +189,7 @@ class GPM:
         """Begin a step: project the gradients, and drop those of what is held still."""
         if self._protected.memory.recordings:
             self._attachments.note_manual_call(restores=False)
-            self._step.follow_parameters()
+            self._step.follow_model()
             self._step.begin()
             self._step.project(self._step.select())
 
@@ -269,7 +267,7 @@ class GPM:
 
     def describe(self) -> str:
         """Return whether the whole step is fused, and which kernel serves each layer and why."""
-        self._attachments.forecast()
+        self._attachments.forecast_fusion()
         return self._step.describe() or "no layer is protected yet"
 
     @property
@@ -293,7 +291,3 @@ class GPM:
     def _refuse_while_recording(self, name: str) -> None:
         if self._is_recording:
             raise RuntimeError(f"a recording is running, and {name}() cannot be nested in it")
-
-    def _start_recording(self) -> tuple[ModelScan, Memory]:
-        check_model(self._protected.model)
-        return self._protected.rescan()

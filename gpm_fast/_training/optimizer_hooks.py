@@ -17,7 +17,7 @@ from gpm_fast._model.names import covers, joined, named_modules
 from gpm_fast._model.placement import own_parameters, sharded_parameters
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
-from gpm_fast._training import optimizers
+from gpm_fast._training import adamw, optimizers
 from gpm_fast._training.fused import Closure, FusedUpdate, Takeover
 from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parameters_of
 from gpm_fast._training.step import Fusion, ProtectedStep, Selection
@@ -35,7 +35,7 @@ class Attachment:
         self._attachments, self._step = attachments, attachments.step
         self._optimizer, self._info = ref(optimizer), OptimizerInfo.of(optimizer)
         self._ids = _parameter_ids(optimizer)
-        self._introduced: ModelScan | None = None  # The warnings at attach were for this scan.
+        self._prepared_for: ModelScan | None = None  # The warnings at attach were for this scan.
         self._stepped: ModelScan | None = None  # The last step began with this one.
         self._selected: tuple[object, Selection] = (None, ())
         self._deferred: Container[object] = ()  # In this step, the fused update projects these.
@@ -73,26 +73,27 @@ class Attachment:
             self._selected = self._step.scan, self._step.select(set(chain(*self._ids)))
         return [own for own in self._selected[1] if own not in without]
 
-    def _introduce(self) -> None:
+    def _prepare_for_scan(self) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
-        if self._introduced is not self._step.scan and (optimizer := self._optimizer()):
+        if self._prepared_for is not self._step.scan and (optimizer := self._optimizer()):
             self._unrecorded = _warn_if_nothing_can_learn(optimizer, self._step)
-            self._introduced = self._step.scan
-            self._align()
+            self._prepared_for = self._step.scan
+            self._align_second_copies()
 
-    def _align(self) -> None:
+    def _align_second_copies(self) -> None:
         if optimizer := self._optimizer():
             for copies in optimizers.second_copies(optimizer):
                 self._step.restore_copies(copies, anew=True)
 
-    def _forecast(self) -> None:
+    def _forecast_fusion(self) -> None:
         """Tell `describe` how the next step is going to serve each weight."""
         if (outer := self._optimizer()) is None:
             return
         for own in (outer, *optimizers.inner_optimizers(outer)):
             if (info := OptimizerInfo.of(own)).rule:
                 return FusedUpdate(self._step, own, info).forecast(own, self._is_observed(own))
-        unfused = Fusion(type(outer).__name__, "only the step of torch's AdamW is fused")
+        ruled = " and ".join(rule.name for rule in adamw.RULES)
+        unfused = Fusion(type(outer).__name__, f"only the step of {ruled} is fused")
         self._step.fusions |= dict.fromkeys(self._selection(), unfused)
 
     def _before_step(
@@ -140,14 +141,19 @@ class Attachment:
         if (ids := _parameter_ids(optimizer)) != self._ids:
             optimizers.check_holds_model(optimizer, protected.model)  # A wrapper may swap them.
             step.update()
-            self._ids, self._introduced, self._stepped, self._selected = ids, None, None, (None, ())
+            self._ids, self._prepared_for, self._stepped, self._selected = (
+                ids,
+                None,
+                None,
+                (None, ()),
+            )
         elif self._stepped is None:
-            step.follow_parameters()  # Frozen ones may have been quantised since `attach`.
+            step.follow_model()  # Frozen ones may have been quantised since `attach`.
         step.begin(is_state_init)
         if any(weight.requires_grad for weight in self._unrecorded):
             self._unrecorded = _warn_if_nothing_can_learn(optimizer, step)
         if step.scan is not self._stepped:
-            self._introduce()
+            self._prepare_for_scan()
             _warn_of_foreign_parameters(optimizer, protected.model)
             if self._recordings != protected.memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
@@ -186,9 +192,7 @@ class Attachment:
             takeover.reveal()
 
     def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
-        step = self._step
-        # A memory that has come within the step has no anchors yet, and needs no restore.
-        if not (step.protected.memory.recordings and (self._stepped is step.scan or step.anchors)):
+        if not ((step := self._step).protected.memory.recordings and self._stepped):
             return
         for copies in optimizers.second_copies(optimizer):
             step.restore_copies(copies)
@@ -235,14 +239,14 @@ class Attachments:
         optimizers.check_holds_model(optimizer, protected.model)
         optimizers.check_fp16_eps(optimizer)
         self.step.update()
-        protected.check_all_remember()
+        protected.check_equal_recordings()
         if protected.memory.recordings:
             self.step.prepare()
         if optimizer not in self._attached:
             self._warn_of_other_gpms(optimizer)
             self._attached[optimizer] = Attachment(self, optimizer)
         if protected.memory.recordings:
-            self._attached[optimizer]._introduce()
+            self._attached[optimizer]._prepare_for_scan()
         return self._attached[optimizer]
 
     def remove(self, attachment: Attachment) -> None:
@@ -261,15 +265,15 @@ class Attachments:
         self._at_last_step.clear()
         if self._attached and memory.recordings:
             # Under DDP's Join a process may never reach the next step, so they agree now.
-            self.step.protected.check_all_remember()
+            self.step.protected.check_equal_recordings()
             if not self.step.scan.adapters:  # Adapters are not prepared until they train.
                 self.step.prepare()
             for attachment in self._attached.values():
-                attachment._align()
+                attachment._align_second_copies()
 
-    def forecast(self) -> None:
+    def forecast_fusion(self) -> None:
         for attachment in self._attached.values():
-            attachment._forecast()
+            attachment._forecast_fusion()
 
     def note_manual_call(self, *, restores: bool) -> None:
         """Note that the user's loop projects or restores by itself."""

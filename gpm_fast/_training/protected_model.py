@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from gpm_fast._distributed.group import Description, Group, Processes, SharedGroup, check_alike
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Comparison, Seal
-from gpm_fast._model.scan import ModelScan, classify, parameter_ids, scan_model
+from gpm_fast._model.scan import ModelScan, classify, fingerprint, scan_model
 from gpm_fast._model.tokens import NewTokens, named_rows
+from gpm_fast._training.optimizers import check_model
 
 
 class ProtectedModel:
@@ -32,10 +33,10 @@ class ProtectedModel:
         """Return the scan and the memory for the model as it is now, and change nothing.
 
         Users replace heads and add adapters, so the model is scanned again. A `new` memory was
-        made from the latest scan, which serves it as long as the parameters are the same.
+        made from the latest scan, which serves it as long as the model has the same parts.
         """
         memory, structure = new or self.memory, self.scan.structure
-        if not new or structure.parameter_ids != parameter_ids(self.model):
+        if not new or structure.fingerprint != fingerprint(self.model):
             structure = scan_model(self.model, self.exclude)
         facts = (memory.bypassed, memory.recorded(), memory.embedding_sizes, self._new_tokens)
         scan = classify(structure, *facts)
@@ -44,6 +45,16 @@ class ProtectedModel:
     def rescan(self) -> tuple[ModelScan, Memory]:
         self.scan, self.memory = self.current()
         return self.scan, self.memory
+
+    def checked_rescan(self) -> tuple[ModelScan, Memory]:
+        check_model(self.model)
+        return self.rescan()
+
+    def with_added_rows(self, embedding: Tensor, first_row: int) -> Memory:
+        """Return the memory as if an embedding's rows from this one on came after the recording."""
+        tables, sizes = self.scan.tokens.tables, self.memory.embedding_sizes
+        cut = {name: min(first_row, sizes[name]) for name in sizes if tables.get(name) is embedding}
+        return replace(self.memory, embedding_sizes={**sizes, **cut})
 
     def set_seal(self, seal: Seal) -> None:
         self.memory = replace(self.memory, seal=seal)
@@ -54,7 +65,7 @@ class ProtectedModel:
         self.set_seal(found.seal)
         return found
 
-    def check_all_remember(self) -> None:
+    def check_equal_recordings(self) -> None:
         """Refuse a process with no memory, which would step freely while the others wait for it."""
         own = {"the model": Description({"recordings": self.memory.recordings})}
         check_alike(self.processes, self.processes.each(lambda: own))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.select import requested_backend
 from gpm_fast._distributed.dtensor import Term
 from gpm_fast._model.layers.parts import is_plain
 from gpm_fast._model.placement import Copies, write_back
@@ -24,7 +25,6 @@ Tensors = Mapping[ProtectedTensor, Tensor]
 
 Bases = Mapping[Site, Tensor]
 
-_MOST_LISTED_MEMBERS = 8
 _NOTHING = torch.zeros(0, device="cpu")
 _COPIED_BYTES = 32 << 20  # This holds all biases and norms, but no large embedding.
 
@@ -68,7 +68,9 @@ class Subspaces(Protection):
         self.owners = [own for own, _ in self._pieces]
         self.splits = {own: piece.split for own, piece in self._pieces if piece.split}
         # Only these need their placement in a step. Each of the others is its layer's matrix.
-        self.cut = {t for t in tensors if t.placement.is_sharded or not t.sites[0].region.is_whole}
+        self.in_pieces = {
+            t for t in tensors if t.placement.is_sharded or not t.sites[0].region.is_whole
+        }
         self._last: tuple[AnchorsByTensor, Anchors] | None = None
 
     @cached_property
@@ -108,11 +110,12 @@ class Subspaces(Protection):
     def describe(self) -> Iterator[tuple[ProtectedTensor, str, str]]:
         pairs = zip(self.owners, self.engine.layers, strict=True)
         for own, group in groupby(pairs, key=itemgetter(0)):
-            if len(layers := [layer for _, layer in group]) <= _MOST_LISTED_MEMBERS:
+            layers = [layer for _, layer in group]
+            if own.sites[0].part.member is None or requested_backend(self._backend):
                 yield from ((own, layer.heading, layer.describe()) for layer in layers)
-            else:  # The member of the largest rank stands for all.
-                heading = stack_heading(own, ranks := [layer.basis.rank for layer in layers])
-                largest = layers[ranks.index(max(ranks))]
+            else:  # The largest member with a kernel stands for its stack.
+                heading = stack_heading(own, [layer.basis.rank for layer in layers])
+                largest = max(layers, key=lambda x: (x.basis.needs_kernel, x.basis.rank))
                 yield own, heading, largest.describe().replace(largest.heading, heading, 1)
 
     def kept_tensors(self) -> Iterator[Tensor]:
@@ -122,11 +125,11 @@ class Subspaces(Protection):
 
     def matrices(self, tensors: Tensors, copies: Copies) -> list[Any]:
         """Return a matrix, or None, for each of the engine's layers."""
-        if not self.cut:
+        if not self.in_pieces:
             return list(map(tensors.get, self.owners))
         pieces = {
             own: iter(own.placement.matrices(tensors[own], self._regions[own], copies))
-            for own in self.cut & tensors.keys()
+            for own in self.in_pieces & tensors.keys()
         }
         return [next(pieces[own]) if own in pieces else tensors.get(own) for own in self.owners]
 

@@ -16,7 +16,7 @@ from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Seal, reading_names
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
-from gpm_fast._model.scan import ModelScan, parameter_ids
+from gpm_fast._model.scan import ModelScan, fingerprint
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._training import lora
 from gpm_fast._training.batched import NewRows, Stack
@@ -60,9 +60,10 @@ class ProtectedStep:
         self.protected, self._backend, self.stats = protected, backend, GradientStats()
         self._hooks = ModuleHooks()
         self._is_verified = False  # Otherwise the next step checks the seal, as after a load.
+        self._is_under_way = False  # It is set from `begin` until `restore`.
         self._precision = ""  # The seal allows for steps at this precision.
         self._embeddings: list[tuple[Tensor, int]] = []  # Each had this many rows at the update.
-        self._parameter_ids: list[int] | None = None  # It is None while the step is released.
+        self._fingerprint: object = None  # It is None while the step is released.
         self._start(replace(protected.scan, tensors=(), sites=(), adapters=()), Memory())
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -115,7 +116,7 @@ class ProtectedStep:
             if new or not has_same_bases or scan.identity() != self.scan.identity():
                 self._start(scan, memory)
             protected.scan, protected.memory = scan, replace(memory, seal=seal)
-            self._parameter_ids, self._precision = scan.structure.parameter_ids, ""
+            self._fingerprint, self._precision = scan.structure.fingerprint, ""
             self._embeddings = [(table, len(table)) for table in scan.tokens.tables.values()]
             self._is_verified = reseal or (self._is_verified and not seal.in_other_form(scan))
             self._hooks.install(scan if memory.recordings else None)
@@ -123,6 +124,10 @@ class ProtectedStep:
             self.__dict__, protected.__dict__ = before
             self._hooks.install(protected.scan if protected.memory.recordings else None)
             raise
+        if self._is_under_way and memory.recordings and not self.anchors:
+            # A closure or a hook has brought this memory, and the update is still to come.
+            self.project((), is_state_init=lambda: True)
+            self._is_open = False
 
     def replace_memory(self, memory: Memory, *, is_loaded: bool) -> None:
         """Take a new memory. A loaded one keeps its seal, which the next step checks."""
@@ -132,9 +137,9 @@ class ProtectedStep:
             memory = anchors.carried(self.protected.memory, memory, self.protected.scan)
         self.update(memory, reseal=not is_loaded)
 
-    def follow_parameters(self) -> None:
-        """Scan the model again if a parameter has been added, removed or replaced."""
-        if parameter_ids(self.protected.model) != self._parameter_ids:
+    def follow_model(self) -> None:
+        """Scan the model again if a module or a tensor has been added, removed or replaced."""
+        if fingerprint(self.protected.model) != self._fingerprint:
             self.update()
 
     def reanchor(self) -> None:
@@ -159,7 +164,7 @@ class ProtectedStep:
         if not self.scan.is_sharded:
             self.finish_open_step()
         self._hooks.install(None)
-        self._parameter_ids = None
+        self._fingerprint, self._is_under_way = None, False
         self._start(replace(self.scan, tensors=(), sites=(), adapters=()), Memory())
 
     def begin(self, is_state_init: Callable[[], bool] = bool) -> None:
@@ -168,8 +173,8 @@ class ProtectedStep:
         A checkpoint loader makes the optimiser's state by a step before it loads the weights.
         `is_state_init` says whether this is such a step.
         """
-        protected = self.protected
-        if self._parameter_ids is None or self._is_resized():
+        protected, self._is_under_way = self.protected, False
+        if self._fingerprint is None or self._is_resized():
             self.update()
         if self._hooks.loaded:
             self._invalidate(self._hooks.loaded)
@@ -187,6 +192,7 @@ class ProtectedStep:
             names, self._precision = reading_names(self.scan.site_names()), precision
             allowed = dict.fromkeys(names, PRODUCT_TOLERANCES[precision])
             protected.set_seal(protected.memory.seal.widened(allowed))
+        self._is_under_way = True
 
     def select(self, ids: Container[int] | None = None) -> Selection:
         """Return the protected parameters that have these ids, or all."""
@@ -263,12 +269,12 @@ class ProtectedStep:
                 )
             self._restore(weights, self.anchors, nearest)
         self._tracker.after_step(self._watched_values())
-        self._is_open = False
+        self._is_open = self._is_under_way = False
         self.stats.measured.clear()
 
     def restore_all(self) -> None:
         """Close a step, put back what is held still, and undo the changes that were warned of."""
-        if self._parameter_ids is None:
+        if self._fingerprint is None:
             self.update()
         repeated, first = self._tracker.repeated_changes(), self._tracker.first_anchors
         if repeated:
@@ -293,18 +299,18 @@ class ProtectedStep:
 
     def describe(self) -> str:
         """Return a line for each layer, after a verdict if an attached optimiser trains any."""
-        step, lines, are_fused = self, [], []
-        if self._parameter_ids is None:
+        step, lines, are_fused = self, [], dict[ProtectedTensor, bool]()
+        if self._fingerprint is None:
             (step := copy(self))._start(*self.protected.current())
         for own, heading, line in (found for p in step._protections for found in p.describe()):
             if fusion := self.fusions.get(own):
                 optimizer, reason, kernel = fusion
                 line += f"; not fused, so {optimizer} takes three steps: {reason}"
                 line = f"{heading} {kernel}, fused with {optimizer}; {reason}" if kernel else line
-                are_fused += [bool(kernel)] * own.tensor.requires_grad
+                are_fused |= {own: bool(kernel)} if own.tensor.requires_grad else {}
             lines.append(line)
         if are_fused:
-            fused, count = sum(are_fused), len(are_fused)
+            fused, count = sum(are_fused.values()), len(are_fused)
             share = "all" if fused == count else f"{fused} of the" if fused else "none of the"
             lines.insert(0, f"The whole step is fused for {share} {count} protected weights.")
         return "\n".join(lines)
@@ -388,6 +394,7 @@ class ProtectedStep:
         samples = dict(zip(self._weights, self._tracker.samples.cpu(), strict=False))
         wide = (samples[t] for t in renewed if t in samples and t.tensor.itemsize > 2)
         if not self.scan.is_sharded and any(tolerance_of_values(x) > FULL_TOLERANCE for x in wide):
+            self.protected.rescan()
             self.protected.compare_with_seal()
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -110,12 +109,8 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         batches, first_new_token = _protected_batches(*text, args, self._gpm._protected.processes)
         self._consolidate(batches, model, args)
         if first_new_token is not None:
-            # These rows then learn, as if they had been added after the recording.
-            scan, memory = self._gpm._protected.rescan()
-            table, sizes = model.get_input_embeddings().weight, dict(memory.embedding_sizes)
-            for name in (name for name in sizes if scan.tokens.tables.get(name) is table):
-                sizes[name] = min(first_new_token, sizes[name])
-            self._gpm._step.update(replace(memory, embedding_sizes=sizes))
+            table = model.get_input_embeddings().weight
+            self._gpm._step.update(self._gpm._protected.with_added_rows(table, first_new_token))
 
     def _consolidate(self, batches: Iterable[Any], model: Any, args: TrainingArguments) -> None:
         """Record through the Trainer's model if that wraps GPM's, since FSDP2's root must run."""

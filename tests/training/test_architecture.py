@@ -53,19 +53,23 @@ def test_a_layer_that_is_replaced_within_a_recording_is_sealed_as_it_then_is():
     assert max(scene.gpm.verify().values()) < 1e-5
 
 
-@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.Adam])
-def test_a_step_stays_protected_if_its_closure_brings_a_new_scan(kind):
-    scene = Scene().record()
-    optimizer = scene.attached(lambda p: kind(p, 1e-2))
-    scene.train(optimizer, steps=2)
+def test_buffers_that_come_or_go_within_a_recording_are_sealed_as_they_then_are():
+    scene = Scene()
+    scene.model.register_buffer("filled", None)
+    scene.model.register_buffer("dropped", torch.ones(3))
+    with scene.gpm.record():
+        scene.model(scene.old)
+        scene.model.filled, scene.model.dropped = torch.ones(3), None
+    assert scene.gpm.verify().keys() & {"filled", "dropped"} == {"filled"}
 
-    def closure():
-        scene.model[4] = nn.Sequential(scene.model[4])
-        scene.gpm.reanchor()
-        return scene.backward()
 
-    optimizer.step(closure)
-    assert scene.drift() < 1e-5
+def test_a_norm_that_is_converted_within_a_recording_is_held_still():
+    scene = Scene()
+    with scene.gpm.record():
+        scene.model(scene.old)
+        nn.SyncBatchNorm.convert_sync_batchnorm(scene.model)
+    scene.mark().train(scene.attached())
+    scene.assert_protected_and_learning()
 
 
 def row_step(weight, g, m, v, basis, anchor, *, lr, beta1, beta2, eps, **_):
@@ -83,8 +87,7 @@ def make_row_state(optimizer, group, weight):
 
 class ByRows(torch.optim.Optimizer):
     def __init__(self, parameters):
-        numbers = {"lr": 3e-3, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0}
-        super().__init__(parameters, numbers | {"maximize": False, "differentiable": False})
+        super().__init__(parameters, {"lr": 3e-3, "betas": (0.9, 0.99), "eps": 1e-3})
 
     @torch.no_grad()
     def step(self, closure=None):

@@ -151,5 +151,7 @@ def test_wide_groups_in_bf16_hold_with_a_full_member_and_an_empty_one(backend):
         assert [same_bits(now.detach(), then) for now, then in members] == [k == 72 for k in ranks]
         return gpm.describe()
 
-    assert trained([0, 5, 9]).count("fused with AdamW") == 3
-    assert trained([0, 5, 72]).count("the weight cannot move") == 3
+    described, lines = trained([0, 5, 9]), 3 if backend else 1
+    assert described.startswith("The whole step is fused for all 1 protected weights.")
+    assert described.count("fused with AdamW") == lines
+    assert trained([0, 5, 72]).count("three steps: in :2, the weight cannot move") == lines

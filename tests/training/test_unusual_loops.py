@@ -372,3 +372,33 @@ def test_an_unrecorded_layer_warns_when_it_is_unfrozen():
     with pytest.warns(CoverageWarning, match="^8: the layer trains but was never recorded") as seen:
         scene.train(optimizer, steps=2)
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("where", ["closure", "hook"])
+@pytest.mark.parametrize("change", ["record", "load", "wrap"])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adam])
+def test_a_step_stays_protected_if_the_memory_or_the_scan_changes_within_it(kind, change, where):
+    scene = Scene().record()
+    optimizer = scene.attached(lambda p: kind(p, 1e-2))
+    scene.train(optimizer, steps=2)
+    added = torch.randn(2, 24)
+    kept = scene.output(added)
+
+    def meddle(*_):
+        if change == "record":
+            scene.gpm.consolidate([added], progress=False)
+        elif change == "load":
+            scene.gpm.load_state_dict(scene.gpm.state_dict())
+        else:
+            scene.model[4] = nn.Sequential(scene.model[4])
+            scene.gpm.reanchor()
+
+    if where == "closure":
+        optimizer.step(lambda: meddle() or scene.backward())
+    else:
+        with optimizer.register_step_pre_hook(meddle):
+            scene.train(optimizer, steps=1)
+    assert scene.drift() < 1e-5
+    assert torch.allclose(scene.output(added), kept, atol=1e-5) == (change == "record")
+    scene.train(optimizer)
+    scene.assert_protected_and_learning()

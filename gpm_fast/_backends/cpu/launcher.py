@@ -103,7 +103,7 @@ class CpuBackend(Backend):
         def launch(update: Update) -> None:
             if update.found_inf is not None and update.found_inf.item():
                 return
-            operands = (update.weights, update.gradients, *update.state)
+            operands = (update.weights, update.gradients, update.state[0], update.state[-1])
             addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in operands]
             scale = 1.0 if update.grad_scale is None else update.grad_scale.item()
             numbers = (list(map(Tensor.item, update.steps)), update.groups, scale)

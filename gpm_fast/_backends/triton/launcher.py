@@ -239,7 +239,7 @@ def _update_words(
     ]
     latest = max(count or 0 for count in counts)
     states: list[int] = []
-    per_job = zip(jobs, step.weights, step.state[0], step.state[1], step.steps, strict=True)
+    per_job = zip(jobs, step.weights, step.state[0], step.state[-1], step.steps, strict=True)
     for (job, w, m, v, tensor), count in zip(per_job, counts, strict=True):
         where = (tensor.data_ptr(), 0) if count is None else (0, latest - count)
         rounding = (0 if job.seed is None else job.seed + 1, fp32_bits(job.slack))
