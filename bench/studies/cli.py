@@ -20,10 +20,8 @@ COMMANDS = {
     "facts-waves": "studies.facts.waves",
     "mnist": "studies.mnist.study",
     "mnist-long": "studies.mnist.long",
-    "mnist-timing": "studies.mnist.timing",
     "bank": "studies.bank.study",
     "language": "studies.language.study",
-    "language-timing": "studies.language.timing",
 }
 
 

@@ -22,7 +22,6 @@ from studies.language.model import cut_off_lower_blocks, load_llama, loss
 from studies.language.run import Start
 from studies.mnist import data as mnist_data
 from studies.mnist import run as mnist_run
-from studies.mnist.timing import attach_dense
 from studies.store import Store
 from studies.tables import forgetting_scores
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -34,11 +33,9 @@ TINY = {
     "mnist": "--seeds 0 1 --tasks 3 --epochs 1 --first 0.5 0.95 --second 0.99 "
     "--head 0.99 --samples 200 --start-samples 200",
     "mnist-long": "--seeds 0 --tasks 6 --batch 50 --samples 200 --others 0.5",
-    "mnist-timing": "--after 1 2 --rounds 1 --steps 3",
     "bank": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",
     "language": "--blocks 1 --context 16 --steps 8 --recorded 16 --held-out 2 --rates 1e-2 3e-2 "
     "--lora-rates 1e-2 3e-2 --threshold 0.8 --thresholds 0.8 --max-ranks 2",
-    "language-timing": "--context 16 --threshold 0.8 --max-ranks 2 --rounds 1",
 }
 STUDIES = ["mnist", "bank", "language"]
 
@@ -89,7 +86,7 @@ def data(tmp_path_factory):
 
 
 def launch(study, data, out, *more):
-    model = [] if "mnist" in study else ["--model", str(data / study.removesuffix("-timing"))]
+    model = [] if "mnist" in study else ["--model", str(data / study)]
     cli.main([study, "--data", str(data), "--out", str(out), *model, *TINY[study].split(), *more])
     return out / study
 
@@ -203,6 +200,18 @@ def test_mnist_tests_the_settings_that_won_on_validation(finished):
     assert runs[-1]["result"] != runs[-2]["result"]  # two seeds
 
 
+def attach_dense(model, optimizer, bases):
+    """The paper's `g − g (M Mᵀ)`, with the d × d matrix made once."""
+    projectors = [basis @ basis.T for basis in bases]
+
+    def project(*_: object) -> None:
+        for weight, projector in zip(model.parameters(), projectors, strict=True):
+            assert weight.grad is not None
+            weight.grad -= weight.grad @ projector
+
+    optimizer.register_step_pre_hook(project)
+
+
 def test_the_dense_contender_takes_the_same_steps_as_gpm(data):
     digits = mnist_data.load(data)
     learner = mnist_run.Learner(digits, mnist_run.Settings("", seed=0, tasks=2, epochs=1))
@@ -270,15 +279,6 @@ def test_only_gpm_and_not_projection_alone_keeps_the_protected_weights(data, tmp
     launch("language", data, tmp_path, "--rates", "1e-2", "--lora-rates", "1e-2")
     alone, *restored = [(w @ basis - before).norm() / before.norm() for w, basis, before in runs]
     assert max(restored) < 1e-5 < 1e-2 < alone
-
-
-def test_the_timings_cover_growing_and_capped_ranks(finished):
-    early, late = summary_of(finished("mnist-timing"))["steps"]
-    assert 0 < early["ranks"][0] < late["ranks"][0]
-    assert late["over_dense"] == late["ms"]["gpm_fast"] / late["ms"]["dense"]
-    whole, capped = summary_of(finished("language-timing"))["steps"]
-    assert capped["used"] < whole["used"]
-    assert 0 < whole["share"] < 1
 
 
 def test_a_rebalanced_memory_has_fewer_directions_after_many_tasks(finished):
