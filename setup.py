@@ -84,6 +84,9 @@ NVCC_FLAGS = [
     "-code=sm_80,sm_89,sm_90,compute_80",
 ]
 
+# With aligned loops, an unrelated edit cannot move a hot loop and change its speed.
+CXX_FLAGS = ["-O3", "-g0", "-fopenmp", "-falign-loops=64"]
+
 failures: dict[str, str] = {}
 
 cpu = Pybind11Extension(
@@ -91,7 +94,7 @@ cpu = Pybind11Extension(
     sorted(glob("csrc/cpu/*.cpp")),
     depends=sorted(glob("csrc/cpu/*.h")),
     cxx_std=17,
-    extra_compile_args=["-O3", "-g0", "-fopenmp", *os.environ.get("GPM_FAST_CXXFLAGS", "").split()],
+    extra_compile_args=[*CXX_FLAGS, *os.environ.get("GPM_FAST_CXXFLAGS", "").split()],
     extra_link_args=["-fopenmp"],
     optional=True,
 )
