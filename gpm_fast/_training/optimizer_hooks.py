@@ -100,12 +100,14 @@ class Attachment:
         self, info: OptimizerInfo, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> _Arguments | None:
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
-        if not self._step.protected.memory.recordings:
-            return None
-        is_state_init = partial(optimizers.is_state_init_step, optimizer)
-        self._begin(optimizer, is_state_init)
         self._deferred = self._restored = ()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        if not self._step.protected.memory.recordings:
+            own = partial(self._run_closure_before_memory, optimizer, closure)
+            is_users = callable(closure) and not isinstance(closure, Takeover)
+            return _with_closure(args, kwargs, own) if is_users else None
+        is_state_init = partial(optimizers.is_state_init_step, optimizer)
+        self._begin(optimizer, is_state_init)
         if not info.rule:
             # A closure may add to the gradients and clip them, which must come before projecting.
             waits = callable(closure) and info.calls_closure_first
@@ -141,12 +143,8 @@ class Attachment:
         if (ids := _parameter_ids(optimizer)) != self._ids:
             optimizers.check_holds_model(optimizer, protected.model)  # A wrapper may swap them.
             step.update()
-            self._ids, self._prepared_for, self._stepped, self._selected = (
-                ids,
-                None,
-                None,
-                (None, ()),
-            )
+            self._ids, self._selected = ids, (None, ())
+            self._prepared_for = self._stepped = None
         elif self._stepped is None:
             step.follow_model()  # Frozen ones may have been quantised since `attach`.
         step.begin(is_state_init)
@@ -186,13 +184,24 @@ class Attachment:
         self._step.project_gradients(self._selection(self._deferred))
         return loss
 
+    def _run_closure_before_memory(self, optimizer: Optimizer, closure: Closure) -> Any:
+        """Protect the step if its closure brings the first memory, as Lightning's hooks may."""
+        loss = closure()
+        if self._step.protected.memory.recordings:
+            self._begin(optimizer, is_state_init=bool)
+            self._step.project(self._selection())
+        return loss
+
     def _reveal(self, *_: object) -> None:
         takeover, self._takeover = self._takeover, None
         if takeover:
             takeover.reveal()
 
     def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
-        if not ((step := self._step).protected.memory.recordings and self._stepped):
+        if not (step := self._step).protected.memory.recordings:
+            return
+        if not self._stepped:  # Another hook brought the first memory, too late for this step.
+            step.protected.compare_with_seal().warn_of_drift()
             return
         for copies in optimizers.second_copies(optimizer):
             step.restore_copies(copies)

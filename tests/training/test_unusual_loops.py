@@ -402,3 +402,29 @@ def test_a_step_stays_protected_if_the_memory_or_the_scan_changes_within_it(kind
     assert torch.allclose(scene.output(added), kept, atol=1e-5) == (change == "record")
     scene.train(optimizer)
     scene.assert_protected_and_learning()
+
+
+@pytest.mark.parametrize("source", ["record", "load"])
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.Adam, optim.SGD])
+def test_a_first_memory_that_comes_in_a_closure_protects_that_step(kind, source):
+    scene = Scene().mark()
+    stored = Scene(copy.deepcopy(scene.model), scene.old).record().gpm.state_dict()
+    optimizer = scene.attached(lambda p: kind(p, 0.2 if kind is optim.SGD else 1e-2))
+
+    def closure():
+        scene.record() if source == "record" else scene.gpm.load_state_dict(stored)
+        return scene.backward()
+
+    optimizer.step(closure)
+    assert scene.drift() < 1e-5
+    assert scene.loss() < scene.first_loss
+    scene.train(optimizer)
+    scene.assert_protected_and_learning()
+
+
+def test_a_first_recording_in_a_step_hook_warns_in_that_step():
+    scene = Scene()
+    optimizer = scene.attached()
+    optimizer.register_step_pre_hook(lambda *_: scene.record() and None)
+    with pytest.warns(DriftWarning, match="drifted since the last recording"):
+        scene.train(optimizer, steps=1)
