@@ -80,9 +80,7 @@ def spectrum_of_factor(
         energies,
         lambda count: times(mixtures[:, :count]),
         total,
-        lambda: min(
-            total, float(inside.sum() + energies[0])
-        ),  # It is at most k + 1 times too high.
+        lambda: min(total, float(inside.sum() + energies[0])),  # At most k + 1 times too high.
         max(0.0, total - float(inside.sum() + energies.sum())),
         inside,
     )

@@ -118,12 +118,8 @@ def read(path: FilePath) -> State:
             }
             check_header(str(path), *head.values())  # before the tensors of a whole model are read
             tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (
-        SafetensorError,
-        RuntimeError,
-        OverflowError,
-        TypeError,
-    ) as error:  # torch refuses vast shapes.
+    # The last three come from torch, which refuses vast shapes.
+    except (SafetensorError, RuntimeError, OverflowError, TypeError) as error:
         raise ValueError(f"{path} is cut short, or is no safetensors file ({error})") from error
     try:
         description = dict(json.loads(metadata["memory"]))

@@ -153,12 +153,9 @@ class Projector(_HasHandle):
             return tensors
         for at, (layer, tensor) in enumerate(zip(self._engine.layers, tensors, strict=True)):
             if is_dtensor(tensor):
-                fits = (
-                    -tensor.ndim <= layer.dim < tensor.ndim
-                )  # Otherwise the layer's check says so.
-                tensors[at] = as_shard(
-                    layer.label, tensor, [layer.dim % tensor.ndim] if fits else []
-                )
+                # The layer's own check explains a dim that is out of range.
+                axes = [layer.dim % tensor.ndim] if -tensor.ndim <= layer.dim < tensor.ndim else []
+                tensors[at] = as_shard(layer.label, tensor, axes)
         return tensors
 
 

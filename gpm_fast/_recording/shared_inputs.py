@@ -148,7 +148,7 @@ class SharedInputs:
             self._feed(accumulator, *waiting.values)
 
     def _feed(self, accumulator: Accumulator, rows: Tensor, mask: Tensor | None = None) -> None:
-        """Add a batch. The first one matches how many layers share, which may free some budget."""
+        """Add a batch. The first one shows how many layers share, which may free some budget."""
         members = self._members[accumulator]
         if choices := [self._unchosen.pop(site) for site in members if site in self._unchosen]:
             accumulator.choice = self._budget.take(choices[0], len(choices))
