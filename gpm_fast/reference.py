@@ -11,6 +11,9 @@ from torch import Tensor
 
 __all__ = ["anchor", "project", "rebalance", "restore", "update_basis"]
 
+# With less of its energy outside the basis, a gradient's rounding would be scaled up to a step.
+ENERGY_FLOOR = 1e-3
+
 _Integers = TypeVar("_Integers", int, Tensor)
 
 
@@ -64,6 +67,43 @@ def adamw_step(
     return restore(weight, basis, anchor, dim=dim), exp_avg, exp_avg_sq
 
 
+def row_adamw_step(
+    weight: Tensor,
+    g: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq_row: Tensor,
+    basis: Tensor,
+    anchor: Tensor,
+    *,
+    step: float,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    maximize: bool = False,
+    slack: float = 0.0,
+    restores: bool = True,
+    dim: int = -1,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Do as `adamw_step`, with one second moment for each vector: `dim` has length 1 there.
+
+    The update is orthogonal to the basis, so the restore only clears the rounding of earlier
+    steps, and comes first. Decay pulls toward A Mᵀ, and so leaves W M alone.
+    """
+    p = project(-g if maximize else g, basis, dim=dim)
+    energy, whole = (x.square().mean(dim, keepdim=True) for x in (p, g))
+    exp_avg = beta1 * exp_avg + (1 - beta1) * p
+    exp_avg_sq_row = beta2 * exp_avg_sq_row + (1 - beta2) * energy.maximum(ENERGY_FLOOR * whole)
+    update = exp_avg / (1 - beta1**step) / ((exp_avg_sq_row / (1 - beta2**step)).sqrt() + eps)
+    vectors, basis = weight.movedim(dim, -1), basis.to(weight.dtype)
+    if restores:
+        excess = vectors @ basis - anchor
+        vectors = vectors - (damp(excess, slack) if slack else excess) @ basis.T
+    vectors = vectors - lr * weight_decay * (vectors - anchor @ basis.T)
+    return vectors.movedim(-1, dim) - lr * update, exp_avg, exp_avg_sq_row
+
+
 def damp(excess: Tensor, slack: float | Tensor) -> Tensor:
     """Return the part of W M − A that a restore removes before it rounds stochastically.
 
@@ -76,7 +116,7 @@ def damp(excess: Tensor, slack: float | Tensor) -> Tensor:
 def round_step(
     results: Sequence[Tensor], dtype: torch.dtype, *, seed: int, step: int, dim: int = -1
 ) -> list[Tensor]:
-    """Round the three results of `adamw_step` stochastically to bf16 or fp16.
+    """Round a step's weight and moments stochastically to bf16 or fp16.
 
     An element's 32 random bits depend only on `seed`, `step` and its index, which counts along
     `dim` first. The weight takes the low 16, `exp_avg` the middle and `exp_avg_sq` the high ones.

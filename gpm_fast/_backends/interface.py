@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.precision import product_eps
 from gpm_fast._backends.rule import Rule, Update, UpdateKind
 
 C = TypeVar("C")
@@ -164,6 +165,10 @@ class Backend(ABC):
     def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
         """Return why three separate steps are known to be faster than the fused one, or None."""
         return None
+
+    def update_eps(self, problem: Problem, kind: UpdateKind) -> float:
+        """Return the machine epsilon of the operands in the fused step's projection."""
+        return product_eps(problem.dtype, kind.precision)
 
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         """Do as `prepare`, for fused steps that the backend does not refuse."""

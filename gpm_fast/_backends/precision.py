@@ -14,6 +14,12 @@ def matmul_precision() -> str:
     return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
+def product_eps(dtype: torch.dtype, precision: str) -> float:
+    """Return the machine epsilon of a GPU's operands. TF32 has as many bits as fp16."""
+    in_tf32 = dtype == torch.float32 and precision != "highest"
+    return torch.finfo(torch.float16 if in_tf32 else dtype).eps
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     is_on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
     return torch.autocast(device.type, enabled=False) if is_on else nullcontext()

@@ -69,8 +69,10 @@ def _run(jobs: Sequence[Job], tensors: Sequence[Tensor]) -> None:
 
 
 def _run_update(jobs: Sequence[UpdateJob], rule: Rule, update: Update) -> None:
+    update.wait()
     if update.found_inf is not None and update.found_inf.item():
         return
+    options = {} if rule.always_restores else {"restores": update.restores}
     for at, ((problem, basis, anchors), group, seed, slack) in enumerate(jobs):
         weight, g = map(problem.layout.view, (update.weights[at], update.gradients[at]))
         state = [
@@ -86,6 +88,7 @@ def _run_update(jobs: Sequence[UpdateJob], rule: Rule, update: Update) -> None:
             anchors,
             step=step,
             slack=slack,
+            **options,
             **numbers._replace(lr=float(numbers.lr))._asdict(),
         )
         if seed is not None and problem.dtype.itemsize == 2:

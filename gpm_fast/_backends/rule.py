@@ -30,7 +30,7 @@ class Update(NamedTuple):
     A job's matrices have passed every check, do not overlap, and have the dtype, layout and
     alignment of its problem. The gradient is not written.
 
-    The last fields are those of torch's fused optimisers, so that a step need not wait for a GPU.
+    `grad_scale` and `found_inf` are as in torch's fused optimisers, and save a wait for a GPU.
     As there, the caller adds 1 to `steps` before the launch, and takes `found_inf` off after it.
     """
 
@@ -41,13 +41,18 @@ class Update(NamedTuple):
     groups: Sequence[Hyperparameters]
     grad_scale: Tensor | None = None  # This fp32 number on that device divides the gradients.
     found_inf: Tensor | None = None  # Unless this is 0, nothing is written.
+    # A rule that need not always restore does so only with this, and otherwise is given no decay.
+    restores: bool = True
+    # A launch calls this once its host work is done, and before it writes anything. It may raise.
+    wait: Callable[[], object] = bool
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
     """All that the package knows of one optimiser's update."""
 
-    name: str  # In lower case it names the C++ kernel, and the module of the Triton kernel.
+    name: str
+    kernel: str  # This names the C++ kernel, and the module of the Triton kernel.
     optimizer: type[Optimizer]  # The rule serves this class, and subclasses that keep its `step`.
     state: tuple[str, ...]  # These are a weight's one or two moments in the optimiser's state.
     options: Mapping[str, bool]  # A parameter group is fused only with these settings.
@@ -57,7 +62,7 @@ class Rule:
     unfused_step: Callable[[Update, Mapping[str, Any]], None]
     make_state: Callable[[Any, dict[str, Any], Tensor], None]  # It takes optimiser, group, weight.
     row_state: tuple[str, ...] = ()  # These, the last of `state`, hold one fp32 for each vector.
-    restores: bool = True  # Otherwise the fused step leaves the restore to the caller.
+    always_restores: bool = True  # Otherwise `reference` also takes `Update.restores`.
 
 
 class UpdateKind(NamedTuple):

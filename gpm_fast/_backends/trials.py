@@ -143,7 +143,7 @@ class UpdateTrial(ProjectionTrial):
         def step() -> None:
             project(update.gradients)
             rule.unfused_step(update, options)
-            if rule.restores:
+            if rule.always_restores:
                 restore(update.weights)
 
         return step

@@ -300,7 +300,8 @@ def _launch_update(
     scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in scaler)
     counts = list({id(count): count for count in steps}.values())  # A weight's parts share one.
     _add_to_each(counts, torch.ones((), device="cpu"))
-    launch(Update(weights, gradients, state, steps, update.groups, scale, found_inf))
+    own = Update(weights, gradients, state, steps, update.groups, scale, found_inf)
+    launch(own._replace(restores=update.restores, wait=update.wait))
     if found_inf is not None:
         _add_to_each(counts, -found_inf)
 

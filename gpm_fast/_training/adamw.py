@@ -27,6 +27,7 @@ def _adamw_step(update: Update, group: Mapping[str, Any]) -> None:
 
 ADAMW = Rule(
     "AdamW",
+    "adamw",
     torch.optim.AdamW,
     state=("exp_avg", "exp_avg_sq"),
     options={"amsgrad": False, "differentiable": False, "decoupled_weight_decay": True},

@@ -174,7 +174,7 @@ class Attachment:
 
     def _update(self, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool) -> list[Tensor]:
         updated = self._fused_update(optimizer, info).run(optimizer, is_observed)
-        if info.rule and info.rule.restores and not is_observed:
+        if info.rule and info.rule.always_restores and not is_observed:
             self._restored = updated
         return [own.placement.master for own in updated]
 

@@ -69,13 +69,13 @@ class CpuBackend(Backend):
         return launch
 
     def fuses(self, rule: Rule) -> bool:
-        return bool(_native().has_rule(self.isa, rule.name.lower()))
+        return bool(_native().has_rule(self.isa, rule.kernel))
 
     def update_advice(self, problem: Problem, kind: UpdateKind) -> str | None:
         # Both sides are counted in fp32 multiply-adds for each element. One in bf16 costs half.
         rank, projected = problem.rank, min(problem.rank, problem.layout.width - problem.rank)
         cost = 0.5 if self._uses_bf16_products(problem, kind.precision) else 1.0
-        restored = rank if kind.rule.restores else 0
+        restored = rank if kind.rule.always_restores else 0
         fused = 2 * rank * cost + restored * (1 + cost)
         separate = 2 * (projected + restored) * (cost if problem.dtype == torch.bfloat16 else 1.0)
         if fused <= separate + _COST_OF_SEPARATE_PASSES:
@@ -107,7 +107,7 @@ class CpuBackend(Backend):
             addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in operands]
             scale = 1.0 if update.grad_scale is None else update.grad_scale.item()
             numbers = (list(map(Tensor.item, update.steps)), update.groups, scale)
-            name, threads = kind.rule.name.lower(), torch.get_num_threads()
+            name, threads = kind.rule.kernel, torch.get_num_threads()
             _native().run_update(self.isa, name, table, addresses, *numbers, threads)
 
         return launch

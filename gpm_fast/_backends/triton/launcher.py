@@ -64,7 +64,7 @@ def _kernel(module: str = "kernel") -> ModuleType:
 
 def _rule_kernel(kind: UpdateKind) -> ModuleType:
     """Return the rule's module, which has `largest_rank`, `choose_config` and `launch`."""
-    return _kernel(kind.rule.name.lower())
+    return _kernel(kind.rule.kernel)
 
 
 class TritonBackend(Backend):
@@ -112,7 +112,7 @@ class TritonBackend(Backend):
         return launch
 
     def fuses(self, rule: Rule) -> bool:
-        return find_spec(f"{__package__}.{rule.name.lower()}") is not None
+        return find_spec(f"{__package__}.{rule.kernel}") is not None
 
     def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
         limit = _rule_kernel(kind).largest_rank(problem.dtype, problem.aligned, self._arch)
