@@ -11,9 +11,10 @@ import torch
 import transformers
 from studies import cli
 from studies.facts import data, plot, search, study, waves
-from studies.facts.model import Head, Reference, Top, load_gpt2, lower_states, pack
+from studies.facts.model import Top, load_gpt2, lower_states, pack
 from studies.facts.run import Learner, Recipe
 from studies.facts.start import Memory, Sizes, Start
+from studies.head import Head, Reference
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.functional import cross_entropy, kl_div
 

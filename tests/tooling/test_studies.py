@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import math
 import random
 import shutil
 import struct
@@ -14,12 +15,12 @@ from importlib import import_module
 import pytest
 import torch
 import transformers
-from studies import cli
+from studies import cli, texts
 from studies.bank import data as bank_data
 from studies.bank.study import TRIALS
-from studies.language import data as language_data
-from studies.language.model import cut_off_lower_blocks, load_llama, loss
-from studies.language.run import Start
+from studies.language import run as language_run
+from studies.language import study as language
+from studies.language.model import Llama
 from studies.mnist import data as mnist_data
 from studies.mnist import run as mnist_run
 from studies.store import Store
@@ -34,8 +35,8 @@ TINY = {
     "--head 0.99 --samples 200 --start-samples 200",
     "mnist-long": "--seeds 0 --tasks 6 --batch 50 --samples 200 --others 0.5",
     "bank": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",
-    "language": "--blocks 1 --context 16 --steps 8 --recorded 16 --held-out 2 --rates 1e-2 3e-2 "
-    "--lora-rates 1e-2 3e-2 --threshold 0.8 --thresholds 0.8 --max-ranks 2",
+    "language": "--blocks 1 --context 16 --batch 2 --steps 4 --recorded 16 --held-out 2 "
+    "--max-rank 16 --lora-rank 2 --seeds 1 2 --methods adamw lora gpm",
 }
 STUDIES = ["mnist", "bank", "language"]
 
@@ -77,8 +78,8 @@ def data(tmp_path_factory):
     torch.manual_seed(0)
     write_digits(folder)
     write_questions(folder, chance)
-    for index, name in enumerate(language_data.OLD + language_data.NEW):
-        text = " ".join(chance.choices(WORDS[12 * index :][:4], k=400))
+    for name, first in ((language_run.RECORDED, 0), (language_run.TESTED, 0), ("gsm8k_test", 12)):
+        text = " ".join(chance.choices(WORDS[first:][:4], k=400))
         (folder / f"{name}.txt").write_text(text)
     write_model(folder / "bank", transformers.BertModel)
     write_model(folder / "language", transformers.LlamaForCausalLM, initializer_range=0.1)
@@ -247,38 +248,60 @@ def test_the_banks_methods_get_equal_trials_and_keep_what_they_should(finished):
         assert rows[name]["head for each wave"]["backward_transfer"]["mean"] == 0
 
 
-def test_cutting_off_the_lower_blocks_keeps_the_loss(data):
-    model, tokens = load_llama(str(data / "language"))[0], torch.randint(len(WORDS), (2, 16))
-    whole = model(tokens, labels=tokens).loss
-    (sequences,) = cut_off_lower_blocks(model, 1, [tokens])
-    assert len(model.model.layers) == 1
-    torch.testing.assert_close(loss(model, sequences), whole)
+def test_the_llama_in_parts_has_the_whole_models_gradient(data):
+    whole = transformers.LlamaForCausalLM.from_pretrained(data / "language")
+    llama, tokens = Llama(str(data / "language"), blocks=1), torch.randint(len(WORDS), (2, 16))
+    whole(tokens, labels=tokens).loss.backward()
+    llama.backward(llama.top, *llama.batches(tokens, 2))
+    (block,), expected = llama.top.body.layers, whole.model.layers[-1].named_parameters()
+    torch.testing.assert_close(
+        {name: p.grad for name, p in block.named_parameters() if p.requires_grad},
+        {name: p.grad for name, p in expected if p.ndim == 2},
+    )
 
 
-def test_gpm_forgets_less_of_the_old_texts_than_adamw(finished):
-    forgetting = {}
-    for run in runs_of(finished("language")):
-        if run["settings"]["rate"] == 1e-2:  # the first of each method has no cap
-            assert run["result"]["test"]["learning"] > 0
-            method = run["settings"]["recipe"]["method"]
-            forgetting.setdefault(method, run["result"]["test"]["forgetting"])
-    assert max(forgetting["GPM"], forgetting["projection alone"]) < forgetting["AdamW"] / 2
+@pytest.mark.parametrize("size", [40, 43, 999])
+def test_each_set_of_sequences_has_its_own_stretch_of_the_text_under_every_seed(size):
+    def count(text, verbose):
+        return transformers.BatchEncoding({"input_ids": list(range(size))})
+
+    draws = [texts.draw(texts.Texts({"a": ""}, ""), "a", count, [1, 2, 7], 4) for _ in range(5)]
+    first, second, third = (torch.stack(sets) for sets in zip(*draws, strict=True))
+    assert [part.shape[1:] for part in (first, second, third)] == [(1, 4), (2, 4), (7, 4)]
+    assert first.max() < second.min() < second.max() < third.min()
 
 
-def test_only_gpm_and_not_projection_alone_keeps_the_protected_weights(data, tmp_path, monkeypatch):
-    protect, runs = Start.protect, []
+@pytest.mark.parametrize("first", [1 / 32, 1.0, 4.0])
+def test_the_search_for_a_rate_ends_with_two_worse_ones_on_each_side(first):
+    def trial(rate):  # Learning alone would choose 2, and the runs above it diverge.
+        return {"learnt": 2 * rate if rate <= 2 else math.nan, "kl": rate**2}
 
-    def watched(start, model, memory):
-        gpm = protect(start, model, memory)
-        name, basis = next(iter(gpm.bases.items()))
-        weight = model.model.get_submodule(name).weight.detach()
-        runs.append((weight, basis, weight @ basis))
-        return gpm
+    best, curve = language.search(first, trial)
+    assert best == 1
+    assert {1 / 4, 1 / 2, 2, 4} < {run["rate"] for run in curve}
 
-    monkeypatch.setattr(Start, "protect", watched)
-    launch("language", data, tmp_path, "--rates", "1e-2", "--lora-rates", "1e-2")
-    alone, *restored = [(w @ basis - before).norm() / before.norm() for w, basis, before in runs]
-    assert max(restored) < 1e-5 < 1e-2 < alone
+
+def test_the_language_study_tests_the_rates_that_won_on_validation(finished):
+    summary = summary_of(finished("language"))
+    for title, row in summary["test"].items():
+        assert row["rate"] == max(summary["validation"][title], key=language.net_gain)["rate"]
+        assert len(set(row["learnt"]["seeds"])) == 2
+        assert row["learnt"]["mean"] > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*max_rank stopped:gpm_fast.CoverageWarning")
+def test_a_memory_lowers_the_kl_and_holds_the_protected_weights(data):
+    sizes = dict(blocks=1, context=16, batch=2, steps=4, recorded=16, held_out=2, max_rank=16)
+    start = language_run.Start(data, language_run.Sizes(str(data / "language"), **sizes))
+
+    def run(**method):
+        recipe = language_run.Recipe(1e-2, **method)
+        return language_run.run(start, language_run.Settings(start.setup, recipe, 0, "test"))
+
+    plain, protected = run(), run(memory=True)
+    assert protected["learnt"] > 0
+    assert 0 < protected["kl"] < plain["kl"] / 4
+    assert protected["drift"] < 1e-5
 
 
 def test_a_rebalanced_memory_has_fewer_directions_after_many_tasks(finished):

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from studies import texts
 from studies.inputs import InputError
-from studies.language import data as texts
 
-GENERAL, UNRECORDED = ("us_inaugural", "python_reference", "gsm8k_test"), "tinyshakespeare"
+TEXTS = "us_inaugural", "python_reference", "tinyshakespeare", "gsm8k_test"
+UNRECORDED = "tinyshakespeare"
+GENERAL = tuple(name for name in TEXTS if name != UNRECORDED)
 
 
 class Relation(NamedTuple):
@@ -105,8 +107,8 @@ def passages(
     """Returns passages that do not overlap, the same for every seed, by their use."""
     sizes = [held_out, 3 * held_out, recorded]
     torch.manual_seed(0)
-    drawn = [texts.draw(loaded, name, tokenizer, sum(sizes), context) for name in GENERAL]
+    drawn = [texts.draw(loaded, name, tokenizer, [sum(sizes)], context)[0] for name in GENERAL]
     general = torch.stack(drawn, 1).flatten(0, 1)[: sum(sizes)].split(sizes)
-    unrecorded = texts.draw(loaded, UNRECORDED, tokenizer, held_out, context)
+    (unrecorded,) = texts.draw(loaded, UNRECORDED, tokenizer, [held_out], context)
     uses = "validation", "test", "recorded", "unrecorded"
     return {use: list(part) for use, part in zip(uses, (*general, unrecorded), strict=True)}

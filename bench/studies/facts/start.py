@@ -12,10 +12,11 @@ from torch import Tensor, nn
 import gpm_fast
 from gpm_fast.integrations.transformers import generated_batches
 from studies.facts import data
-from studies.facts.model import Batch, Head, Reference, Top, load_gpt2, lower_states, pack
+from studies.facts.model import Batch, Top, load_gpt2, lower_states, pack
+from studies.head import Head, Reference
 from studies.inputs import InputError, option
-from studies.language.data import load
 from studies.store import Result
+from studies.texts import load
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Questions(NamedTuple):
 
 class Start:
     def __init__(self, folder: Path, sizes: Sizes) -> None:
-        texts = load(folder)
+        texts = load(folder, data.TEXTS)
         chosen = {name: getattr(sizes, name) for name in asdict(Sizes())}
         self.setup = Setup(**chosen, data=texts.digest)
         self._model, self._tokenizer = load_gpt2(sizes.model, sizes.blocks)

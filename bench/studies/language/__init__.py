@@ -1,1 +1,1 @@
-"""A language model across domains: forgetting against learning."""
+"""A language model learns a new text: what it learns against how far it moves on general text."""

@@ -1,55 +1,57 @@
-"""A Llama whose lower blocks stay frozen, so that their outputs are computed only once."""
+"""A Llama in three parts: frozen lower blocks, top blocks that train, and a frozen head."""
 
-from collections.abc import Sequence
+import copy
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from studies.head import Head
 from studies.inputs import InputError
 from studies.pretrained import load_pretrained
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+class Batch(NamedTuple):
+    states: Tensor  # sequences × tokens × width, as they enter the first trained block
+    following: Tensor  # the token after each, in one row
 
 
-class Sequences(NamedTuple):
-    tokens: Tensor
-    states: Tensor  # as they enter the first trained block
+class Top(nn.Module):
+    """These are the blocks that train. Only their matrices do, under every method."""
 
-    def part(self, index: slice) -> "Sequences":
-        return Sequences(self.tokens[index], self.states[index])
+    def __init__(self, body: Any, blocks: int) -> None:
+        super().__init__()
+        self.body = copy.deepcopy(body)
+        self.body.embed_tokens, self.body.layers = None, self.body.layers[-blocks:]
+        for parameter in self.parameters():
+            parameter.requires_grad_(parameter.ndim == 2)
 
-
-def load_llama(name: str) -> tuple[Any, Any]:
-    """Only the blocks' matrices train, under every method."""
-    model, tokenizer = load_pretrained(AutoModelForCausalLM, name)
-    if model.config.model_type != "llama":
-        raise InputError(f"{name} is a {model.config.model_type}; this study needs a llama")
-    model.config.use_cache = False
-    model.requires_grad_(False)
-    for parameter in model.model.layers.parameters():
-        parameter.requires_grad_(parameter.ndim == 2)
-    return model, tokenizer
+    def forward(self, states: Tensor) -> Tensor:
+        outputs: Tensor = self.body(inputs_embeds=states, use_cache=False).last_hidden_state
+        return outputs.flatten(0, 1)
 
 
-@torch.no_grad()
-def cut_off_lower_blocks(model: Any, kept: int, tokens: Sequence[Tensor]) -> list[Sequences]:
-    """Run the tokens through all but the top `kept` blocks, and leave `model` with only those."""
-    body = model.model
-    blocks, norm = body.layers, body.norm
-    body.layers, body.norm = blocks[:-kept], nn.Identity()
-    states = [torch.cat([body(b).last_hidden_state for b in text.split(4)]) for text in tokens]
-    body.layers, body.norm = blocks[-kept:], norm
-    return list(map(Sequences, tokens, states))
+class Llama:
+    def __init__(self, name: str, blocks: int) -> None:
+        model, self.tokenizer = load_pretrained(AutoModelForCausalLM, name)
+        if model.config.model_type != "llama":
+            raise InputError(f"{name} is a {model.config.model_type}; this study needs a llama")
+        if blocks > (depth := len(model.model.layers)):
+            raise InputError(f"--blocks is {blocks}, but {name} has {depth}")
+        self._lower = lower = model.requires_grad_(False).model
+        self.top, self.head = Top(lower, blocks), Head(model.lm_head.weight)
+        lower.layers, lower.norm = lower.layers[:-blocks], nn.Identity()
 
+    def batches(self, sequences: Tensor, size: int) -> list[Batch]:
+        """Returns batches that have passed the lower blocks. A last token is only predicted."""
+        return [
+            Batch(self._lower(s[:, :-1], use_cache=False).last_hidden_state, s[:, 1:].flatten())
+            for s in sequences.split(size)
+        ]
 
-def loss(model: Any, batch: Sequences) -> Tensor:
-    mean: Tensor = model(inputs_embeds=batch.states, labels=batch.tokens).loss
-    return mean
-
-
-def mixed_batches(texts: Sequence[Sequences]) -> list[Sequences]:
-    """Each has one sequence of every text."""
-    tokens, states = (torch.stack(parts, 1) for parts in zip(*texts, strict=True))
-    return list(map(Sequences, tokens, states))
+    def backward(self, top: Top, batch: Batch) -> None:
+        """Takes the gradient of the mean loss."""
+        outputs = top(batch.states)
+        errors = self.head.mean_embeddings(outputs) - self.head.embeddings[batch.following]
+        torch.autograd.backward(outputs, errors / len(errors))

@@ -1,171 +1,133 @@
-"""Every run starts from one model that has learnt the old texts, and learns the new ones."""
+"""One method learns the new text at one rate, and is scored at the end."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, partial
-from statistics import fmean
+from dataclasses import asdict, dataclass
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 import gpm_fast
-from studies.language.data import NEW, OLD, Texts, draw
-from studies.language.model import Sequences, cut_off_lower_blocks, loss, mixed_batches
+from studies import texts
+from studies.head import Reference
+from studies.inputs import option
+from studies.language.model import Batch, Llama, Top
 from studies.store import Result
 
-FIRST_RATE, LORA_RANK = 3e-4, 16
+RECORDED, TESTED = "wikitext_record", "wikitext_test"
 
 
 @dataclass(frozen=True)
-class Setup:
-    data: str
-    model: str
-    seed: int
-    blocks: int
-    context: int
-    steps: int
-    recorded: int
-    held_out: int
+class Sizes:
+    model: str = option("HuggingFaceTB/SmolLM2-135M-Instruct", "a Llama, by name or folder")
+    text: str = option("gsm8k_test", "the new text's file, without .txt")
+    blocks: int = option(6, "how many of the top blocks train")
+    context: int = option(128, "tokens in a sequence")
+    batch: int = option(4, "sequences in a step")
+    steps: int = option(60, "over which the rate falls linearly to zero")
+    recorded: int = option(64, "sequences of general text")
+    held_out: int = option(32, "sequences of each text for validation; the test has twice as many")
+    max_rank: int = option(128, "the memory's size")
+    lora_rank: int = option(16, "the adapters' size")
 
 
 @dataclass(frozen=True)
-class Memory:
-    threshold: float
-    max_rank: int | None = None
-    normalize: bool = True
+class Setup(Sizes):
+    data: str = ""
 
 
 @dataclass(frozen=True)
 class Recipe:
-    method: str  # AdamW, LoRA, projection alone or GPM
-    memory: Memory | None = None
+    rate: float
+    lora: bool = False
+    memory: bool = False
+    rows: bool = False  # The optimiser is RowAdamW.
 
 
 @dataclass(frozen=True)
 class Settings:
     setup: Setup
     recipe: Recipe
-    rate: float
+    seed: int  # It chooses the sequences that are taught, their order, and the adapters' start.
+    split: str  # The run is scored on "validation" or on "test".
 
 
 class Start:
-    """What all runs share. It is computed when the first of them needs it."""
+    """All runs share these parts. The costly ones are computed when a run first needs them."""
 
-    def __init__(self, texts: Texts, model: Any, tokenizer: Any, setup: Setup) -> None:
-        torch.manual_seed(setup.seed)
-        self._model, self._setup = model, setup
-        used = dict.fromkeys(OLD, max(setup.steps, setup.recorded)) | dict.fromkeys(
-            NEW, setup.steps
-        )
-        self._tokens = {
-            name: draw(texts, name, tokenizer, 2 * setup.held_out + count, setup.context)
-            for name, count in used.items()
-        }
-        self._memories: dict[Memory, dict[str, Any]] = {}
-
-    @cached_property
-    def splits(self) -> dict[str, dict[str, Sequences]]:
-        cut = cut_off_lower_blocks(self._model, self._setup.blocks, list(self._tokens.values()))
-        size = self._setup.held_out
-        parts = dict(
-            test=slice(size), validation=slice(size, 2 * size), train=slice(2 * size, None)
-        )
-        return {
-            split: {name: text.part(part) for name, text in zip(self._tokens, cut, strict=True)}
-            for split, part in parts.items()
-        }
+    def __init__(self, folder: Path, sizes: Sizes) -> None:
+        self._texts = texts.load(folder, [sizes.text, RECORDED, TESTED])
+        chosen = {name: getattr(sizes, name) for name in asdict(Sizes())}
+        self.setup = Setup(**chosen, data=self._texts.digest)
+        self.llama = Llama(sizes.model, sizes.blocks)
+        new_validation, new_test, _ = self._draw_new(0)
+        self._recorded, validation = self._draw(RECORDED, 0, sizes.recorded, sizes.held_out)
+        (test,) = self._draw(TESTED, 0, 2 * sizes.held_out)
+        self._held_out = {"validation": (new_validation, validation), "test": (new_test, test)}
+        self.taught, self._references = cache(self._taught), cache(self._make_references)
 
     @cached_property
-    def model(self) -> Any:
-        batches = self.batches(OLD)
-        train(self._model, adamw(self._model, FIRST_RATE), batches)
-        return self._model
+    def memory(self) -> dict[str, Any]:
+        """Every run begins with the same weights, so one recording serves them all."""
+        gpm = gpm_fast.GPM(top := copy.deepcopy(self.llama.top), max_rank=self.setup.max_rank)
+        gpm.consolidate(self._batches(self._recorded), forward=lambda b: top(b[0]), progress=False)
+        return gpm.state_dict()
 
-    @cached_property
-    def losses_before(self) -> dict[str, dict[str, float]]:
-        return self.losses(self.model)
+    def scores(self, top: Top, split: str) -> Result:
+        """Returns the fall in loss on the new text, and the drift on general text."""
+        new, general = (ours.compare(top, following) for ours, following in self._references(split))
+        return {"learnt": -new["loss_rise"]} | general
 
-    def batches(self, names: tuple[str, ...]) -> list[Sequences]:
-        texts = [self.splits["train"][name].part(slice(self._setup.steps)) for name in names]
-        return mixed_batches(texts)
+    def _taught(self, seed: int) -> list[Batch]:
+        return self._batches(self._draw_new(seed)[-1])
 
-    @torch.no_grad()
-    def losses(self, model: Any) -> dict[str, dict[str, float]]:
-        def mean(text: Sequences) -> float:
-            return fmean(float(loss(model, batch)) for batch in mixed_batches([text]))
+    def _make_references(self, split: str) -> list[tuple[Reference, Tensor]]:
+        made = []
+        for sequences in self._held_out[split]:
+            states = [batch[:1] for batch in self._batches(sequences)]
+            reference = Reference(self.llama.top, self.llama.head, states)
+            made.append((reference, sequences[:, 1:].flatten()))
+        return made
 
-        return {
-            split: {name: mean(text) for name, text in self.splits[split].items()}
-            for split in ("validation", "test")
-        }
+    def _batches(self, sequences: Tensor) -> list[Batch]:
+        return self.llama.batches(sequences, self.setup.batch)
 
-    def protect(self, model: Any, memory: Memory) -> gpm_fast.GPM:
-        """`model` is a fresh copy of `self.model`, so one recording serves every rate."""
-        body = model.model
-        gpm = gpm_fast.GPM(
-            body, memory.threshold, memory.max_rank, normalize=memory.normalize, rebalance=False
-        )
-        if memory in self._memories:
-            gpm.load_state_dict(self._memories[memory])
-            return gpm
-        states = torch.cat([self.splits["train"][n].states[: self._setup.recorded] for n in OLD])
-        gpm.consolidate(({"inputs_embeds": batch} for batch in states.split(4)), progress=False)
-        self._memories[memory] = gpm.state_dict()
-        return gpm
+    def _draw_new(self, seed: int) -> list[Tensor]:
+        held_out, taught = self.setup.held_out, self.setup.steps * self.setup.batch
+        return self._draw(self.setup.text, seed, held_out, 2 * held_out, taught)
 
-
-def adamw(model: Any, rate: float) -> torch.optim.AdamW:
-    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate, fused=True)
-
-
-def train(
-    model: Any,
-    optimizer: torch.optim.Optimizer,
-    batches: list[Sequences],
-    before_step: Callable[[], None] = lambda: None,
-) -> None:
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
-    for batch in tqdm(batches, unit="step", leave=False):
-        loss(model, batch).backward()
-        before_step()
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-
-
-def _project_alone(gpm: gpm_fast.GPM) -> None:
-    gpm.reanchor()  # Otherwise the projection would first restore after the last step.
-    gpm.project_gradients()
+    def _draw(self, name: str, seed: int, *counts: int) -> list[Tensor]:
+        torch.manual_seed(seed)
+        return texts.draw(self._texts, name, self.llama.tokenizer, counts, self.setup.context + 1)
 
 
 def run(start: Start, settings: Settings) -> Result:
-    model, recipe, result = copy.deepcopy(start.model), settings.recipe, Result()
-    torch.manual_seed(settings.setup.seed)
-    if recipe.method == "LoRA":
-        config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules="all-linear")
-        peft.inject_adapter_in_model(config, model.model)
-    optimizer, batches = adamw(model, settings.rate), start.batches(NEW)
-    if recipe.memory is None:
-        train(model, optimizer, batches)
+    top, recipe, rank = copy.deepcopy(start.llama.top), settings.recipe, settings.setup.lora_rank
+    gpm = gpm_fast.GPM(top)
+    if recipe.memory:
+        gpm.load_state_dict(start.memory)
+    if recipe.lora:
+        torch.manual_seed(settings.seed)
+        config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        peft.inject_adapter_in_model(config, top)
+    trained = [parameter for parameter in top.parameters() if parameter.requires_grad]
+    optimizer: torch.optim.Optimizer
+    if recipe.rows:
+        optimizer = gpm_fast.RowAdamW(trained, gpm, recipe.rate)
     else:
-        gpm = start.protect(model, recipe.memory)
-        if recipe.method == "GPM":
+        optimizer = torch.optim.AdamW(trained, recipe.rate, fused=True)
+        if recipe.memory:
             gpm.attach(optimizer)
-            train(model, optimizer, batches)
-        else:
-            train(model, optimizer, batches, partial(_project_alone, gpm))
-        report = gpm.report()
-        result["used"] = fmean(1 - layer.free for layer in report.layers)
-        result["bytes_stored"] = report.bytes_stored
-    for split, after in start.losses(model).items():
-        before = start.losses_before[split]
-        result[split] = {
-            "learning": fmean(before[name] - after[name] for name in NEW),
-            "forgetting": fmean(after[name] - before[name] for name in OLD),
-            "before": before,
-            "after": after,
-        }
-    return result
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, settings.setup.steps)
+    for batch in tqdm(start.taught(settings.seed), unit="step", leave=False):
+        start.llama.backward(top, batch)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    # Verifying also applies the weight decay and the restore that RowAdamW has gathered up.
+    kept = {"drift": max(gpm.verify().values())} if recipe.memory else {}
+    return start.scores(top, settings.split) | kept
