@@ -8,6 +8,7 @@ from gpm_fast._projection.functional import project, project_
 from gpm_fast._projection.projector import Projector
 from gpm_fast._training.adamw import AdamW
 from gpm_fast._training.gpm import GPM
+from gpm_fast._training.row_adamw import RowAdamW
 from gpm_fast._warnings import (
     CapacityWarning,
     CoverageWarning,
@@ -28,6 +29,7 @@ __all__ = [
     "GPMWarning",
     "PrivacyWarning",
     "Projector",
+    "RowAdamW",
     "available_backends",
     "project",
     "project_",

@@ -1,18 +1,6 @@
 // AdamW's element-wise update, on a rectangle of a matrix. The square root and the division are the
 // exact ones: their fast estimates differ between processors, and replicas must stay equal.
 
-inline Index offset_of(const Job& job, Index vector, Index entry) {
-  return job.basis.transposed ? entry * job.stride + vector : vector * job.stride + entry;
-}
-
-// `rows` runs of `length` elements, from entry `entry` of vector `vector` on, and a buffer for them.
-// The buffer's rows have room for whole vectors.
-struct Runs {
-  Index vector, entry, rows, length;
-  float* buffer;
-  Index buffer_stride;
-};
-
 class AdamWRule {
  public:
   static constexpr Index kStepsPerVec = 2;  // about what a vector costs, in steps of the micro-kernel

@@ -69,7 +69,7 @@ void run(const std::string& isa, const std::vector<JobRow>& rows, const std::vec
 // `data` has the addresses of the weights, the gradients, the exp_avgs and the exp_avg_sqs.
 void run_update(const std::string& isa, const std::string& name, const std::vector<UpdateRow>& rows,
                 const std::array<std::vector<Address>, 4>& data, const std::vector<double>& steps,
-                const std::vector<GroupRow>& groups, double grad_scale, int threads) {
+                const std::vector<GroupRow>& groups, double grad_scale, bool restores, int threads) {
   const gpm::RuleKernel* rule = gpm::rule_named(gpm::kernels_named(isa), name);
   if (!rule) throw std::invalid_argument("there is no C++ kernel for " + name);
   std::vector<gpm::UpdateJob> jobs;
@@ -80,7 +80,7 @@ void run_update(const std::string& isa, const std::string& name, const std::vect
     jobs.push_back({job_of(restore, data[0].at(at)), reinterpret_cast<const float*>(packed_bf16),
                     reinterpret_cast<const void*>(data[1].at(at)), reinterpret_cast<void*>(data[2].at(at)),
                     reinterpret_cast<void*>(data[3].at(at)), {lr, beta1, beta2, eps, weight_decay, maximize},
-                    steps.at(at), grad_scale, seed, slack});
+                    steps.at(at), grad_scale, seed, slack, restores});
   }
   gpm::run_update(gpm::kernels_named(isa), *rule, jobs, threads);
 }

@@ -92,10 +92,13 @@ constexpr Products kProducts{Slots::kDepth, block_depth, stage_floats, sum_block
 #ifdef GPM_SLOTS_ARE_FP32
 #include "gram.h"
 #include "rounding.h"
+#include "step_panel.h"
 #include "adamw_rule.h"
 #include "adamw.h"
+#include "row_adamw_rule.h"
+#include "row_adamw.h"
 
-constexpr RuleKernel kRules[] = {{"adamw", AdamWPanel::size, adamw_scratch_floats, run_adamw_panel}, {}};
+constexpr RuleKernel kRules[] = {rule_kernel<AdamWPanel>("adamw"), rule_kernel<RowAdamWPanel>("row_adamw"), {}};
 
 constexpr Kernels kernels(const char* name) {
   return {name, nullptr, packed_floats, pack, unpack, panel_size, scratch_floats, run_panel, Gram::run, &kProducts, kRules};

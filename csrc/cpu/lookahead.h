@@ -37,16 +37,18 @@ class Lookahead {
     spread_over(steps);
   }
 
-  // The same rectangle of the whole step's four matrices, each of which is one stream.
-  template <class T>
-  Lookahead(const std::array<const T*, 4>& starts, Index rows, Index length, Index stride, Index steps)
+  // The same rectangle of the whole step's matrices, which share the streams among them.
+  template <class T, std::size_t Matrices>
+  Lookahead(const std::array<const T*, Matrices>& starts, Index rows, Index length, Index stride, Index steps)
       : wait(0),
         run_(reinterpret_cast<std::uintptr_t>(starts[0])),
         line_(line_of(run_)),
         run_bytes_(length * sizeof(T)),
         stride_bytes_(stride * sizeof(T)),
-        runs_left_(rows) {
-    for (Index s = 1; s < 4; ++s) offsets_[s] = reinterpret_cast<std::uintptr_t>(starts[s]) - run_;
+        runs_left_(ceil_div(rows, kStreams / Matrices)) {
+    for (std::size_t s = 0; s < kStreams / Matrices * Matrices; ++s) {
+      offsets_[s] = reinterpret_cast<std::uintptr_t>(starts[s % Matrices]) - run_ + s / Matrices * runs_left_ * stride_bytes_;
+    }
     spread_over(steps);
   }
 

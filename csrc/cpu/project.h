@@ -49,12 +49,13 @@ struct UpdateJob : Job {
   const float* packed_bf16;  // if set, the form that bf16 matrices get, for all products but W M
   const void* gradient;
   void* exp_avg;
-  void* exp_avg_sq;
+  void* exp_avg_sq;  // for the rule by rows, one float for each vector
   Hyperparameters group;
   double step;  // 1 at the first
   double grad_scale;
   std::optional<std::uint32_t> seed;  // with one, half precision is rounded stochastically
   float slack = 0;                    // for `damp`, in the anchors' unit
+  bool restores = true;               // only the rule by rows can do without, and then does not decay
 };
 
 // Vectors [first, first + count) of one job: what one thread does at a time.

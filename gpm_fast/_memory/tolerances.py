@@ -15,6 +15,21 @@ def tolerance(dtype: torch.dtype) -> float:
     return HALF_TOLERANCES.get(dtype, FULL_TOLERANCE)
 
 
+def unrestored_bound(dtype: torch.dtype, precision: str) -> float:
+    """Return the drift that steps may leave between two restores."""
+    if dtype in HALF_TOLERANCES:
+        return HALF_TOLERANCES[dtype] / 2
+    return FULL_TOLERANCE / 10 if precision == "highest" else PRODUCT_TOLERANCES[precision] / 2
+
+
+def product_leak(eps: float) -> float:
+    """Return the share of a gradient's norm that a projection leaves in the basis.
+
+    `eps` is that of the products' operands. Sums in fp32 add their own share.
+    """
+    return 0.35 * eps + 2.5 * min(eps, torch.finfo(torch.float32).eps)
+
+
 def tolerance_of_values(values: Tensor) -> float:
     """Return the tolerance of the coarsest dtype that holds the values, as after a cast."""
     held_by = (dtype for dtype in HALF_TOLERANCES if bool((values.to(dtype) == values).all()))

@@ -74,6 +74,11 @@ class Placement:
         """Return the gradient cut as the master is."""
         return gradient
 
+    def zeros_for_vectors(self, region: Region, dtype: torch.dtype) -> Tensor:
+        """Return a zero for each of the master's vectors, cut as those are."""
+        values = self.local(self.master)
+        return values.new_zeros(region.shape_of_vectors(values), dtype=dtype)
+
     def pieces(self, regions: Sequence[Region]) -> list[Piece]:
         """Describe what `matrices` returns. The regions share the first axis among them."""
         return [Piece(at, self._places(r)[0], self.split(r)) for at, r in enumerate(regions)]
@@ -152,6 +157,19 @@ class DTensorPlacement(Placement):
 
     def like_master(self, gradient: Any) -> Tensor:
         return gradient.redistribute(placements=self.tensor.placements)  # type: ignore[no-any-return]
+
+    def zeros_for_vectors(self, region: Region, dtype: torch.dtype) -> Tensor:
+        from torch.distributed.tensor import DTensor, Replicate
+
+        axes, whole = region.axes(self.tensor), region.shape_of_vectors(self.tensor)
+        cuts = [
+            Replicate() if getattr(p, "dim", None) in axes else p for p in self.tensor.placements
+        ]
+        form, own = torch.empty(whole, device="meta"), super().zeros_for_vectors(region, dtype)
+        mesh = self.tensor.device_mesh
+        # `from_local` moves a shard to the mesh's device, but it may be offloaded.
+        zeros = DTensor.from_local(own, mesh, cuts, shape=form.shape, stride=form.stride())
+        return zeros.to(own.device)
 
     def matrices(self, tensor: Tensor, regions: Sequence[Region], copies: Copies) -> list[Any]:
         shard = as_shard("a weight", tensor, regions[0].axes(tensor))

@@ -301,7 +301,11 @@ def _launch_update(
     counts = list({id(count): count for count in steps}.values())  # A weight's parts share one.
     _add_to_each(counts, torch.ones((), device="cpu"))
     own = Update(weights, gradients, state, steps, update.groups, scale, found_inf)
-    launch(own._replace(restores=update.restores, wait=update.wait))
+    try:
+        launch(own._replace(restores=update.restores, wait=update.wait))
+    except Exception:  # Nothing has been written, and the step may be taken again.
+        _add_to_each(counts, -torch.ones((), device="cpu"))
+        raise
     if found_inf is not None:
         _add_to_each(counts, -found_inf)
 

@@ -46,6 +46,16 @@ def store_rounded(target: Tensor, values: Tensor, bits: Tensor) -> None:
     target.copy_(values)
 
 
+def scale_rounded(tensor: Tensor, factor: float, seed: int | None) -> None:
+    """Multiply in place. With a seed, half precision is rounded stochastically."""
+    if seed is None or tensor.itemsize > 2:
+        tensor.mul_(factor)
+        return
+    noise = Noise(seed, torch.zeros((), device="cpu"))
+    for part in slices_of(tensor):
+        store_rounded(tensor[part], values := tensor[part].float() * factor, noise.draw(values))
+
+
 def subtract_rounded(vectors: Tensor, excess: Tensor, basis: Tensor, seed: int) -> None:
     """Subtract `excess` · Mᵀ from vectors along the last axis. A stack has a basis for each row."""
     # Not every optimiser counts its steps, so the excess stands in for the number.

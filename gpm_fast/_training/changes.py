@@ -113,10 +113,11 @@ def sample_of(tensor: Tensor) -> Tensor:
     return memory.take(offsets[0])
 
 
-def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor]) -> bool:
+def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak: float) -> bool:
     """Return whether more than rounding lies between two anchors of a tensor with these values.
 
     W M may be nearly 0, so it counts as at least as large as random directions would make it.
+    `leak` is the relative drift that steps without a restore are known to have left.
     """
     energy, verdicts = torch.linalg.vector_norm(values.detach()).float() ** 2, []
     for then, now in zip(old, new, strict=True):
@@ -128,8 +129,10 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor]) -> b
         totals = torch.tensor([*map(float, sums), pair[0].numel(), values.numel()], device="cpu")
         sum_terms_([(now.split, totals)] if now.split else [])
         change, size, whole, numbers, entries = totals.tolist()
-        size = max(size, whole * numbers / max(1, entries))
-        verdicts.append(is_beyond_rounding(change**0.5, size**0.5, now.dtype, int(numbers)))
+        size = max(size, whole * numbers / max(1, entries)) ** 0.5
+        verdicts.append(
+            is_beyond_rounding(change**0.5 - leak * size, size, now.dtype, int(numbers))
+        )
     return any(verdicts)
 
 

@@ -4,9 +4,9 @@ The step gets a closure, which torch calls before it reads any gradient. That up
 and hides their gradients, so that torch passes over them. So the optimiser keeps its class.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,27 +21,42 @@ from gpm_fast._model.placement import placement_of
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.layer import Route
 from gpm_fast._projection.rounding import Noise, slices_of, store_rounded
+from gpm_fast._training.adamw import ADAMW
 from gpm_fast._training.optimizers import OptimizerInfo
 from gpm_fast._training.protections import Tensors
 from gpm_fast._training.step import Fusion, ProtectedStep
 
 Closure = Callable[[], Any]
+States = Mapping[ProtectedTensor, dict[str, Any]]
 
-_eager = cache(torch.compiler.disable)  # As a decorator it would import Triton with the package.
+eager = cache(torch.compiler.disable)  # As a decorator it would import Triton with the package.
 _SHIFTS = (0, 8, 16, 16)  # These pick the random bits of the weight and of each of its moments.
+
+
+class Updated(NamedTuple):
+    """The weights that a step has taken from the optimiser."""
+
+    weights: Collection[ProtectedTensor]
+    restored: Collection[ProtectedTensor]  # These need no restore after this step.
+
+
+class OutdatedPlanError(Exception):
+    """A weight has changed since the last step, so this one must be planned again."""
 
 
 class Takeover:
     """The closure of one step. All the attachments of an optimiser share it."""
 
-    def __init__(self, optimizer: Optimizer, info: OptimizerInfo, closure: Closure | None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, closure: Closure | None, *, rounds_halves: bool
+    ) -> None:
         self.closure = closure
         # Each returns the weights that it has updated. They run from last to first.
         self.updates: list[Callable[[], Iterable[Tensor]]] = []
-        if info.rule and not info.rounds_to_nearest:
-            self.updates.append(partial(_update_halves, optimizer, info.rule))
+        if rounds_halves:
+            self.updates.append(partial(_update_halves, optimizer))
         self._hidden: list[tuple[Tensor, Tensor | None]] = []
-        self._eager_run = _eager(Takeover._run)  # torch.compile cannot trace raw addresses.
+        self._eager_run = eager(Takeover._run)  # torch.compile cannot trace raw addresses.
 
     def __call__(self) -> Any:
         return self._eager_run(self)
@@ -82,42 +97,18 @@ class FusedUpdate:
                 self.deferred[own] = groups[id(own.placement.master)]
             else:
                 self._note(own, "it is served by batched products")
-        self._groups: list[Any] = list(map(self.deferred.get, subspaces.owners))
         self._plan: object = None
+        self._routes: Mapping[ProtectedTensor, Route | str] = {}
         self._fused: set[ProtectedTensor] = set()
 
-    def run(self, optimizer: Optimizer, is_observed: bool) -> Collection[ProtectedTensor]:
-        """Update what can be fused, project the rest, and return the former.
+    def run(self, optimizer: Optimizer, is_observed: bool) -> Updated:
+        """Update what can be fused, and project the rest.
 
         With `is_observed` the gradients have been projected already, for someone else to see.
         """
-        rule, step, kind = self._rule, self._step, self._kind()
-        gradients = {t: g for t in self.deferred if (g := t.placement.master.grad) is not None}
-        weights = self._eligible(optimizer, gradients, is_observed)
-        states = {own: optimizer.state[weight] for own, weight in weights.items()}
-        for own in (own for own, state in states.items() if not state):
-            rule.make_state(optimizer, optimizer.param_groups[self.deferred[own]], weights[own])
-        steps, *state = ({t: states[t][name] for t in states} for name in ("step", *rule.state))
-        update = Update(
-            self._matrices(weights),
-            self._matrices({own: gradients[own] for own in weights}),
-            list(map(self._matrices, state)),
-            list[Any](map(steps.get, self.subspaces.owners)),
-            list(map(_hyperparameters, optimizer.param_groups)),
-            *_loss_scaling(optimizer),
-        )
-        engine, anchors = self.subspaces.engine, self.subspaces.by_layer(step.anchors)
-        plan, launch = engine.plan_update(kind, update, self._groups, anchors)
-        if plan is not self._plan:
-            self._plan, self._fused = plan, self._note_routes(plan.fused)
-            by_label = {engine.layers[at].label: own for at, own in anchors.entries.items()}
-            take_optimizer_anchors(optimizer, by_label)
-        if not is_observed and len(self._fused) < len(gradients):
-            step.project_gradients([own for own in gradients if own not in self._fused])
-        if self.subspaces.in_pieces:  # The plan sees only views or shards of these.
-            torch.autograd.graph.increment_version([weights[own] for own in self._fused])
-        launch()
-        return self._fused
+        numbers = list(map(hyperparameters, optimizer.param_groups))
+        self._fuse(optimizer, self._gradients(), is_observed, numbers, self.deferred)
+        return Updated(self._fused, () if is_observed else self._fused)
 
     def forecast(self, optimizer: Optimizer, is_observed: bool) -> None:
         """Tell `describe` what the first step is going to do, as far as the weights show."""
@@ -128,15 +119,70 @@ class FusedUpdate:
         update = Update(matrices, matrices, [], counts, [])
         self._note_routes(self.subspaces.engine.forecast_update(self._kind(), update))
 
+    def _fuse(
+        self,
+        optimizer: Optimizer,
+        gradients: Tensors,
+        is_observed: bool,
+        numbers: Sequence[Hyperparameters],
+        places: Mapping[ProtectedTensor, int],
+        *,
+        restores: bool = True,
+    ) -> None:
+        """Launch the kernels. `places` has each weight's position among the `numbers`."""
+        rule, step, owners = self._rule, self._step, self.subspaces.owners
+        weights = self._eligible(optimizer, gradients, is_observed)
+        states = self._states(optimizer, weights)
+        steps, *state = ({t: states[t][name] for t in states} for name in ("step", *rule.state))
+        update = Update(
+            self._matrices(weights),
+            self._matrices({own: gradients[own] for own in weights}),
+            list(map(self._matrices, state)),
+            list[Any](map(steps.get, owners)),
+            numbers,
+            *_loss_scaling(optimizer),
+            restores,
+            self._wait,
+        )
+        engine, anchors = self.subspaces.engine, self.subspaces.by_layer(step.anchors)
+        groups = list[Any](map(places.get, owners))
+        plan, launch = engine.plan_update(self._kind(), update, groups, anchors)
+        if plan is not self._plan:
+            self._plan, self._fused = plan, self._note_routes(plan.fused)
+            by_label = {engine.layers[at].label: own for at, own in anchors.entries.items()}
+            take_optimizer_anchors(optimizer, by_label)
+        if not is_observed and len(self._fused) < len(gradients):
+            step.project_gradients([own for own in gradients if own not in self._fused])
+        if self.subspaces.in_pieces:  # The plan sees only views or shards of these.
+            torch.autograd.graph.increment_version([weights[own] for own in self._fused])
+        launch()
+        self._wait()  # There may have been no kernel to launch.
+
+    def _wait(self) -> None:
+        if self._step.wait():
+            raise OutdatedPlanError
+
+    def _gradients(self) -> Tensors:
+        return {t: g for t in self.deferred if (g := t.placement.master.grad) is not None}
+
+    def _states(self, optimizer: Optimizer, weights: Tensors) -> States:
+        states = {own: optimizer.state[weight] for own, weight in weights.items()}
+        for own in (own for own, state in states.items() if not state):
+            group = optimizer.param_groups[self.deferred[own]]
+            self._rule.make_state(optimizer, group, weights[own])
+        return states
+
     def _kind(self) -> UpdateKind:
         return UpdateKind(self._rule, matmul_precision(), self._is_stochastic)
 
     def _eligible(self, optimizer: Optimizer, gradients: Tensors, is_observed: bool) -> Tensors:
         """Return the weights that the engine may fuse, and note why the others take three steps."""
         odd, weights = [_odd_option(self._rule, group) for group in optimizer.param_groups], {}
+        rounds = self._is_stochastic and self._rule.always_restores
         for own, gradient in gradients.items():
             weight, reason = own.placement.master, odd[self.deferred[own]]
-            if not reason and is_observed and not (self._is_stochastic and weight.itemsize == 2):
+            # AdamW's three steps are slow where they round stochastically.
+            if not reason and is_observed and not (rounds and weight.itemsize == 2):
                 reason = "tracked gradients or other step hooks must see them"
             if not reason and own in self.subspaces.in_pieces:
                 reason = _why_no_views(own, gradient, optimizer.state.get(weight, {}))
@@ -155,7 +201,9 @@ class FusedUpdate:
 
     def _note_routes(self, routes: Mapping[int, Route | str]) -> set[ProtectedTensor]:
         """Tell `describe` of the engine's choices, and return the weights that are fused."""
-        by_weight = {self.subspaces.owners[at]: route for at, route in routes.items()}
+        self._routes = by_weight = {
+            self.subspaces.owners[at]: route for at, route in routes.items()
+        }
         for own, route in by_weight.items():
             if isinstance(route, str):
                 self._note(own, route)
@@ -179,9 +227,9 @@ def _why_no_views(own: ProtectedTensor, gradient: Tensor, state: Mapping[str, An
     return "it is channels-last" if own.sites[0].region.flattens and not all(are_dense) else ""
 
 
-def _hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
-    numbers = map(float, (*group["betas"], group.get("eps", 0), group.get("weight_decay", 0)))
-    return Hyperparameters._make((group["lr"], *numbers, group.get("maximize", False)))
+def hyperparameters(group: Mapping[str, Any]) -> Hyperparameters:
+    numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+    return Hyperparameters._make((group["lr"], *numbers, group["maximize"]))
 
 
 def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
@@ -189,26 +237,24 @@ def _loss_scaling(optimizer: Optimizer) -> tuple[Tensor | None, Tensor | None]:
     return getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
 
 
-def _update_halves(optimizer: Optimizer, rule: Rule) -> Iterator[Tensor]:
+def _update_halves(optimizer: Optimizer) -> Iterator[Tensor]:
     """Update the half-precision weights that still have a gradient, and yield each."""
     for number, group in enumerate(optimizer.param_groups):
         for at, weight in enumerate(() if group.get("differentiable") else group["params"]):
             if weight.dtype not in HALF_TOLERANCES or weight.grad is None:
                 continue
             if is_plain(weight) and not weight.grad.is_sparse:
-                _update_in_fp32(optimizer, rule, group, weight, f"{number}.{at}")
+                _update_in_fp32(optimizer, group, weight, f"{number}.{at}")
                 yield weight
 
 
-def _update_in_fp32(
-    optimizer: Optimizer, rule: Rule, group: dict[str, Any], weight: Any, name: str
-) -> None:
-    """Take the optimiser's own step on slices in fp32, and round the results stochastically."""
+def _update_in_fp32(optimizer: Optimizer, group: dict[str, Any], weight: Any, name: str) -> None:
+    """Take AdamW's own step on slices in fp32, and round the results stochastically."""
     if not (state := optimizer.state[weight]):
-        rule.make_state(optimizer, group, weight)
+        ADAMW.make_state(optimizer, group, weight)
     placement, before = placement_of(weight), state["step"]
     moments = [
-        state[key] for key in (*rule.state, *["max_exp_avg_sq"] * bool(group.get("amsgrad")))
+        state[key] for key in (*ADAMW.state, *["max_exp_avg_sq"] * bool(group.get("amsgrad")))
     ]
     tensors = [placement.like_master(weight.grad), weight, *moments]
     gradient, *targets = (torch.atleast_1d(placement.local(t).detach()) for t in tensors)
@@ -216,8 +262,8 @@ def _update_in_fp32(
     for part in slices_of(gradient):
         options: dict[str, Any] = {"memory_format": torch.contiguous_format, "copy": True}
         g, w, *own = ([t[part].to(torch.float32, **options)] for t in (gradient, *targets))
-        numbers = [before.clone()], [_hyperparameters(group)]
-        rule.unfused_step(Update(w, g, own, *numbers, scale, found_inf), group)
+        numbers = [before.clone()], [hyperparameters(group)]
+        ADAMW.unfused_step(Update(w, g, own, *numbers, scale, found_inf), group)
         bits = noise.draw(w[0])
         for target, (values,), shift in zip(targets, (w, *own), _SHIFTS, strict=False):
             store_rounded(target[part], values, bits >> shift)

@@ -118,6 +118,7 @@ class GPM:
         """
         self._refuse_while_recording("record")
         self._step.finish_open_step()
+        self._step.settle()
         protected = self._protected
         request = Request(self._settings, self._backend, threshold, max_rank, weight)
         session = RecordingSession(protected.processes, protected.checked_rescan, request)
@@ -154,6 +155,7 @@ class GPM:
         """
         self._refuse_while_recording("shrink")
         self._step.finish_open_step()
+        self._step.settle()
         protected, processes = self._protected, self._protected.processes
         scan, _ = protected.rescan()
         processes.each(lambda: check_for_layers(scan, 1.0, max_rank))
@@ -210,6 +212,7 @@ class GPM:
         A drift is relative, and counts from the last recording or `reanchor()`. One that rounding
         cannot explain gives a `DriftWarning`. With a sharded model all processes must call this.
         """
+        self._settle_unless_replicated(decays=True)
         scan, memory = self._protected.rescan()
         if not memory.recordings:
             cure = "record or load one"
@@ -246,6 +249,8 @@ class GPM:
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
         scan, memory = self._protected.current()
+        if not scan.is_sharded:  # Decay stays, as a checkpoint's other files may come before this.
+            self._settle_unless_replicated(decays=False)
         found = None if scan.is_sharded else memory.compared(scan)
         state = capture(replace(memory, seal=found.seal) if found else memory, scan, self._settings)
         file.write_once(path, lambda: identity(state, dtype), lambda: as_dict(state, dtype))
@@ -259,6 +264,7 @@ class GPM:
     def import_bases(self, bases: Sequence[Any] | Mapping[str, Any]) -> None:
         """Take d × k tensors or numpy arrays from elsewhere: by name, or in the layers' order."""
         self._refuse_while_recording("import_bases")
+        self._step.settle()
         self._protected.rescan()
         self._protected.compare_with_seal().warn_of_drift()
         self._attachments.replace_memory(
@@ -273,6 +279,11 @@ class GPM:
     @property
     def _settings(self) -> MemorySettings:
         return self._protected.memory.settings.overridden(self._given)
+
+    def _settle_unless_replicated(self, *, decays: bool) -> None:
+        """Do what steps have put off, unless one replica may be calling alone."""
+        if self._step.scan.is_sharded or not self._protected.processes.are_several:
+            self._step.settle(decays=decays)
 
     def _load(self, source: str, state: State, strict: bool) -> None:
         self._refuse_while_recording("load")

@@ -18,8 +18,10 @@ from gpm_fast._model.placement import own_parameters, sharded_parameters
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import adamw, optimizers
-from gpm_fast._training.fused import Closure, FusedUpdate, Takeover
+from gpm_fast._training.fused import Closure, FusedUpdate, OutdatedPlanError, Takeover
 from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parameters_of
+from gpm_fast._training.row_adamw import RowAdamW
+from gpm_fast._training.row_update import RowUpdate
 from gpm_fast._training.step import Fusion, ProtectedStep, Selection
 from gpm_fast._warnings import CoverageWarning, DriftWarning, GPMWarning, some, warn
 
@@ -91,9 +93,9 @@ class Attachment:
             return
         for own in (outer, *optimizers.inner_optimizers(outer)):
             if (info := OptimizerInfo.of(own)).rule:
-                return FusedUpdate(self._step, own, info).forecast(own, self._is_observed(own))
+                return _new_update(self._step, own, info).forecast(own, self._is_observed(own))
         ruled = " and ".join(rule.name for rule in adamw.RULES)
-        unfused = Fusion(type(outer).__name__, f"only the step of {ruled} is fused")
+        unfused = Fusion(type(outer).__name__, f"only the steps of {ruled} are fused")
         self._step.fusions |= dict.fromkeys(self._selection(), unfused)
 
     def _before_step(
@@ -114,12 +116,12 @@ class Attachment:
             self._step.project(() if waits else self._selection(), is_state_init)
             own = partial(self._run_closure, closure)
             return _with_closure(args, kwargs, own) if callable(closure) else None
-        takeover = closure if isinstance(closure, Takeover) else Takeover(optimizer, info, closure)
+        takeover = closure if isinstance(closure, Takeover) else _takeover(optimizer, info, closure)
         if not (is_observed := self._is_observed(optimizer)):
             self._deferred = self._fused_update(optimizer, info).deferred
-        self._step.project(
-            () if takeover.closure else self._selection(self._deferred), is_state_init
-        )
+        # Unless other code comes first, the wait for a GPU is left until just before the launch.
+        selection = () if takeover.closure else self._selection(self._deferred)
+        self._step.project(selection, is_state_init, waits=is_observed or bool(takeover.closure))
         if takeover.closure:
             takeover.closure = partial(self._run_closure, takeover.closure)
         takeover.updates.append(partial(self._update, optimizer, info, is_observed))
@@ -133,7 +135,7 @@ class Attachment:
         if not self._step.protected.memory.recordings:
             return None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
-        self._takeover = Takeover(optimizer, info, closure)
+        self._takeover = _takeover(optimizer, info, closure)
         return _with_closure(args, kwargs, self._takeover)
 
     def _begin(self, optimizer: Optimizer, is_state_init: Callable[[], bool]) -> None:
@@ -148,6 +150,8 @@ class Attachment:
         elif self._stepped is None:
             step.follow_model()  # Frozen ones may have been quantised since `attach`.
         step.begin(is_state_init)
+        if isinstance(optimizer, RowAdamW):
+            step.before_projection = optimizer._note_energies
         if any(weight.requires_grad for weight in self._unrecorded):
             self._unrecorded = _warn_if_nothing_can_learn(optimizer, step)
         if step.scan is not self._stepped:
@@ -169,13 +173,17 @@ class Attachment:
 
     def _fused_update(self, optimizer: Optimizer, info: OptimizerInfo) -> FusedUpdate:
         if self._fused is None or self._fused.subspaces is not self._step.subspaces:
-            self._fused = FusedUpdate(self._step, optimizer, info)
+            self._fused = _new_update(self._step, optimizer, info)
         return self._fused
 
     def _update(self, optimizer: Optimizer, info: OptimizerInfo, is_observed: bool) -> list[Tensor]:
-        updated = self._fused_update(optimizer, info).run(optimizer, is_observed)
-        if info.rule and info.rule.always_restores and not is_observed:
-            self._restored = updated
+        try:
+            updated, self._restored = self._fused_update(optimizer, info).run(
+                optimizer, is_observed
+            )
+        except OutdatedPlanError:
+            return self._update(optimizer, info, is_observed)
+        self._step.wait()
         return [own.placement.master for own in updated]
 
     def _run_closure(self, closure: Closure) -> Any:
@@ -247,6 +255,7 @@ class Attachments:
         optimizer, protected = optimizers.stepping_optimizer(optimizer), self.step.protected
         optimizers.check_holds_model(optimizer, protected.model)
         optimizers.check_fp16_eps(optimizer)
+        self.step.settle()
         self.step.update()
         protected.check_equal_recordings()
         if protected.memory.recordings:
@@ -345,6 +354,15 @@ def _see_step(optimizer: Optimizer, *_: object) -> None:
     if not any(optimizer in held_optimizers(o) for watch in watches for o in watch._attached):
         for watch in watches:
             watch._see_unattached_step(optimizer)
+
+
+def _takeover(optimizer: Optimizer, info: OptimizerInfo, closure: Closure | None) -> Takeover:
+    rounds_halves = info.rule is adamw.ADAMW and not info.rounds_to_nearest
+    return Takeover(optimizer, closure, rounds_halves=rounds_halves)
+
+
+def _new_update(step: ProtectedStep, optimizer: Optimizer, info: OptimizerInfo) -> FusedUpdate:
+    return (RowUpdate if isinstance(optimizer, RowAdamW) else FusedUpdate)(step, optimizer, info)
 
 
 def _with_closure(args: tuple[Any, ...], kwargs: dict[str, Any], closure: Closure) -> _Arguments:

@@ -61,7 +61,7 @@ class Subspaces(Protection):
     def __init__(
         self, tensors: Sequence[ProtectedTensor], bases: Bases, backend: str | None
     ) -> None:
-        self.tensors, self._backend = tensors, backend
+        self.tensors, self.bases, self._backend = tensors, bases, backend
         self._regions = {own: [site.region for site in own.sites] for own in tensors}
         self._pieces = [(t, p) for t in tensors for p in t.placement.pieces(self._regions[t])]
         self._bases = [bases[own.sites[piece.region]] for own, piece in self._pieces]

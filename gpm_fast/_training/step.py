@@ -4,12 +4,13 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._backends.precision import matmul_precision
+from gpm_fast._backends.precision import is_capturing, matmul_precision
 from gpm_fast._backends.select import requested_backend
 from gpm_fast._distributed.dtensor import Term
 from gpm_fast._memory import anchors
@@ -18,7 +19,10 @@ from gpm_fast._memory.seal import Seal, reading_names
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
 from gpm_fast._model.scan import ModelScan, fingerprint
 from gpm_fast._model.sites import ProtectedTensor, Site
+from gpm_fast._projection.plan import Anchor
+from gpm_fast._projection.rounding import scale_rounded
 from gpm_fast._training import lora
+from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog
 from gpm_fast._training.batched import NewRows, Stack
 from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, has_moved
 from gpm_fast._training.gradient_stats import GradientStats
@@ -38,7 +42,8 @@ from gpm_fast._warnings import DriftWarning, some, warn
 Selection = Sequence[ProtectedTensor]
 """The parameters that an update may move."""
 
-_STEPS_PER_RARE_RESTORE = 64
+
+_FORM = attrgetter("shape", "dtype", "device")
 
 
 class Fusion(NamedTuple):
@@ -61,6 +66,8 @@ class ProtectedStep:
         self._hooks = ModuleHooks()
         self._is_verified = False  # Otherwise the next step checks the seal, as after a load.
         self._is_under_way = False  # It is set from `begin` until `restore`.
+        # Within a step, this is told of the weights whose gradients are about to be projected.
+        self.before_projection: Callable[[Iterable[Tensor]], None] | None = None
         self._precision = ""  # The seal allows for steps at this precision.
         self._embeddings: list[tuple[Tensor, int]] = []  # Each had this many rows at the update.
         self._fingerprint: object = None  # It is None while the step is released.
@@ -75,6 +82,8 @@ class ProtectedStep:
         self._is_open = False  # It is set from `project` until `restore`.
         self.anchors: AnchorsByTensor = {}  # A tensor that lacks one gets it when it next trains.
         self._forms: Mapping[ProtectedTensor, object] = {}  # The anchors were taken of these forms.
+        self._backlogs: dict[ProtectedTensor, list[Any]] = {}  # These are an optimiser's own lists.
+        self._settles_to_nearest = False
         self._up_bases: dict[Site, Tensor] = {}
         self._has_prepared_adapters = False
         self._held = HeldTensors([t for t in scan.tensors if not (t.sites or t.free_rows)])
@@ -98,6 +107,7 @@ class ProtectedStep:
         self._protections = [self.subspaces, *batched, self._held]
         self._watched = [own for protection in self._protections for own in protection.tensors]
         self._weights = {t: t.tensor.device for p in self._protections[:-1] for t in p.tensors}
+        self._unread: tuple[Tensor, Selection, Callable[[], bool]] | None = None  # See `wait`.
         self.fusions: dict[ProtectedTensor, Fusion] = {}
         self._drop_anchors({own for own in self.scan.tensors if own.sites or own.free_rows})
         self._tracker.watch(len(self._weights))
@@ -159,10 +169,36 @@ class ProtectedStep:
             self.project(())
             self._is_open = False
 
+    def put_off(self, backlogs: Mapping[ProtectedTensor, list[Any]], *, nearest: bool) -> None:
+        """Note weights whose step has left something for `settle`."""
+        self._backlogs |= backlogs
+        self._settles_to_nearest = nearest
+
+    @torch.no_grad()
+    def settle(self, *, decays: bool = True) -> None:
+        """Restore the weights whose steps have put that off, and decay them. This sends nothing.
+
+        A weight that was changed since then is left as it is, so that `verify` still finds it.
+        """
+        backlogs = {own: Backlog(*numbers) for own, numbers in self._backlogs.items()}
+        owed = [t for t, b in backlogs.items() if b.leak or (decays and b.decay != 1)]
+        if not (owed := list(filter(self._fits_its_anchor, owed))):
+            return
+        now, nearest = self._take_anchors(set(owed), {}), self._settles_to_nearest
+        weights = {t: t.placement.master for t in owed if not self._has_moved(t, now[t])}
+        for own in weights:
+            backlog = backlogs[own]._replace(roundings=1, leak=0.0)
+            if decays and backlog.decay != 1:
+                seed = own.placement.seed(f"{own.name} {backlogs[own]}")
+                scale_rounded(local_values(own).detach(), backlog.decay, None if nearest else seed)
+            self._backlogs[own][:] = backlog._replace(decay=1.0) if decays else backlog
+        self._restore(weights, self.anchors, nearest)
+
     def release(self) -> None:
         """Remove the hooks. Without them a load would go unseen, so the anchors go too."""
         if not self.scan.is_sharded:
             self.finish_open_step()
+        self.settle()
         self._hooks.install(None)
         self._fingerprint, self._is_under_way = None, False
         self._start(replace(self.scan, tensors=(), sites=(), adapters=()), Memory())
@@ -173,7 +209,12 @@ class ProtectedStep:
         A checkpoint loader makes the optimiser's state by a step before it loads the weights.
         `is_state_init` says whether this is such a step.
         """
-        protected, self._is_under_way = self.protected, False
+        protected, self._is_under_way, self.before_projection = self.protected, False, None
+        if is_capturing():
+            raise RuntimeError(
+                "a CUDA graph cannot capture a protected step, which checks the weights on the "
+                "host; capture the forward and backward passes, and step outside the graph"
+            )
         if self._fingerprint is None or self._is_resized():
             self.update()
         if self._hooks.loaded:
@@ -226,27 +267,49 @@ class ProtectedStep:
             # Until the first step, the processes may not have been started.
             self._is_synchronized = processes.are_several or bool(self.anchors)
 
-    def project(self, selection: Selection, is_state_init: Callable[[], bool] = bool) -> None:
-        """Open a step: project the gradients, drop the held ones, and anchor what needs it."""
+    def project(
+        self, selection: Selection, is_state_init: Callable[[], bool] = bool, *, waits: bool = True
+    ) -> None:
+        """Open a step: project the gradients, drop the held ones, and anchor what needs it.
+
+        Without `waits`, the caller may plan the update first, and must `wait` before it writes.
+        """
+        self.wait()
         with torch.no_grad():  # After backward(create_graph=True), gradients require grad.
             self.prepare()
             self._has_prepared_adapters = True
-            changes = self._find_changes()
+            changes, lacks_anchors = self._find_changes()
             # A split weight's anchor is a sum over processes, so all must renew it if one does.
             splits = enumerate(map(self.subspaces.splits.get, self.subspaces.tensors))
             terms = [(split, changes[at]) for at, split in splits if split]
             self.project_gradients(selection, terms)
-            levels = changes.tolist()  # This is the step's one wait for a GPU.
-            if any(levels):
+        self._unread = changes, selection, is_state_init
+        if waits or lacks_anchors or self._is_open:
+            self.wait()
+
+    def wait(self) -> bool:
+        """Finish `project`, by the step's one wait for a GPU. Return whether any anchor is new."""
+        if not self._unread:
+            return False
+        (changes, selection, is_state_init), self._unread = self._unread, None
+        before = self.anchors
+        if any(levels := changes.tolist()):
+            with torch.no_grad():
                 self._follow_changes(levels, is_state_init)
         self._is_open = self._has_prepared_adapters
         if not self._is_open:
             self.project(selection, is_state_init)
+        return self.anchors is not before
+
+    def will_wait_for(self, device: torch.device) -> bool:
+        return bool(self._unread and self._unread[0].device == device)
 
     @torch.no_grad()
     def project_gradients(self, selection: Selection, extra: Sequence[Term] = ()) -> None:
         """Project gradients within a step. The `extra` terms go with the split weights' message."""
         gradients = {t: g for t in selection if (g := t.placement.master.grad) is not None}
+        if self.before_projection:
+            self.before_projection(t.placement.master for t in gradients if t in self._weights)
         before = self.stats.norms(gradients) if self.stats.is_enabled else None
         self.subspaces.project(gradients, extra)
         for protection in self._protections[1:]:
@@ -259,7 +322,7 @@ class ProtectedStep:
 
         Half-precision weights are rounded stochastically, unless `nearest` is set.
         """
-        if not rarely or (self._tracker.steps + 1) % _STEPS_PER_RARE_RESTORE == 0:
+        if not rarely or (self._tracker.steps + 1) % MOST_UNRESTORED_STEPS == 0:
             weights = _trainable(filter(self._weights.__contains__, selection))
             if missing := weights.keys() - self.anchors.keys():
                 raise RuntimeError(
@@ -270,12 +333,14 @@ class ProtectedStep:
             self._restore(weights, self.anchors, nearest)
         self._tracker.after_step(self._watched_values())
         self._is_open = self._is_under_way = False
+        self.before_projection = None
         self.stats.measured.clear()
 
     def restore_all(self) -> None:
         """Close a step, put back what is held still, and undo the changes that were warned of."""
         if self._fingerprint is None:
             self.update()
+        self.settle()
         repeated, first = self._tracker.repeated_changes(), self._tracker.first_anchors
         if repeated:
             self.anchors = {**self.anchors, **{t: first[t] for t in repeated if t in first}}
@@ -325,6 +390,7 @@ class ProtectedStep:
 
     def _drop_anchors(self, tensors: Container[ProtectedTensor]) -> None:
         self.anchors = {own: parts for own, parts in self.anchors.items() if own not in tensors}
+        self._backlogs = {own: b for own, b in self._backlogs.items() if own not in tensors}
         first = self._tracker.first_anchors
         self._tracker.first_anchors = {t: parts for t, parts in first.items() if t not in tensors}
 
@@ -335,16 +401,29 @@ class ProtectedStep:
         for protection in self._protections if targets else ():
             protection.restore(targets, to, nearest=nearest)
 
+    def _fits_its_anchor(self, own: ProtectedTensor) -> bool:
+        """Return whether a weight has not been loaded, cast or moved since its last step."""
+        values = local_values(own)
+        is_alike = (*self._forms[own], self._weights[own]) == _FORM(values)
+        return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
+
+    def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
+        leak = Backlog(*self._backlogs.get(own, [])).leak
+        return has_moved(local_values(own), self.anchors[own], now, leak)
+
     def _is_resized(self) -> bool:
         return any(len(table) != rows for table, rows in self._embeddings)
 
     def _watched_values(self) -> list[Tensor]:
         return list(map(local_values, self._watched))
 
-    def _find_changes(self) -> Tensor:
-        """Return, without waiting, 1 for each tensor that changed, or inf if it needs an anchor."""
+    def _find_changes(self) -> tuple[Tensor, bool]:
+        """Return, without waiting, 1 for each tensor that changed, or inf if it needs an anchor.
+
+        The second result says whether any does need one.
+        """
         if not (values := self._watched_values()):
-            return torch.zeros(0)
+            return torch.zeros(0), False
         if self._tracker.follow(values):
             if any(own.tensor.device != device for own, device in self._weights.items()):
                 self._build()
@@ -360,8 +439,8 @@ class ProtectedStep:
             is_missing = (t not in self.anchors and t not in frozen for t in self._watched)
             if missing := [at for at, lacks in enumerate(is_missing) if lacks]:
                 rows = torch.tensor(missing, device="cpu").to(changes.device, non_blocking=True)
-                changes.index_fill_(0, rows, torch.inf)
-        return changes
+                return changes.index_fill_(0, rows, torch.inf), True
+        return changes, False
 
     def _follow_changes(self, levels: Sequence[float], is_state_init: Callable[[], bool]) -> None:
         """Anchor what lacks an anchor or has moved. A change within rounding keeps the old one."""
@@ -378,7 +457,7 @@ class ProtectedStep:
         zeros = lora.anchors_of_new(missing, self.scan.adapters, self._bases, self._up_bases)
         new = self._take_anchors({*missing, *changed}, kept | zeros)
         old = self.anchors
-        moved = {t: old[t] for t in changed if has_moved(local_values(t), old[t], new[t])}
+        moved = {t: old[t] for t in changed if self._has_moved(t, new[t])}
         if renewed := [*missing, *moved]:
             self.anchors = {**old, **{own: new[own] for own in renewed}}
         downs, restarted = lora.changed_adapters(moved, self.scan.adapters)

@@ -186,6 +186,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
     def _verify(self) -> None:
         if self._recordings:  # An empty memory has had its warning.
+            self._gpm._step.settle()  # All replicas are here, which `verify` cannot know.
             self._gpm.verify()
 
 

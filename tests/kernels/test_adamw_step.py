@@ -2,107 +2,22 @@
 
 import pytest
 import torch
-from support import (
-    BOUNDS,
-    Target,
-    each_dtype,
-    each_orientation,
-    random_basis,
-    relative,
-    same_bits,
-    targets,
+from support import BOUNDS, each_dtype, each_orientation, random_basis, relative, same_bits
+from support.steps import (
+    GUARD,
+    OTHER,
+    USUAL,
+    Layer,
+    each_fast_target,
+    each_form,
+    each_half,
+    each_restoring_form,
+    each_target,
+    stepper,
 )
 from torch.optim.adamw import adamw
 
 from gpm_fast import reference
-from gpm_fast._backends.interface import Job, Layout, Mode, Problem, UpdateJob
-from gpm_fast._backends.registry import find_backend, make_backend
-from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
-from gpm_fast._training.adamw import ADAMW
-
-USUAL = Hyperparameters(0.05, 0.9, 0.999, 1e-8, 0.3, maximize=False)
-OTHER = Hyperparameters(0.2, 0.4, 0.8, 0.5, 0.0, maximize=True)
-GUARD = 7.0
-
-
-def fuses(target):
-    """A backend that is missing stays in the list, so that its fixture reports it."""
-    found = find_backend(target.backend, torch.device(target.device))
-    return isinstance(found, str) or found.fuses(ADAMW)
-
-
-FUSING = list(filter(fuses, targets()))
-each_target = pytest.mark.parametrize("target", FUSING, ids=str, indirect=True)
-each_fast_target = pytest.mark.parametrize(  # the other two are too slow for thousands of steps
-    "target",
-    [t for t in FUSING if t not in (Target("triton"), Target("reference"))],
-    ids=str,
-    indirect=True,
-)
-each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=["bf16", "fp16"])
-
-
-class Layer:
-    """A weight, its gradient and its two averages, as count × width views between guard zones."""
-
-    def __init__(self, target, shape, dtype, dim=-1, *, gap=0, group=0, seed=None):
-        count, width, rank = *shape[:2], target.fitting_step(shape[2])
-        self.backend = make_backend(target.backend, torch.device(target.device))
-        rows, columns = (width, count) if dim == 0 else (count, width)
-        layout, first = Layout(count, width, columns + gap, transposed=dim == 0), 64 + gap
-        size = (2 * first + rows * layout.stride,)
-        self.buffers = [torch.full(size, GUARD, dtype=dtype, device=target.device) for _ in "wgmv"]
-        self.matrices = [layout.view(buffer[first:]) for buffer in self.buffers]
-        self.weight, self.g, self.exp_avg, self.exp_avg_sq = self.matrices
-        for matrix in self.matrices[:3]:
-            matrix.copy_(torch.randn(count, width))
-        self.exp_avg_sq.copy_(torch.rand(count, width) + 0.5)
-        self.step = torch.tensor(0.0)
-        self.basis = random_basis(width, rank, torch.float64)
-
-        aligned = all(layout.is_aligned(matrix.data_ptr(), dtype) for matrix in self.matrices)
-        problem = Problem(layout, dtype, aligned, rank, Mode.RESTORE)
-        sums = {"dtype": self.backend.sum_dtype(dtype), "device": target.device}
-        packed = self.backend.pack(self.basis.to(**sums), problem)
-        restore = Job(problem, packed, torch.empty(count, rank, **sums))
-        self.job = UpdateJob(restore, group, seed)
-        assert self.backend.update_refusal(problem, UpdateKind(ADAMW)) is None
-        self.take_anchors()
-
-    def take_anchors(self):
-        job = self.job.restore
-        job = job._replace(problem=job.problem._replace(mode=Mode.ANCHOR))
-        self.backend.prepare([job])([self.weight])
-        self.anchor = reference.anchor(self.weight.cpu().double(), self.basis)
-
-    def results(self):
-        return [m.to("cpu", copy=True) for m in (self.weight, self.exp_avg, self.exp_avg_sq)]
-
-    def expected(self, group=USUAL, grad_scale=1.0, slack=0.0):
-        """The next step's results in fp64."""
-        w, g, m, v = (matrix.cpu().double() for matrix in self.matrices)
-        numbers = {"step": self.step.item() + 1, "slack": slack, **group._asdict()}
-        return reference.adamw_step(w, g / grad_scale, m, v, self.basis, self.anchor, **numbers)
-
-    def drift(self):
-        return relative(self.weight.cpu().double() @ self.basis - self.anchor, self.anchor)
-
-    def assert_near(self, expected):
-        for result, wanted in zip(self.results(), expected, strict=True):
-            assert relative(result - wanted, wanted) <= BOUNDS[result.dtype]
-
-
-def stepper(layers, precision="highest"):
-    launch = layers[0].backend.prepare_update(
-        [layer.job for layer in layers], UpdateKind(ADAMW, precision)
-    )
-
-    def step(groups=(USUAL,), **scaler):
-        steps = [layer.step.add_(1) for layer in layers]
-        weights, gradients, *state = zip(*(layer.matrices for layer in layers), strict=True)
-        launch(Update(weights, gradients, state, steps, groups, **scaler))
-
-    return step
 
 
 @each_orientation
@@ -172,8 +87,9 @@ def test_the_noise_is_unrelated_between_elements_steps_and_seeds():
     ],
     ids=str,
 )
-def test_a_step_matches_the_reference_and_writes_nothing_else(target, dtype, dim, shape, gap):
-    layer = Layer(target, shape, dtype, dim, gap=gap)
+@each_form
+def test_a_step_matches_the_reference_and_writes_nothing_else(target, form, dtype, dim, shape, gap):
+    layer = form.layer(target, shape, dtype, dim, gap=gap)
     layer.weight.add_(torch.randn_like(layer.weight))  # far from its anchors
     layer.step += 700
     expected, g, anchors = layer.expected(), layer.g.clone(), layer.job.restore.anchors.clone()
@@ -187,10 +103,11 @@ def test_a_step_matches_the_reference_and_writes_nothing_else(target, dtype, dim
 
 
 @each_target
-def test_one_launch_serves_layers_of_every_kind_with_their_own_numbers(target):
+@each_form
+def test_one_launch_serves_layers_of_every_kind_with_their_own_numbers(target, form):
     kinds = [(dtype, dim) for dtype in BOUNDS for dim in (-1, 0)]
     layers = [
-        Layer(target, (20 + 9 * i, 70 - 7 * i, 1 + 5 * i), dtype, dim, group=i % 2)
+        form.layer(target, (20 + 9 * i, 70 - 7 * i, 1 + 5 * i), dtype, dim, group=i % 2)
         for i, (dtype, dim) in enumerate(kinds)
     ]
     for i, layer in enumerate(layers):
@@ -210,11 +127,13 @@ def test_one_launch_serves_layers_of_every_kind_with_their_own_numbers(target):
 @pytest.mark.parametrize(
     ("shape", "precision"), [((7, 13, 12), "high"), ((150, 601, 33), "medium")], ids=str
 )
+@each_restoring_form
 def test_a_lower_precision_may_round_the_gradient_but_not_the_weights(
-    target, dim, shape, precision
+    target, form, dim, shape, precision
 ):
-    layer, group = Layer(target, shape, torch.float32, dim, gap=1), USUAL._replace(lr=1e-5)
+    layer, group = form.layer(target, shape, torch.float32, dim, gap=1), USUAL._replace(lr=1e-5)
     layer.step += 700
+    layer.exp_avg.copy_(reference.project(layer.exp_avg.cpu(), layer.basis))
     weight, *averages = layer.expected(group)
     stepper([layer], precision)([group])
     assert relative(layer.results()[0] - weight, weight) <= BOUNDS[torch.float32]
@@ -224,8 +143,9 @@ def test_a_lower_precision_may_round_the_gradient_but_not_the_weights(
 
 
 @each_target
-def test_the_first_step_starts_from_zeros_and_a_zero_gradient_gives_no_nan(target):
-    layer = Layer(target, (20, 40, 8), torch.float32)
+@each_form
+def test_the_first_step_starts_from_zeros_and_a_zero_gradient_gives_no_nan(target, form):
+    layer = form.layer(target, (20, 40, 8), torch.float32)
     layer.exp_avg.zero_(), layer.exp_avg_sq.zero_(), layer.g[3].zero_()
     group = USUAL._replace(eps=1e-2)  # the update is g / (|g| + eps), which is steep at 0
     expected = layer.expected(group)
@@ -234,11 +154,12 @@ def test_the_first_step_starts_from_zeros_and_a_zero_gradient_gives_no_nan(targe
 
 
 @each_target
-def test_numbers_on_the_device_and_a_loss_scaler(target):
+@each_form
+def test_numbers_on_the_device_and_a_loss_scaler(target, form):
     def on_device(number):
         return torch.tensor(number, device=target.device)
 
-    layer = Layer(target, (20, 40, 8), torch.float32)
+    layer = form.layer(target, (20, 40, 8), torch.float32)
     layer.step = on_device(5.0)
     layer.g *= 1024
     step, groups = stepper([layer]), [USUAL._replace(lr=on_device(USUAL.lr))]
@@ -253,11 +174,12 @@ def test_numbers_on_the_device_and_a_loss_scaler(target):
 @each_target
 @each_dtype
 @each_orientation
-def test_a_row_with_nan_or_inf_stays_visible_and_touches_no_other(target, dtype, dim):
+@each_form
+def test_a_row_with_nan_or_inf_stays_visible_and_touches_no_other(target, form, dtype, dim):
     results = []
     for is_spoiled in (False, True):
         torch.manual_seed(0)
-        layer = Layer(target, (19, 37, 5), dtype, dim, seed=1 if dim else None)
+        layer = form.layer(target, (19, 37, 5), dtype, dim, seed=1 if dim else None)
         if is_spoiled:
             layer.g[4, 36], layer.g[18, 0] = torch.nan, torch.inf
         stepper([layer])()
@@ -283,8 +205,9 @@ def test_a_separate_restore_accepts_what_the_fused_step_left(target, dtype, dim)
 @each_half
 @each_orientation
 @pytest.mark.parametrize("seed", [None, 0, 2**32 - 1])
-def test_halves_are_rounded_once_and_with_the_references_noise(target, dtype, dim, seed):
-    layer = Layer(target, (37, 300, 2), dtype, dim, gap=1, seed=seed)
+@each_form
+def test_halves_are_rounded_once_and_with_the_references_noise(target, form, dtype, dim, seed):
+    layer = form.layer(target, (37, 300, 2), dtype, dim, gap=1, seed=seed)
     layer.step += 1000
     # With a small gradient and rate, a basis that is packed in 16 bits changes few roundings.
     layer.g /= 64
@@ -299,7 +222,7 @@ def test_halves_are_rounded_once_and_with_the_references_noise(target, dtype, di
         expected = reference.round_step(exact, dtype, seed=seed, step=1001)
     stepper([layer])([group])
     for result, wanted in zip(layer.results(), expected, strict=True):
-        assert (result == wanted).float().mean() > 0.99
+        assert result.dtype != dtype or (result == wanted).float().mean() > 0.99
     layer.assert_near(exact)
 
 
@@ -307,8 +230,9 @@ def test_halves_are_rounded_once_and_with_the_references_noise(target, dtype, di
 @each_half
 @each_orientation
 @pytest.mark.parametrize("shape", [(37, 90, 7), (35, 300, 136)], ids=str)
-def test_the_restore_is_damped_as_in_the_reference(target, dtype, dim, shape):
-    layer = Layer(target, shape, dtype, dim, seed=1)
+@each_restoring_form
+def test_the_restore_is_damped_as_in_the_reference(target, form, dtype, dim, shape):
+    layer = form.layer(target, shape, dtype, dim, seed=1)
     layer.weight.add_(torch.randn_like(layer.weight))
     layer.step += 700
     unit = layer.backend.anchor_unit(layer.job.restore.problem)
@@ -321,10 +245,11 @@ def test_the_restore_is_damped_as_in_the_reference(target, dtype, dim, shape):
 
 @each_target
 @each_orientation
-def test_stochastic_rounding_gives_the_same_bits_after_a_resume(target, dim):
+@each_form
+def test_stochastic_rounding_gives_the_same_bits_after_a_resume(target, form, dim):
     def new_layer():
         torch.manual_seed(0)
-        return Layer(target, (20, 64, 25), torch.bfloat16, dim, seed=7)
+        return form.layer(target, (20, 64, 25), torch.bfloat16, dim, seed=7)
 
     step = stepper([first := new_layer()])
     step(), step()
@@ -337,11 +262,12 @@ def test_stochastic_rounding_gives_the_same_bits_after_a_resume(target, dim):
 
 
 @each_target
-def test_a_seed_does_not_change_fp32(target):
+@each_form
+def test_a_seed_does_not_change_fp32(target, form):
     results = []
     for seed in (None, 5):
         torch.manual_seed(0)
-        stepper([layer := Layer(target, (9, 30, 4), torch.float32, seed=seed)])()
+        stepper([layer := form.layer(target, (9, 30, 4), torch.float32, seed=seed)])()
         results.append(layer.results())
     assert all(map(same_bits, *results))
 
@@ -349,12 +275,13 @@ def test_a_seed_does_not_change_fp32(target):
 @each_fast_target
 @each_dtype
 @each_orientation
-def test_large_layers_give_the_same_bits_on_any_number_of_threads(target, dtype, dim):
+@each_form
+def test_large_layers_give_the_same_bits_on_any_number_of_threads(target, form, dtype, dim):
     results = []
     for threads in (1, 3):
         torch.manual_seed(0)
         shapes = [(1100, 60, 5), (50, 1100, 30)]
-        layers = [Layer(target, shape, dtype, dim, seed=3) for shape in shapes]
+        layers = [form.layer(target, shape, dtype, dim, seed=3) for shape in shapes]
         for layer in layers:
             layer.step += 700
         expected = [layer.expected() for layer in layers]
@@ -369,9 +296,10 @@ def test_large_layers_give_the_same_bits_on_any_number_of_threads(target, dtype,
 
 @each_fast_target
 @each_dtype
-def test_a_step_with_a_basis_of_a_million_entries_matches_the_reference(target, dtype):
+@each_form
+def test_a_step_with_a_basis_of_a_million_entries_matches_the_reference(target, form, dtype):
     """From this size on, the CPU kernel takes taller panels."""
-    layer = Layer(target, (53, 8200, 128), dtype)
+    layer = form.layer(target, (53, 8200, 128), dtype)
     layer.step += 700
     expected = layer.expected()
     stepper([layer])()

@@ -84,6 +84,10 @@ class CpuBackend(Backend):
             return f"a separate projection needs only the complement, of rank {projected}"
         return f"at rank {rank} a separate restore is faster, since it sums W M in bf16"
 
+    def update_eps(self, problem: Problem, kind: UpdateKind) -> float:
+        uses_bf16 = self._uses_bf16_products(problem, kind.precision)
+        return torch.finfo(torch.bfloat16 if uses_bf16 else torch.float32).eps
+
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         def packed_for(dtype: torch.dtype, job: Job) -> Tensor:
             """Return the job's basis in the form that matrices of `dtype` get."""
@@ -101,14 +105,14 @@ class CpuBackend(Backend):
             table.append((_job_row(exact), rounded, *numbers))
 
         def launch(update: Update) -> None:
-            if update.found_inf is not None and update.found_inf.item():
-                return
             operands = (update.weights, update.gradients, update.state[0], update.state[-1])
             addresses = [list(map(Tensor.data_ptr, tensors)) for tensors in operands]
             scale = 1.0 if update.grad_scale is None else update.grad_scale.item()
-            numbers = (list(map(Tensor.item, update.steps)), update.groups, scale)
-            name, threads = kind.rule.kernel, torch.get_num_threads()
-            _native().run_update(self.isa, name, table, addresses, *numbers, threads)
+            numbers = (list(map(Tensor.item, update.steps)), update.groups, scale, update.restores)
+            update.wait()
+            if update.found_inf is None or not update.found_inf.item():
+                name, threads = kind.rule.kernel, torch.get_num_threads()
+                _native().run_update(self.isa, name, table, addresses, *numbers, threads)
 
         return launch
 

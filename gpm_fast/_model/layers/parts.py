@@ -35,6 +35,10 @@ class Region(NamedTuple):
     def shape(self, weight: Tensor) -> tuple[int, ...]:
         return (self.rows[1] - self.rows[0], *weight.shape[1:]) if self.rows else weight.shape
 
+    def shape_of_vectors(self, weight: Tensor) -> tuple[int, ...]:
+        """Return the shape that has one number for each vector of the whole weight."""
+        return tuple(1 if axis in self.axes(weight) else n for axis, n in enumerate(weight.shape))
+
     def width(self, weight: Tensor) -> int:
         return math.prod(weight.shape[self.dim :]) if self.flattens else weight.shape[self.dim]
 

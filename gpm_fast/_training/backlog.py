@@ -1,0 +1,89 @@
+"""`Backlog`: the decay and the restore that a weight's steps have put off, and when they are due.
+
+Two things move W M between restores. Each rounding of the weight adds noise, whose variances add
+up. The products' rounding leaks a share of the whole gradient into the update, which at worst adds
+up in full. Decay would need a third product, A Mᵀ, so it waits for a restore too.
+"""
+
+from math import hypot
+from typing import NamedTuple, Self
+
+from gpm_fast._backends.rule import Hyperparameters
+from gpm_fast.reference import ENERGY_FLOOR
+
+MOST_UNRESTORED_STEPS = 64
+_LEAST_DECAY = 1 - 1e-3  # No weight is further than this from its decayed value.
+# These are in machine epsilons: one stochastic rounding, and what a damped restore leaves.
+_NOISE, _RESIDUE = 0.3, 0.33
+
+
+class DriftModel(NamedTuple):
+    """What one weight's drift depends on, besides its steps."""
+
+    width: int
+    rank: int
+    anchor: float  # This is the root mean square of its entries.
+    eps: float  # This is the machine epsilon of the weight.
+    leak: float  # The projection leaves this share of a gradient's norm in the basis.
+    bound: float
+
+
+class Sample(NamedTuple):
+    """Some vectors of a gradient, before its step."""
+
+    norm: float
+    second_moments: float  # This is their sum.
+
+
+class Backlog(NamedTuple):
+    """An optimiser's state has these numbers as a plain list, which any checkpoint can hold."""
+
+    decay: float = 1.0  # The part outside the basis is still to be multiplied by this.
+    roundings: int = 1  # The weight has had so many since its restore, which counts too.
+    size: float = 0.0  # This is the root mean square of the weight, as it was last measured.
+    leak: float = 0.0  # This is an estimate, and so is the next.
+    leak_rate: float = 0.0  # The first moment leaks this much in a step at a rate of 1.
+    is_due: bool = False  # The next step must restore.
+    basis: int = 0  # This is a checksum of the basis to which the first moment is orthogonal.
+
+    def stepped(
+        self, model: DriftModel, group: Hyperparameters, step: int, sample: Sample, restores: bool
+    ) -> tuple[Self, bool]:
+        """Return the backlog after a step, and whether a restore must follow that at once."""
+        lr, (_, beta1, beta2, *_) = float(group.lr), group
+        # An anchor may be 0, as a new adapter's is, and then the weight's own size counts.
+        anchor = max(model.anchor, self.size / 8, 1e-30)
+        unit, rate = model.leak / (anchor * model.rank**0.5), self.leak_rate
+        floor = (model.width / ENERGY_FLOOR) ** 0.5  # No first update is larger before projection.
+        if sample.second_moments:
+            ratio = sample.norm * ((1 - beta2 ** (step - 1)) / sample.second_moments) ** 0.5
+            rate += (1 - beta1) * (unit * min(floor / (1 - beta2) ** 0.5, ratio) - rate)
+            added = lr * rate / (1 - beta1 ** max(1, step - 1))
+        else:
+            added = lr * unit * floor * bool(sample.norm)
+        roundings, leak = (1, added) if restores else (self.roundings + 1, self.leak + added)
+        growth = self.size / anchor if model.anchor > self.size / 8 else 1.0
+        noise, residue = _NOISE * model.eps * growth, _RESIDUE * model.eps
+        # A restore of its own clears a leak, but would only repeat the noise.
+        if is_urgent := hypot(leak, residue, _NOISE * model.eps) > model.bound:
+            roundings, leak = 1, 0.0
+        is_due = hypot(leak + added, residue, noise * (roundings + 1) ** 0.5) > model.bound
+        return type(self)(
+            self.decay, roundings, self.size, leak, rate, is_due, self.basis
+        ), is_urgent
+
+    def is_decay_due(self, group: Hyperparameters, step: int) -> bool:
+        """Return whether a step must decay. All shards of a weight get the same answer."""
+        decay = self.decay * (1 - float(group.lr) * group.weight_decay)
+        return step % MOST_UNRESTORED_STEPS == 0 or decay < _LEAST_DECAY
+
+    def numbers(self, group: Hyperparameters, *, decays: bool) -> tuple[Hyperparameters, float]:
+        """Return a step's numbers, and the decay that is then left.
+
+        An update is enlarged by the decay that is put off, which later gives the exact result.
+        """
+        lr = float(group.lr)
+        decay = self.decay * (1 - lr * group.weight_decay)
+        if decays and lr:
+            return group._replace(lr=lr, weight_decay=(1 - decay) / lr), 1.0
+        return group._replace(lr=lr / decay, weight_decay=0.0), decay

@@ -1,0 +1,151 @@
+"""`RowUpdate`: the fused step of `RowAdamW`, which restores only as often as rounding demands."""
+
+from collections.abc import Iterable, Mapping
+from math import inf
+from typing import Any
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from gpm_fast._backends.precision import product_eps
+from gpm_fast._backends.rule import Hyperparameters
+from gpm_fast._memory.tolerances import product_leak, unrestored_bound
+from gpm_fast._model.sites import ProtectedTensor
+from gpm_fast._projection.layer import Route
+from gpm_fast._torch_compat import foreach_norm
+from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog, DriftModel, Sample
+from gpm_fast._training.fused import FusedUpdate, States, Updated, hyperparameters
+from gpm_fast._training.optimizers import OptimizerInfo
+from gpm_fast._training.protections import Tensors, local_values
+from gpm_fast._training.row_adamw import BACKLOG, ROWS
+from gpm_fast._training.step import ProtectedStep
+
+Counts = Mapping[ProtectedTensor, int]
+
+_SAMPLED_VECTORS = 8
+
+
+class RowUpdate(FusedUpdate):
+    """Updates all of the deferred weights: by a kernel, or else in plain PyTorch."""
+
+    def __init__(self, step: ProtectedStep, optimizer: Any, info: OptimizerInfo) -> None:
+        super().__init__(step, optimizer, info)
+        self._axes: dict[ProtectedTensor, int] = {}  # Samples of vectors are cut along these.
+        for own in list(self.deferred):
+            if region := optimizer._region(own.placement.master):
+                others = set(range(own.tensor.ndim)) - set(region.axes(own.tensor))
+                self._axes[own] = max(others, default=0)
+            else:
+                del self.deferred[own]
+                self._note(own, "it is outside the optimiser's own GPM, and takes AdamW's rule")
+        bases = self.subspaces.bases
+        self._checksums = {t: _checksum(bases[site] for site in t.sites) for t in self.deferred}
+        self._models: dict[ProtectedTensor, DriftModel] = {}
+        self._models_are_for: object = None
+
+    def run(self, optimizer: Any, is_observed: bool) -> Updated:
+        gradients = self._gradients()
+        if is_observed or not gradients:  # Another hook may move W M, so each step restores.
+            self._eligible(optimizer, gradients, is_observed)
+            return Updated((), ())
+        states = self._states(optimizer, {own: own.placement.master for own in gradients})
+        counts = {own: int(state["step"].item()) + 1 for own, state in states.items()}
+        backlogs = self._backlogs(states, counts)
+        places, numbers, restores = self._schedule(optimizer, backlogs, counts)
+        norms = self._sampled_norms(gradients, states, counts)
+        self._fuse(optimizer, gradients, False, numbers, places, restores=restores)
+        unfused = [own for own in gradients if own not in self._fused]
+        optimizer._update_rows({own.placement.master: numbers[places[own]] for own in unfused})
+
+        owed = set(unfused if restores else ())  # The ordinary restore follows for these.
+        if self._models_are_for != (present := (self._step.anchors, self._kind())):
+            self._models_are_for, self._models = present, {}
+        for own, sample in zip(gradients, map(Sample, *norms.tolist()), strict=True):
+            step = (self._model(own), numbers[places[own]], counts[own], sample, restores)
+            states[own][BACKLOG][:], is_urgent = backlogs[own].stepped(*step)
+            if is_urgent:
+                owed.add(own)
+        lists = {own: state[BACKLOG] for own, state in states.items()}
+        self._step.put_off(lists, nearest=not self._is_stochastic)
+        return Updated(gradients, gradients.keys() - owed)
+
+    def _backlogs(self, states: States, counts: Counts) -> dict[ProtectedTensor, Backlog]:
+        """Read the backlogs. Project the first moments that were gathered under another basis."""
+        backlogs, moments = {}, {}
+        for own, state in states.items():
+            backlog, checksum = Backlog(*state[BACKLOG]), self._checksums[own]
+            if backlog.basis != checksum and counts[own] > 1:
+                moments[own] = state["exp_avg"]
+            if backlog.basis != checksum or counts[own] % MOST_UNRESTORED_STEPS == 0:
+                backlog = backlog._replace(size=_size(local_values(own).detach()), basis=checksum)
+            backlogs[own] = backlog
+        self.subspaces.project(moments)
+        return backlogs
+
+    def _schedule(
+        self, optimizer: Any, backlogs: dict[ProtectedTensor, Backlog], counts: Counts
+    ) -> tuple[Counts, list[Hyperparameters], bool]:
+        """Return each weight's place among the numbers, those, and whether the step restores.
+
+        The backlogs get the decay that is left. A group's weights share their numbers, unless some
+        have missed steps.
+        """
+        groups, known = list(map(hyperparameters, optimizer.param_groups)), dict[Any, int]()
+        places, planned = {}, list[tuple[Hyperparameters, float]]()
+        restores = any(backlog.is_due for backlog in backlogs.values())
+        # Rounding to nearest can lose the same part of every update, which no estimate covers.
+        restores |= not self._is_stochastic and any(t.tensor.itemsize == 2 for t in backlogs)
+        for own, backlog in backlogs.items():
+            group, count = self.deferred[own], counts[own]
+            places[own] = place = known.setdefault((group, backlog.decay, count), len(known))
+            if place == len(planned):
+                restores |= (decays := backlog.is_decay_due(groups[group], count))
+                planned.append(backlog.numbers(groups[group], decays=decays))
+            backlogs[own] = Backlog(planned[place][1], *backlog[1:])
+        return places, [numbers for numbers, _ in planned], restores
+
+    def _sampled_norms(self, gradients: Tensors, states: States, counts: Counts) -> Tensor:
+        """Return the norm of some vectors of each gradient, and the sum of their second moments.
+
+        They reach the host by the step's one wait. Each step takes other vectors.
+        """
+        samples, moments = [], []
+        for own, gradient in gradients.items():
+            values, rows = map(own.placement.local, (gradient, states[own][ROWS]))
+            length = min(values.shape[axis := self._axes[own]], rows.shape[axis])
+            size = min(length, _SAMPLED_VECTORS)
+            first = counts[own] * size % (length - size + 1)
+            samples.append(values.narrow(axis, first, size))
+            moments.append(rows.narrow(axis, first, size))
+        norms = [*foreach_norm(samples, 2), *foreach_norm(moments, 1)]
+        device = norms[0].device
+        together = torch.stack([n if n.device == device else n.to(device) for n in norms])
+        return together.view(2, -1).to("cpu", non_blocking=self._step.will_wait_for(device))
+
+    def _model(self, own: ProtectedTensor) -> DriftModel:
+        if own not in self._models:
+            dtype, kind, route = own.tensor.dtype, self._kind(), self._routes.get(own)
+            products = product_eps(dtype, kind.precision)
+            if isinstance(route, Route):
+                products = route.choice.backend.update_eps(route.problem, kind)
+            # Of a stack, the member with the smallest anchor counts.
+            anchors = (anchor for anchor in self._step.anchors[own] if anchor.route)
+            sizes = ((a.values.shape[1], _size(a.values) * a.unit) for a in anchors)
+            rank, size = min(sizes, key=lambda pair: pair[0] * pair[1] ** 2, default=(1, inf))
+            limits = product_leak(products), unrestored_bound(dtype, kind.precision)
+            eps = torch.finfo(dtype).eps
+            self._models[own] = DriftModel(own.sites[0].width, rank, size, eps, *limits)
+        return self._models[own]
+
+
+def _size(values: Tensor) -> float:
+    """Return the root mean square."""
+    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return float(norm / max(1, values.numel()) ** 0.5)
+
+
+def _checksum(bases: Iterable[Tensor]) -> int:
+    """Return a checksum of some of the bases' rows. It is never 0, which stands for no basis."""
+    rows = [basis[:: 1 + len(basis) // 32].flatten().to("cpu", torch.float32) for basis in bases]
+    return 1 + crc32(torch.cat(rows).numpy().tobytes())
