@@ -142,6 +142,8 @@ class Plan:
         )
         if self._kind.rounds_stochastically(weight.dtype):
             seed, slack = layer.seed, float(slack_of(values, weight.dtype))
+            # Rare restores add less noise of their own, and must leave room for several steps'.
+            slack *= 1 if self._kind.rule.always_restores else 2 / 3
         job = Job(route.problem, packed, values)
         self._jobs[backend, weight.device][at] = UpdateJob(job, group, seed, slack)
         self._operands += [packed, values]
