@@ -13,7 +13,7 @@ class AdamWPanel : public StepPanel<4> {
 
   static Index size(const Job& job, Index share) {
     const BasisShape& s = job.basis;
-    if (!s.transposed) return rows_in_panel(s, share);
+    if (!s.transposed) return rows_in_panel(s, share, /*low_rank=*/128);
     return columns_in_panel(job, s.dtype == Dtype::f32 ? share : std::min(share, std::max(kMostWaitingFloats / s.width, kPiece)));
   }
 

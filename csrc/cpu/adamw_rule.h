@@ -71,15 +71,11 @@ class AdamWRule {
       T* w = static_cast<T*>(job_.data) + offset_of(job_, runs.vector, runs.entry) + row * job_.stride;
       const float* buffer = runs.buffer + row * runs.buffer_stride;
       for (Index col = 0; col < length; col += Vec::kLanes) {
-        Vec x = Vec::load(buffer + col);
-        if (is_stochastic) x = round_stochastically<T>(x, noise.at(row, col));
-        if (col + Vec::kLanes <= length) {
-          x.store(w + col);
-        } else {
-          T edge[Vec::kLanes];
-          x.store(edge);
-          std::memcpy(w + col, edge, (length - col) * sizeof(T));
-        }
+        const Vec x = Vec::load(buffer + col);
+        T edge[Vec::kLanes];
+        T* const out = col + Vec::kLanes <= length ? w + col : edge;
+        is_stochastic ? store_stochastically(x, noise.at(row, col), out) : x.store(out);
+        if (out == edge) std::memcpy(w + col, edge, (length - col) * sizeof(T));
       }
     }
   }
@@ -115,11 +111,12 @@ class AdamWRule {
     const Pending<T> pending{m, Vec::sqrt(v), {Vec::load(weight).v * n.decay}, weight, buffer};
     if (sizeof(T) == 2 && is_stochastic) {
       const Bits bits = draw();
-      m = round_stochastically<T>(m, bits >> 8);
-      v = round_stochastically<T>(v, bits >> 16);
+      store_stochastically(m, bits >> 8, exp_avg);
+      store_stochastically(v, bits >> 16, exp_avg_sq);
+    } else {
+      m.store(exp_avg);
+      v.store(exp_avg_sq);
     }
-    m.store(exp_avg);
-    v.store(exp_avg_sq);
     return pending;
   }
 

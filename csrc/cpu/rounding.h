@@ -34,9 +34,9 @@ class Noise {
   std::uint32_t across_, down_;
 };
 
-// Returns a neighbour of x that T holds exactly, chosen by the low 16 bits of `noise`.
+// Stores a neighbour of x, chosen by the low 16 bits of `noise`. A NaN must be a quiet one.
 template <class T>
-GPM_INLINE Vec round_stochastically(Vec x, Bits noise) {
+GPM_INLINE void store_stochastically(Vec x, Bits noise, T* out) {
   const Bits bits = (Bits)x.v;
   noise &= 0xffffu & (Bits)(x.v == x.v);  // a carry could turn a NaN into zero
   if constexpr (std::is_same_v<T, F16>) {
@@ -44,9 +44,11 @@ GPM_INLINE Vec round_stochastically(Vec x, Bits noise) {
     constexpr std::uint32_t kSign = 0x80000000u, kSmallestNormal = 113u << 23;
     const Bits is_subnormal = (Bits)((bits & ~kSign) < kSmallestNormal);
     const Floats lift = (Floats)((bits & kSign) | (is_subnormal & kSmallestNormal));
-    return {(Floats)(((Bits)(x.v + lift) + (noise >> 3)) & 0xffffe000u) - lift};
+    Vec{(Floats)(((Bits)(x.v + lift) + (noise >> 3)) & 0xffffe000u) - lift}.store(out);
   } else {
-    return {(Floats)((bits + noise) & 0xffff0000u)};
+    using Halves = std::uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+    const Halves halves = __builtin_convertvector((bits + noise) >> 16, Halves);
+    std::memcpy(out, &halves, sizeof halves);
   }
 }
 

@@ -10,10 +10,14 @@ class RowAdamWPanel : public StepPanel<3> {
   using StepPanel::StepPanel;
 
   static Index size(const Job& job, Index share) {
-    return job.basis.transposed ? columns_in_panel(job, share) : rows_in_panel(job.basis, share);
+    const BasisShape& s = job.basis;
+    if (s.transposed) return columns_in_panel(job, share);
+    // Where memory limits the speed, two panels of long rows would crowd L2.
+    const bool is_long = s.rank <= 24 && s.dtype == Dtype::f32 && s.width >= 2048;
+    return rows_in_panel(s, is_long ? kTileRows : share, /*low_rank=*/48);
   }
 
-  Index scratch_floats() const { return stage_size() + 2 * sums_size() + 2 * buffer_floats_ + squares_size(); }
+  Index scratch_floats() const { return stage_size() + 2 * sums_size() + 2 * (buffer_floats_ + squares_size()); }
 
   template <class T>
   void run(const Panel* next, float* scratch) {
@@ -30,10 +34,11 @@ class RowAdamWPanel : public StepPanel<3> {
 
     Coefficients squares(buffers_ + 2 * buffer_floats_, RowAdamWRule::floats_for(shape_, panel_.count), blocks_);
     float* const gradient_part = sum_gradient<T>(sums, [&](const Block& block) {
-      rule.add_squares(static_cast<const T*>(block.data), rows_of(block), length_of(block), squares.for_next_block());
+      const T* g = static_cast<const T*>(block.data);
+      rule.add_squares(g, rows_of(block), length_of(block), job_.stride, squares.for_next_block());
     });
     float* const rates = squares.total();
-    for (Index at = 0; at < panel_.count; ++at) rule.take_rate(panel_.first, at, energy_of(gradient_part, at), rates);
+    take_rates(rule, gradient_part, rates);
     fast_.narrow(shape_, panel_.count, gradient_part);
     update<T>(rule, gradient_part, excess, rates, next);
   }
@@ -53,10 +58,11 @@ class RowAdamWPanel : public StepPanel<3> {
     }
     float* total = sums.total();
     take_excess(total);
+    const Index stride = shape_.transposed ? kTileCols : 1;
     for (Index at = 0; decay != 1 && at < panel_.count; ++at) {
       const float* anchors = job_.anchors + (panel_.first + at) * shape_.rank;
       float* own = total + first_coefficient(at);
-      for (Index j = 0; j < shape_.rank; ++j, own += coefficient_stride()) *own = std::fma(decay, *own, (decay - 1) * anchors[j]);
+      for (Index j = 0; j < shape_.rank; ++j, own += stride) *own = std::fma(decay, *own, (decay - 1) * anchors[j]);
     }
     fast_.narrow(shape_, panel_.count, total);
     return total;
@@ -86,24 +92,27 @@ class RowAdamWPanel : public StepPanel<3> {
     }
   }
 
-  // The squared norm of one vector's coefficients, without their headroom.
-  double energy_of(const float* coefficients, Index at) const {
-    const float* own = coefficients + first_coefficient(at);
-    double sums[4] = {};
-    for (Index j = 0; j < shape_.rank; ++j, own += coefficient_stride()) sums[j % 4] += double{*own} * *own;
-    return (sums[0] + sums[1] + sums[2] + sums[3]) * headroom_ * headroom_;
+  void take_rates(const RowAdamWRule& rule, const float* coefficients, float* squares) const {
+    float* const inside = squares + squares_size();
+    std::fill_n(inside, squares_size(), 0.0f);
+    if (shape_.transposed) {
+      for (Index at = 0; at < panel_.count; at += kTileCols) {
+        const Index length = std::min(kTileCols, panel_.count - at);
+        rule.add_squares(coefficients + first_coefficient(at), shape_.rank, length, kTileCols, inside + at);
+      }
+    } else {  // the padding holds zeros
+      rule.add_squares(coefficients, panel_.count, first_coefficient(1), first_coefficient(1), inside);
+    }
+    for (Index at = 0; at < panel_.count; ++at) rule.take_rate(panel_.first, at, inside, squares);
   }
 
   Index first_coefficient(Index at) const {
     const Index in_tile = shape_.transposed ? at % kTileCols : 0;
     return coefficient_floats(shape_, at - in_tile) + in_tile;
   }
-  Index coefficient_stride() const { return shape_.transposed ? kTileCols : 1; }
 
   Index squares_size() const { return Coefficients::scratch_floats(RowAdamWRule::floats_for(shape_, panel_.count), blocks_); }
   Index update_steps(const Block& block) const {
     return (1 + job_.restores) * product_steps(block, fast_) + vectors_of(block) * RowAdamWRule::kStepsPerVec;
   }
-
-  float headroom_ = headroom(shape_.width);
 };

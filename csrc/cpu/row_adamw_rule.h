@@ -10,6 +10,7 @@ class RowAdamWRule {
       : job_(job),
         down_(job.basis.transposed ? 0 : Vec::kLanes),
         across_(job.basis.transposed ? 1 : 0),
+        headroom_(headroom(job.basis.width)),
         step_size_(-job.group.lr / (1 - std::pow(job.group.beta1, job.step))),
         correction_(1 / (1 - std::pow(job.group.beta2, job.step))),
         numbers_{static_cast<float>((job.group.maximize ? -1 : 1) / job.grad_scale),
@@ -22,8 +23,8 @@ class RowAdamWRule {
   float decay() const { return numbers_.decay; }
 
   template <class T>
-  GPM_NOINLINE void add_squares(const T* g, Index rows, Index length, float* sums) const {
-    const Index stride = job_.stride, whole = length - length % Vec::kLanes;
+  GPM_NOINLINE void add_squares(const T* g, Index rows, Index length, Index stride, float* sums) const {
+    const Index whole = length - length % Vec::kLanes;
     const auto add = [](float* out, Vec x) { Vec::add(Vec::load(out), x).store(out); };
     if (across_) {
       for (Index col = 0; col < whole; col += Vec::kLanes) add(sums + col, squares_of(g + col, rows, stride));
@@ -40,13 +41,13 @@ class RowAdamWRule {
   }
 
   // Updates the second moment of the panel's vector `at`, and turns its squares into its rate.
-  // `inside` is the energy of its gradient within the basis.
-  void take_rate(Index first, Index at, double inside, float* squares) const {
+  // `inside` has the squares of the coefficients, which are divided by the headroom.
+  void take_rate(Index first, Index at, const float* inside, float* squares) const {
     const Index lanes = across_ ? 1 : Vec::kLanes;
     float* const own = squares + at * lanes;
-    double whole = 0;
-    for (Index lane = 0; lane < lanes; ++lane) whole += own[lane];
-    const double free = std::max(whole - inside, kEnergyFloor * whole);  // in this order a NaN stays
+    double whole = 0, part = 0;
+    for (Index lane = 0; lane < lanes; ++lane) whole += own[lane], part += inside[at * lanes + lane];
+    const double free = std::max(std::fma(part, -headroom_ * headroom_, whole), kEnergyFloor * whole);  // a NaN stays
     float& moment = static_cast<float*>(job_.exp_avg_sq)[first + at];
     const double mean = free / (job_.grad_scale * job_.grad_scale * job_.basis.width);
     moment = static_cast<float>(std::fma(job_.group.beta2, moment, (1 - job_.group.beta2) * mean));
@@ -128,15 +129,16 @@ class RowAdamWRule {
     }
     if (sizeof(T) == 2 && is_stochastic) {
       const Bits bits = draw();
-      w = round_stochastically<T>(w, bits);
-      m = round_stochastically<T>(m, bits >> 8);
+      store_stochastically(w, bits, weight);
+      store_stochastically(m, bits >> 8, exp_avg);
+    } else {
+      w.store(weight);
+      m.store(exp_avg);
     }
-    m.store(exp_avg);
-    w.store(weight);
   }
 
   const UpdateJob& job_;
   Index down_, across_;  // from one row's rates to the next row's, and from one column's
-  double step_size_, correction_;
+  double headroom_, step_size_, correction_;
   Numbers numbers_;
 };

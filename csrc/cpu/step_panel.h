@@ -38,8 +38,8 @@ class StepPanel {
   static constexpr Index kPiece = 128;  // vectors
 
   // Few rows keep the matrices in L2, but each panel reads the whole basis again.
-  static Index rows_in_panel(const BasisShape& s, Index share) {
-    const bool is_small = s.rank <= 128 && s.width * s.rank < kLargeBasis;
+  static Index rows_in_panel(const BasisShape& s, Index share, Index low_rank) {
+    const bool is_small = s.rank <= low_rank && s.width * s.rank < kLargeBasis;
     return std::min<Index>(is_small ? 12 : s.rank <= 384 ? 24 : 48, round_up(share, kTileRows));
   }
 

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <numeric>
 #include <random>
 
 #include "common.h"
@@ -127,7 +128,7 @@ void restore(double* x, const double* target, const std::vector<float>& basis, I
   }
 }
 
-bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
+bool step_passes(const Kernels& kernels, BasisShape shape, Index count, bool by_rows) {
   const auto [width, rank, transposed, dtype] = shape;
   const Index rows = transposed ? width : count, cols = transposed ? count : width;
   const Index stride = cols + draw(0, 1) * draw(1, 9), offset = draw(0, 1);
@@ -147,33 +148,47 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
   const bool uses_bf16 = kernels.other_dtypes && dtype != Dtype::f16 && draw(0, 3);
 
   Memory g(dtype, size), w(dtype, size), m(dtype, size), v(dtype, size, /*is_positive=*/true);
-  Memory before[] = {w, m, v};
-  run(kernels, {{shape, own.data(), w.at(offset), count, stride, Mode::anchor, anchors.data()}}, 2);
-  const Hyperparameters group{2.0, 0.8, 0.9, 0.25, 0.125, draw(0, 1) == 1};
+  Memory before[] = {w, m, v}, anchored(dtype, size);
+  std::vector<float> moments(count, 3.0f);
+  run(kernels, {{shape, own.data(), anchored.at(offset), count, stride, Mode::anchor, anchors.data()}}, 2);
+  const bool restores = !by_rows || draw(0, 1);
+  const Hyperparameters group{2.0, 0.8, 0.9, 0.25, 0.125 * restores, draw(0, 1) == 1};
   const double step = draw(1, 20), grad_scale = draw(1, 2);
   const auto seed = draw(0, 1) ? std::optional<std::uint32_t>(random_bits()) : std::nullopt;
   const float slack = seed ? 1.5f : 0.0f;
   const Job weight{shape, exact.data(), w.at(offset), count, stride, Mode::restore, anchors.data()};
-  run_update(kernels, *rule_named(kernels, "adamw"),
-             {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset), v.at(offset), group, step,
-               grad_scale, seed, slack / headroom(width)}}, 2);
+  run_update(kernels, *rule_named(kernels, by_rows ? "row_adamw" : "adamw"),
+             {{weight, uses_bf16 ? rounded.data() : nullptr, g.at(offset), m.at(offset),
+               by_rows ? moments.data() : v.at(offset), group, step, grad_scale, seed, slack / headroom(width), restores}},
+             2);
 
-  std::vector<double> expected[3], gradient(width), start(width);
+  const double bound = dtype == Dtype::bf16 || uses_bf16 ? 1.2e-2 : dtype == Dtype::f32 ? 5e-6 : 1.5e-3;
+  const double decay = group.lr * group.weight_decay;
+  std::vector<double> expected[3], gradient(width), start(width), target(width);
+  const auto mean_square = [&] { return std::inner_product(gradient.begin(), gradient.end(), gradient.begin(), 0.0) / gradient.size(); };
   for (Index vector = 0; vector < count; ++vector) {
-    for (Index i = 0; i < width; ++i) gradient[i] = g.get(at(vector, i)) / (group.maximize ? -grad_scale : grad_scale);
+    for (Index i = 0; i < width; ++i) {
+      gradient[i] = g.get(at(vector, i)) / (group.maximize ? -grad_scale : grad_scale);
+      start[i] = before[0].get(at(vector, i)), target[i] = anchored.get(at(vector, i));
+    }
+    const double whole = mean_square();
     restore(gradient.data(), nullptr, basis, width, rank);
+    const double moment = group.beta2 * 3 + (1 - group.beta2) * std::max(mean_square(), 1e-3 * whole);
+    if (by_rows && !(std::fabs(moments[vector] - moment) <= bound * (moment + whole))) return false;
+    std::vector<double> free = target;
+    restore(free.data(), nullptr, basis, width, rank);
+    if (by_rows && restores) restore(start.data(), target.data(), basis, width, rank, slack);
     for (Index i = 0; i < width; ++i) {
       const double mean = group.beta1 * before[1].get(at(vector, i)) + (1 - group.beta1) * gradient[i];
-      const double square = group.beta2 * before[2].get(at(vector, i)) + (1 - group.beta2) * gradient[i] * gradient[i];
+      const double old = before[2].get(at(vector, i));
+      const double square = by_rows ? moment : group.beta2 * old + (1 - group.beta2) * gradient[i] * gradient[i];
       const double update = mean / (1 - std::pow(group.beta1, step)) /
                             (std::sqrt(square / (1 - std::pow(group.beta2, step))) + group.eps);
-      start[i] = before[0].get(at(vector, i));
-      expected[0].push_back((1 - group.lr * group.weight_decay) * start[i] - group.lr * update);
-      expected[1].push_back(mean), expected[2].push_back(square);
+      expected[0].push_back(start[i] - decay * (start[i] - by_rows * (target[i] - free[i])) - group.lr * update);
+      expected[1].push_back(mean), expected[2].push_back(by_rows ? old : square);
     }
-    restore(&expected[0][vector * width], start.data(), basis, width, rank, slack);
+    if (!by_rows) restore(&expected[0][vector * width], target.data(), basis, width, rank, slack);
   }
-  const double bound = dtype == Dtype::bf16 || uses_bf16 ? 1.2e-2 : dtype == Dtype::f32 ? 5e-6 : 1.5e-3;
   Memory* after[] = {&w, &m, &v};
   for (int which = 0; which < 3; ++which) {
     for (Index i = 0; i < size; ++i) {
@@ -185,8 +200,7 @@ bool adamw_passes(const Kernels& kernels, BasisShape shape, Index count) {
 }
 
 // A thread's scratch memory stays at a few megabytes, here for a weight of 206 million elements.
-bool adamw_scratch_is_small(const Kernels& kernels, Dtype dtype, bool transposed) {
-  const RuleKernel& own = *rule_named(kernels, "adamw");
+bool scratch_is_small(const Kernels& kernels, const RuleKernel& own, Dtype dtype, bool transposed) {
   const UpdateJob job{{{4096, 128, transposed, dtype}, nullptr, nullptr, 50257}};
   const Panel panel{&job, 0, own.panel_size(job, job.count)};
   return own.scratch_floats(panel, *kernels.products) * sizeof(float) <= 4 << 20;
@@ -228,8 +242,8 @@ bool gram_passes(const Kernels& kernels, Dtype dtype, Index count, Index width, 
 int main(int, char** arguments) {
   const int cases = std::atoi(arguments[1]);
   for (const Kernels* kernels : supported_kernels()) {
-    for (int n = 0; n < 6; ++n) {
-      if (!adamw_scratch_is_small(*kernels, static_cast<Dtype>(n % 3), n % 2)) {
+    for (int n = 0; n < 12; ++n) {
+      if (!scratch_is_small(*kernels, *rule_named(*kernels, n < 6 ? "adamw" : "row_adamw"), static_cast<Dtype>(n % 3), n % 2)) {
         std::printf("%s needs too much scratch memory in case %d\n", kernels->name, n);
         return 1;
       }
@@ -242,7 +256,8 @@ int main(int, char** arguments) {
       const BasisShape shape{width, rank, draw(0, 1) == 1, static_cast<Dtype>(n % 3)};
       const Mode mode = static_cast<Mode>(draw(0, 2));
       const bool with_gram = n % 4 == 0 && width < 200;
-      if (!passes(*kernels, shape, count, mode) || (n % 2 && !adamw_passes(*kernels, shape, count)) ||
+      if (!passes(*kernels, shape, count, mode) ||
+          (n % 2 && !(step_passes(*kernels, shape, count, false) && step_passes(*kernels, shape, count, true))) ||
           (with_gram && !gram_passes(*kernels, shape.dtype, n % 28 ? count : 800, width, draw(0, 1) * draw(1, 90)))) {
         std::printf("%s failed case %d: %ld x %ld, rank %ld\n", kernels->name, n, count, width, rank);
         return 1;
