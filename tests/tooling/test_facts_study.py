@@ -122,10 +122,10 @@ def test_the_gradient_is_autograds_up_to_bf16(replay, start):
 
 
 @pytest.mark.filterwarnings("ignore:.*max_rank stopped:gpm_fast.CoverageWarning")
-@pytest.mark.parametrize("lora_rank", [None, 4])
-def test_a_memory_keeps_the_model_closer_to_the_original(lora_rank, start):
+@pytest.mark.parametrize(("lora_rank", "rows"), [(None, False), (4, False), (None, True)])
+def test_a_memory_keeps_the_model_closer_to_the_original(lora_rank, rows, start):
     def kl(memory):
-        learner = Learner(start, Recipe(3e-3, lora_rank, memory=memory), 0)
+        learner = Learner(start, Recipe(3e-3, lora_rank, memory=memory, rows=rows), 0)
         steps = learner.steps(start.questions(data.waves(0, 1, 3)[0].taught))
         assert [next(steps) for _ in range(10)][-1] == 10
         return start.drift(learner.top)["kl"]
@@ -182,6 +182,7 @@ def test_both_studies_run_resume_and_give_the_headline(folder, tmp_path, monkeyp
     for title, row in facts.items():
         assert (row["bytes_stored"] is not None) == ("GPM" in title)
         assert row["kl"]["mean"] > 0
+    assert facts["GPM with rows"]["kl"] != facts["GPM"]["kl"]
     ranks = {
         title: [wave["rank"]["mean"] for wave in scores]
         for title, scores in by_memory.items()

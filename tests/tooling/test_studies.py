@@ -36,7 +36,7 @@ TINY = {
     "mnist-long": "--seeds 0 --tasks 6 --batch 50 --samples 200 --others 0.5",
     "bank": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",
     "language": "--blocks 1 --context 16 --batch 2 --steps 4 --recorded 16 --held-out 2 "
-    "--max-rank 16 --lora-rank 2 --seeds 1 2 --methods adamw lora gpm",
+    "--max-rank 16 --lora-rank 2 --seeds 1 2",
 }
 STUDIES = ["mnist", "bank", "language"]
 
@@ -298,10 +298,14 @@ def test_a_memory_lowers_the_kl_and_holds_the_protected_weights(data):
         recipe = language_run.Recipe(1e-2, **method)
         return language_run.run(start, language_run.Settings(start.setup, recipe, 0, "test"))
 
-    plain, protected = run(), run(memory=True)
-    assert protected["learnt"] > 0
-    assert 0 < protected["kl"] < plain["kl"] / 4
-    assert protected["drift"] < 1e-5
+    kls = set()
+    for rows in False, True:
+        plain, protected = run(rows=rows), run(rows=rows, memory=True)
+        assert protected["learnt"] > 0
+        assert 0 < protected["kl"] < plain["kl"] / 4
+        assert protected["drift"] < 1e-5
+        kls |= {plain["kl"], protected["kl"]}
+    assert len(kls) == 4
 
 
 def test_a_rebalanced_memory_has_fewer_directions_after_many_tasks(finished):

@@ -9,6 +9,7 @@ from typing import Any
 import peft
 import torch
 
+import gpm_fast
 from studies.facts import data
 from studies.facts.model import LAYERS, pack
 from studies.facts.start import Memory, Questions, Setup, Start
@@ -22,6 +23,7 @@ class Recipe:
     osf_rank: int | None = None  # These many of each weight's weakest singular directions train.
     replay: float | None = None  # The distillation loss has this weight.
     memory: Memory | None = None
+    rows: bool = False  # The optimiser is RowAdamW, which needs a memory.
 
 
 @dataclass(frozen=True)
@@ -37,21 +39,16 @@ class Settings:
 
 class Learner:
     def __init__(self, start: Start, recipe: Recipe, seed: int) -> None:
-        self._start, self._replay, self.top = start, recipe.replay, start.top()
+        self._start, self._recipe, self.top = start, recipe, start.top()
         self.gpm = start.protect(self.top, recipe.memory) if recipe.memory else None
         torch.manual_seed(seed)
         if adapter := _adapter(recipe, start.width):
             peft.inject_adapter_in_model(adapter, self.top)
-        self._rate, self._order = recipe.rate, torch.Generator().manual_seed(seed)
+        self._order = torch.Generator().manual_seed(seed)
 
     def steps(self, taught: Questions) -> Iterator[int]:
         """Trains with a new optimiser for as long as it is iterated, and yields the steps taken."""
-        trained = [parameter for parameter in self.top.parameters() if parameter.requires_grad]
-        # Weight decay would only add to the KL of the methods without a restore.
-        optimizer = torch.optim.AdamW(trained, self._rate, weight_decay=0.0, fused=True)
-        if self.gpm:
-            self.gpm.attach(optimizer)
-        taken = 0
+        optimizer, taken = self._optimizer(), 0
         while True:
             shuffled = torch.randperm(len(taught.answers), generator=self._order)
             for rows in shuffled.split(self._start.setup.batch):
@@ -66,13 +63,23 @@ class Learner:
         start, passages = self._start, []
         targets = start.training_head.embeddings[taught.answers[rows]].float()
         weights = [1 / len(rows)] * len(rows)
-        if self._replay:
+        if replay := self._recipe.replay:
             index = step % len(start.recorded)
             passages, targets = [start.recorded[index]], torch.cat([targets, start.teacher[index]])
-            weights += [self._replay / start.setup.context] * start.setup.context
+            weights += [replay / start.setup.context] * start.setup.context
         outputs = self.top(*pack([taught.states[row] for row in rows], passages))
         errors = start.training_head.mean_embeddings(outputs) - targets
         outputs.backward(errors * torch.tensor(weights)[:, None])
+
+    def _optimizer(self) -> torch.optim.Optimizer:
+        """Returns one without weight decay, which would only add to the unprotected methods' KL."""
+        trained = [parameter for parameter in self.top.parameters() if parameter.requires_grad]
+        if self.gpm and self._recipe.rows:
+            return gpm_fast.RowAdamW(trained, self.gpm, self._recipe.rate, weight_decay=0.0)
+        optimizer = torch.optim.AdamW(trained, self._recipe.rate, weight_decay=0.0, fused=True)
+        if self.gpm:
+            self.gpm.attach(optimizer)
+        return optimizer
 
 
 def _adapter(recipe: Recipe, width: int) -> Any:
@@ -95,6 +102,8 @@ def run(start: Start, settings: Settings) -> Result:
     for step in learner.steps(taught):
         if step < check:
             continue
+        if learner.gpm:
+            learner.gpm.verify()  # This applies the restore that RowAdamW has put off.
         accuracy = start.accuracy(learner.top, asked)
         reached = accuracy >= settings.goal
         done = step == settings.most_steps or (reached and step >= settings.least_steps)

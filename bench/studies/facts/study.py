@@ -21,6 +21,7 @@ METHODS = {
     "osf": ("OSF", Recipe(2e-4, osf_rank=96)),
     "replay": ("Replay", Recipe(2e-4, replay=4.0)),
     "gpm": ("GPM", Recipe(8e-4, memory=Memory())),
+    "rows": ("GPM with rows", Recipe(8e-4, memory=Memory(), rows=True)),
     "generated": ("GPM on its own text", Recipe(4e-4, memory=Memory(generated=True))),
     "gpm-lora": ("LoRA under GPM", Recipe(1.6e-3, lora_rank=64, memory=Memory())),
 }
