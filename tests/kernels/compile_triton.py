@@ -11,17 +11,21 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from itertools import product
 from types import SimpleNamespace
 
 import torch
 import triton
+import triton.language as tl
+from support import sass
 from triton.backends.compiler import GPUTarget
 
 from gpm_fast._backends.interface import GramJob, Job, Layout, Mode, Problem, UpdateJob
 from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton import launcher
 from gpm_fast._training.adamw import ADAMW
+from gpm_fast._training.row_adamw import ROW_ADAMW
 
 # Layers, vectors and width: one layer that is cut along d, one whole panel, and many layers.
 CALLS = [(1, 8, 2048), (1, 64, 512), (16, 72, 520)]
@@ -51,14 +55,15 @@ def launch_projections(*layer, precision):
         backend.prepare(jobs)(tensors)
 
 
-def launch_steps(*layer, precision):
+def launch_steps(rule, *layer, precision):
     groups = [Hyperparameters(1e-3, 0.9, 0.999, 1e-8, 0.0, False)]
-    for call, seed in product(CALLS, (None, 1)):
+    for call, seed, restores in product(CALLS, (None, 1), (False, True)):
         jobs, tensors = jobs_and_tensors(call, *layer, Mode.RESTORE)
         launch = backend.prepare_update(
-            [UpdateJob(job, 0, seed) for job in jobs], UpdateKind(ADAMW, precision)
+            [UpdateJob(job, 0, seed) for job in jobs], UpdateKind(rule, precision)
         )
-        launch(Update(tensors, tensors, [tensors] * 2, [torch.ones(())] * len(jobs), groups))
+        steps = [torch.ones(())] * len(jobs)
+        launch(Update(tensors, tensors, [tensors] * 2, steps, groups, restores=restores))
 
 
 def launch_sums(dtype, *_, precision):
@@ -79,6 +84,24 @@ def launch_writes(*_, precision):
     del compiled["write"]
 
 
+@triton.jit
+def racy_kernel(a, b, out, turns):
+    """Each turn computes a product's operand in registers, and no turn waits for its product."""
+    square = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    total = tl.zeros((64, 64), tl.float32)
+    for turn in range(turns):
+        wide, right = tl.load(a + turn * 4096 + square), tl.load(b + turn * 4096 + square)
+        high = wide.to(right.dtype)
+        total = tl.dot(high, right, total)
+        total = tl.dot((wide - high).to(right.dtype), right, total)
+    tl.store(out + square, total)
+
+
+def launch_race(dtype, *_, precision):
+    a, b = torch.empty(1), torch.empty(1, dtype=dtype)
+    racy_kernel[(1,)](a, b, a, 3, enable_fp_fusion=True)
+
+
 def sweeps(ttgir):
     """Return, for each loop around a product, how many loads are asynchronous and how many wait."""
     loops = re.findall(r"^( +)[^\n]*scf\.for(.*?)^\1\}", ttgir, re.DOTALL | re.MULTILINE)
@@ -89,13 +112,21 @@ def sweeps(ttgir):
     ]
 
 
+def transposing_stores(ttgir):
+    """Return how many operands of a wgmma go from rows in registers to columns in shared memory."""
+    rows = re.findall(r"^(#\w+) = #ttg.blocked<.*order = \[1, 0\]", ttgir, re.MULTILINE)
+    columns = re.findall(r"^(#\w+) = #ttg.nvmma_shared<.*transposed = true", ttgir, re.MULTILINE)
+    stores = re.findall(r"local_alloc %.*f32, (#\w+)>\) -> \S+f32, (#\w+)", ttgir)
+    return sum(source in rows and target in columns for source, target in stores)
+
+
 def facts(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx = kernel.asm["ptx"]
+    ptx, code = kernel.asm["ptx"], sass.instructions(usage)
     copies = re.findall(r"cp\.async\.c\S+ \[.*?\], \[.*?\], (\w+)", ptx)
     return {
         "name": kernel.name,
@@ -103,8 +134,11 @@ def facts(kernel):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": sum(int(n) for n in re.findall(r"(?:STACK|LOCAL):(\d+)", usage)),
         "mma": sorted(set(re.findall(r"\b(?:mma\.sync|wgmma\.mma_async)\S+", ptx))),
+        "wgmmas": sass.count(code, "HGMMA"),
+        "races": [f"{one.address:x}: {one.opcode}" for one in sass.wgmma_races(code)],
         "accesses": sorted(set(re.findall(r"\b(?:ld|st)\.global\S+", ptx))),
         "async_bytes": sorted({int(size, 0) for size in copies}),
+        "transposing_stores": transposing_stores(kernel.asm["ttgir"]),
         "sweeps": sweeps(kernel.asm["ttgir"]),
     }
 
@@ -112,7 +146,8 @@ def facts(kernel):
 def compile_case(kind, arch, dtype, *layer):
     backend._arch = arch
     compiled.clear()
-    launch = {"project": launch_projections, "adamw": launch_steps, "gram": launch_sums}
+    launch = {"project": launch_projections, "gram": launch_sums, "race": launch_race}
+    launch |= {rule.kernel: partial(launch_steps, rule) for rule in (ADAMW, ROW_ADAMW)}
     launch.get(kind, launch_writes)(getattr(torch, dtype), *layer[:-1], precision=layer[-1])
     return [facts(kernel) for kernel in compiled.values()]
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pytest
@@ -19,15 +19,23 @@ from support import (
     relative,
     same_bits,
 )
+from support.steps import ROWS, UNRESTORED, USUAL
+from support.steps import stepper as layer_stepper
 
 from gpm_fast import reference
 from gpm_fast._backends.interface import Job, Layout, Mode, Problem, UpdateJob, packed_rows
 from gpm_fast._backends.registry import make_backend
 from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton import grid, launcher
-from gpm_fast._backends.triton.config import WIDTH_UNIT, choose_config, largest_adamw_rank
+from gpm_fast._backends.triton.config import (
+    STRIP,
+    WIDTH_UNIT,
+    choose_config,
+    choose_row_config,
+    largest_adamw_rank,
+)
 from gpm_fast._backends.triton.table import Phase
-from gpm_fast._cli.bench.workloads import ON_GPU
+from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, ON_GPU
 from gpm_fast._training.adamw import ADAMW
 
 TRITON = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
@@ -36,7 +44,18 @@ KERNELS = {
     "kernel": ["project_kernel", "write_kernel"],
     "products": ["coefficients_kernel", "update_kernel"],
     "adamw": ["adamw_kernel"],
+    "row_adamw": ["row_sums_kernel", "row_update_kernel"],
 }
+
+
+class AtAnyRank(Target):
+    """The shared suite keeps to the ranks that every rule's kernel takes."""
+
+    def fitting_step(self, rank):
+        return rank
+
+
+BY_ROWS = AtAnyRank(*TRITON)
 
 
 @pytest.fixture
@@ -271,6 +290,66 @@ def test_a_zero_eps_spreads_no_nan_from_past_the_edge(backend):
     assert weight.buffer.isfinite().all()
 
 
+@each_dtype
+@pytest.mark.parametrize(("dim", "gap"), [(-1, 0), (0, 0), (-1, 1)], ids=["rows", "columns", "odd"])
+def test_the_step_by_rows_reaches_rank_128_and_no_further(backend, dtype, dim, gap):
+    layer = ROWS.layer(BY_ROWS, (8, 136, 128), dtype, dim, gap=gap)
+    layer.weight.add_(torch.randn_like(layer.weight))
+    expected = layer.expected()
+    layer_stepper([layer])()
+    layer.assert_near(expected)
+    problem = layer.job.restore.problem._replace(rank=layer.basis.shape[1] + 1)
+    assert "up to rank 128" in backend.update_refusal(problem, UpdateKind(ROWS.rule))
+
+
+@pytest.mark.parametrize("form", [ROWS, UNRESTORED], ids=str)
+def test_the_step_by_rows_goes_in_strips_and_in_rounds_that_share_one_scratch(
+    launches, monkeypatch, form
+):
+    monkeypatch.setattr(grid, "_SCRATCH_BYTES", (16_384, 16_384))  # two panels
+    shapes = [(72, STRIP + 8, 9), (136, 24, 3), (8, 16, 5)]
+    layers = [form.layer(BY_ROWS, shape, torch.bfloat16) for shape in shapes]
+    for layer in layers:
+        layer.weight.add_(torch.randn_like(layer.weight))
+    expected = [layer.expected() for layer in layers]
+    layer_stepper(layers)()
+    for layer, wanted in zip(layers, expected, strict=True):
+        layer.assert_near(wanted)
+    assert len(launches["row_sums_kernel"]) == len(launches["row_update_kernel"]) == 3
+    [scratch] = {arguments[4] for arguments in launches["row_update_kernel"]}
+    assert scratch.nbytes <= 16_384
+
+
+def test_the_scratch_of_a_whole_models_step_by_rows_is_bounded(backend):
+    config = choose_row_config(128, torch.float32, False, True, False, 90)
+    problems = [
+        Problem(packed_rows(*s), config.dtype, True, 128, Mode.RESTORE) for s in LLAMA_BLOCK
+    ]
+    rounds = launcher._kernel("row_adamw").plan(config, problems * 32).rounds
+    rows = [len(tiles) * config.tiling.block_m for tiles, _ in rounds]
+    assert sum(rows) == 32 * sum(count for count, _ in LLAMA_BLOCK)
+    assert 64 << 20 < max(rows) * 2 * 128 * 4 <= 128 << 20
+
+
+@pytest.mark.parametrize("rule", [ADAMW, ROWS.rule], ids=lambda rule: rule.name)
+@pytest.mark.parametrize(("rank", "like"), [(32, torch.float32), (64, torch.float16)])
+def test_the_backend_owns_up_to_tf32_only_where_it_uses_it(backend, rule, rank, like):
+    problem = Problem(packed_rows(8, 256), torch.float32, True, rank, Mode.RESTORE)
+    assert backend.update_eps(problem, UpdateKind(rule, "high")) == torch.finfo(like).eps
+
+
+def test_tf32_by_rows_rounds_its_operands_and_sums_the_weight_in_full(backend):
+    layer = ROWS.layer(BY_ROWS, (16, 256, 128), torch.float32)
+    layer.g.add_((torch.randn(16, 128) @ layer.basis.float().T).to(TRITON.device), alpha=10)
+    layer.exp_avg.zero_(), layer.exp_avg_sq.zero_()
+    group = USUAL._replace(lr=0.0)
+    expected = layer.expected(group)
+    layer_stepper([layer], "high")([group])
+    # With 99% of the energy in the span, truncation would make the free energy 14% too high.
+    assert 1e-4 < relative(layer.results()[2] - expected[2], expected[2]) <= 0.02
+    assert layer.drift() <= 1e-6  # one TF32 product would give 3e-4
+
+
 def test_the_anchors_of_a_large_rank_may_share_a_launch_with_updates(backend):
     measured, restored = (Weight(backend, 8, 80, 70) for _ in range(2))
     before, start = measured.matrices[0].clone(), restored.matrices[0].clone()
@@ -367,3 +446,20 @@ def test_the_bytes_that_the_step_moves_for_each_element(backend, traffic, dtype,
     weight = Weight(backend, 8, 72, rank, dtype)
     accesses = traffic(weight.buffer, lambda: stepper(backend, [weight])(1))
     assert sum(len(found) for *_, found in accesses) * dtype.itemsize == nbytes * 8 * 72
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("form", "dtype", "nbytes"),
+    [
+        (UNRESTORED, torch.float32, 24),
+        (ROWS, torch.float32, 36),
+        (UNRESTORED, torch.bfloat16, 12),
+        (ROWS, torch.bfloat16, 14),
+    ],
+    ids=str,
+)
+def test_the_bytes_that_the_step_by_rows_moves_for_each_element(traffic, form, dtype, nbytes):
+    layer = form.layer(BY_ROWS, (8, 72, 65), dtype)
+    accesses = (traffic(buffer, layer_stepper([layer])) for buffer in layer.buffers[:3])
+    assert sum(len(found) for *_, found in chain(*accesses)) * dtype.itemsize == nbytes * 8 * 72

@@ -8,12 +8,19 @@ In fp32 the second sweep stores its results. In 16 bits that would round the wei
 memory could hold it unrounded, so the third sweep takes AdamW's step again and stores everything.
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from gpm_fast._backends.interface import Problem
 from gpm_fast._backends.triton.adamw_rule import (
     Matrices,
     Numbers,
+    average,
     damp,
     is_skipped,
     load_rule,
@@ -21,8 +28,9 @@ from gpm_fast._backends.triton.adamw_rule import (
     noise_at,
     open_matrices,
     open_noise,
+    open_second_moment,
     state_of,
-    update,
+    store,
 )
 from gpm_fast._backends.triton.arithmetic import (
     accumulate,
@@ -32,7 +40,8 @@ from gpm_fast._backends.triton.arithmetic import (
     round_stochastically,
     round_to,
 )
-from gpm_fast._backends.triton.config import choose_adamw_config, largest_adamw_rank
+from gpm_fast._backends.triton.config import Config, choose_adamw_config, largest_adamw_rank
+from gpm_fast._backends.triton.grid import TiledGrid, panel_counts
 from gpm_fast._backends.triton.panels import (
     FIRST_TILE,
     GAIN,
@@ -44,40 +53,50 @@ from gpm_fast._backends.triton.panels import (
     basis_block,
     block_at,
     find_layer,
+    load_addend,
     load_pointer,
     open_basis,
     open_panel,
     sum_coefficients,
+    summed_block,
 )
 
 largest_rank, choose_config = largest_adamw_rank, choose_adamw_config
 
 
-def launch(panels: int, settings: dict[str, object], layers: int, *tables: object) -> None:
-    adamw_kernel[(panels,)](*tables, layers, **settings)
+def plan(config: Config, problems: Sequence[Problem]) -> TiledGrid:
+    panels = panel_counts(config, problems)
+    return TiledGrid(panels, panels, 1, [])
+
+
+def launches(
+    grid: TiledGrid, settings: dict[str, Any], restores: bool, *tables: Tensor
+) -> list[Callable[[], object]]:
+    return [partial(adamw_kernel[(sum(grid.tiles),)], *tables, len(grid.tiles), **settings)]
 
 
 @triton.jit
-def _store(
+def _update(
     matrices: Matrices,
-    panel: Panel,
-    start: tl.tensor,
+    exp_avg_sq: tl.tensor,
+    offsets: tl.tensor,
     inside: tl.tensor,
-    w: tl.tensor,
-    m: tl.tensor,
-    v: tl.tensor,
-) -> None:
-    """Round and store a block. Reusing the loads' addresses would hold them through all stages."""
-    DTYPE: tl.constexpr = matrices.weight.dtype.element_ty
-    corner = start * panel.step
-    tl.store(matrices.weight + corner + panel.offsets, round_to(w, DTYPE), inside)
-    tl.store(matrices.exp_avg + corner + panel.offsets, round_to(m, DTYPE), inside)
-    tl.store(matrices.exp_avg_sq + corner + panel.offsets, round_to(v, DTYPE), inside)
+    protected: tl.tensor,
+    rule: Numbers,
+    TRANSPOSED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return one block's new weight and averages in fp32, given the gradient's `protected` part."""
+    v = load_addend(exp_avg_sq + offsets, inside, rule.rate1 >= 0, TRANSPOSED)
+    w, g, m = average(matrices, offsets, inside, protected, rule, TRANSPOSED)
+    v = (1 - rule.rate2) * v + rule.rate2 * g * g
+    w = rule.decay * w - rule.step_size * m / (tl.sqrt(v) * rule.correction2 + rule.eps)
+    return w, m, v
 
 
 @triton.jit
 def _update_and_sum(
     matrices: Matrices,
+    exp_avg_sq: tl.tensor,
     panel: Panel,
     basis: Basis,
     coefficients: tl.tensor,
@@ -102,13 +121,17 @@ def _update_and_sum(
         offsets, inside = block_at(panel, start)
         block = basis_block(basis, start, 0, BLOCK_D, coefficients.shape[1])
         protected = multiply(operand, tl.trans(interleave(block)), zeros, TF32) * (scale * gain)
-        w, m, v = update(matrices, offsets, inside, protected, rule, TRANSPOSED)
+        w, m, v = _update(matrices, exp_avg_sq, offsets, inside, protected, rule, TRANSPOSED)
         if tl.float32 == DTYPE:
-            _store(matrices, panel, start, inside, w, m, v)
+            store(matrices.weight, panel, start, inside, w)
+            store(matrices.exp_avg, panel, start, inside, m)
+            store(exp_avg_sq, panel, start, inside, v)
         if SUM:
             # With eps = 0, the columns past the edge hold 0 / 0.
             w = tl.where(start + tl.arange(0, BLOCK_D)[None, :] < panel.width, w, 0.0)
             high = round_to(w, DTYPE)
+            if tl.float32 == DTYPE:
+                block = summed_block(basis, panel, start, 0, coefficients.shape[1])
             total, carry = accumulate(total, carry, high, block, False)
             if tl.float32 != DTYPE:  # what rounding would lose goes through a second product
                 total = multiply(round_to(w - high.to(tl.float32), DTYPE), block, total, False)
@@ -118,6 +141,7 @@ def _update_and_sum(
 @triton.jit
 def _update_and_restore(
     matrices: Matrices,
+    exp_avg_sq: tl.tensor,
     panel: Panel,
     basis: Basis,
     coefficients: tl.tensor,
@@ -141,14 +165,16 @@ def _update_and_restore(
         offsets, inside = block_at(panel, start)
         block = tl.trans(basis_block(basis, start, 0, BLOCK_D, coefficients.shape[1]))
         protected = multiply(operand, block, zeros, False) * (scale * gain)
-        w, m, v = update(matrices, offsets, inside, protected, rule, TRANSPOSED)
+        w, m, v = _update(matrices, exp_avg_sq, offsets, inside, protected, rule, TRANSPOSED)
         w -= multiply(excess_operand, block, zeros, False) * (excess_scale * gain)
         if is_stochastic:
             noise = noise_at(counters, start, BLOCK_D)
             w = round_stochastically(w, noise, DTYPE)
             m = round_stochastically(m, noise >> 8, DTYPE)
             v = round_stochastically(v, noise >> 16, DTYPE)
-        _store(matrices, panel, start, inside, w, m, v)
+        store(matrices.weight, panel, start, inside, w)
+        store(matrices.exp_avg, panel, start, inside, m)
+        store(exp_avg_sq, panel, start, inside, v)
 
 
 @triton.jit(do_not_specialize=["layers"])
@@ -185,6 +211,7 @@ def adamw_kernel(
     panel = open_panel(layer, number, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, BLOCK_D)
     state = state_of(states, position)
     matrices = open_matrices(state, gradient, ALIGNED)
+    exp_avg_sq = open_second_moment(state, DTYPE, ALIGNED)
     step = load_step(state, numbers)
     rule = load_rule(state, numbers, step)
     gain = tl.load(layer + GAIN).to(tl.float32)
@@ -194,8 +221,9 @@ def adamw_kernel(
         within = tl.arange(0, BLOCK_M)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
         coefficients -= tl.load(basis.data + within, within < 0, other=0.0)
     excess = _update_and_sum(
-        matrices, panel, basis, coefficients, gain, rule, TRANSPOSED, not APART, TF32, STAGES
-    )
+        matrices, exp_avg_sq, panel, basis, coefficients, gain, rule, TRANSPOSED, not APART, TF32,
+        STAGES,
+    )  # fmt: skip
     tl.debug_barrier()  # the next sweep may give an element to another thread
     if APART:
         # Opened anew, the panel has held no registers during the update.
@@ -212,6 +240,6 @@ def adamw_kernel(
         )  # fmt: skip
     else:
         _update_and_restore(
-            matrices, panel, basis, coefficients, damp(excess, state), gain, rule, state, step,
-            TRANSPOSED, STAGES,
+            matrices, exp_avg_sq, panel, basis, coefficients, damp(excess, state), gain, rule,
+            state, step, TRANSPOSED, STAGES,
         )  # fmt: skip

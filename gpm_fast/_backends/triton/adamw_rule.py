@@ -1,4 +1,4 @@
-"""Device functions for AdamW itself: its numbers, its update, and the noise that rounds it.
+"""Device functions that the optimisers share: Adam's numbers and first moment, and the rounding.
 
 `states` holds each job's `StateWords`. `numbers` holds `StepWords`, then each group's `GroupWords`.
 """
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpm_fast._backends.triton.arithmetic import mix_bits
+from gpm_fast._backends.triton.arithmetic import mix_bits, round_to
 from gpm_fast._backends.triton.panels import Panel, load_addend, load_pointer
 from gpm_fast._backends.triton.table import GroupWords, StateWords, StepWords
 
@@ -53,7 +53,6 @@ class Matrices(NamedTuple):
     weight: tl.tensor
     gradient: tl.tensor
     exp_avg: tl.tensor
-    exp_avg_sq: tl.tensor
 
 
 @triton.jit
@@ -91,8 +90,12 @@ def open_matrices(state: tl.tensor, gradient: tl.tensor, ALIGNED: tl.constexpr) 
         load_pointer(state + _WEIGHT, DTYPE, ALIGNED),
         gradient,
         load_pointer(state + _EXP_AVG, DTYPE, ALIGNED),
-        load_pointer(state + _EXP_AVG_SQ, DTYPE, ALIGNED),
     )
+
+
+@triton.jit
+def open_second_moment(state: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    return load_pointer(state + _EXP_AVG_SQ, DTYPE, ALIGNED)
 
 
 @triton.jit
@@ -120,7 +123,7 @@ def load_rule(state: tl.tensor, numbers: tl.tensor, step: tl.tensor) -> Numbers:
 
 
 @triton.jit
-def update(
+def average(
     matrices: Matrices,
     offsets: tl.tensor,
     inside: tl.tensor,
@@ -128,17 +131,22 @@ def update(
     rule: Numbers,
     TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Return one block's new weight and averages in fp32, given the gradient's `protected` part."""
+    """Return one block's old weight, its gradient without the `protected` part, and new exp_avg."""
     always = rule.rate1 >= 0  # true, but not known to the compiler, as `load_addend` requires
     g = load_addend(matrices.gradient + offsets, inside, always, TRANSPOSED)
     m = load_addend(matrices.exp_avg + offsets, inside, always, TRANSPOSED)
-    v = load_addend(matrices.exp_avg_sq + offsets, inside, always, TRANSPOSED)
     w = load_addend(matrices.weight + offsets, inside, always, TRANSPOSED)
     g = (g - protected) * rule.unscale
-    m = (1 - rule.rate1) * m + rule.rate1 * g
-    v = (1 - rule.rate2) * v + rule.rate2 * g * g
-    w = rule.decay * w - rule.step_size * m / (tl.sqrt(v) * rule.correction2 + rule.eps)
-    return w, m, v
+    return w, g, (1 - rule.rate1) * m + rule.rate1 * g
+
+
+@triton.jit
+def store(
+    matrix: tl.tensor, panel: Panel, start: tl.tensor, inside: tl.tensor, values: tl.tensor
+) -> None:
+    """Round and store a block. Reusing the loads' addresses would hold them through all stages."""
+    addresses = matrix + start * panel.step + panel.offsets
+    tl.store(addresses, round_to(values, matrix.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from gpm_fast._backends.tuned import tuned_setting
 
 WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
 WIDEST_BLOCK = 128  # directions; more coefficients than these would spill from registers
+STRIP = 1024  # elements along d that one program of the step by rows updates
 _WITHOUT_WGMMA = range(80, 90)  # these chips need registers for both operands of a product too
 
 
@@ -33,7 +34,7 @@ class Config(NamedTuple):
     block_k: int
     tiled: bool  # the coefficients do not fit in registers, so the two products are two kernels
     tiling: Tiling
-    adamw: bool = False  # it is the whole step's kernel
+    rule: str = ""  # the module of a whole step's kernels
     tf32: bool = False  # the whole step takes one TF32 product, except for W M
 
     @property
@@ -84,7 +85,26 @@ def choose_adamw_config(
         tiling = Tiling(64, 16, 4, 2 if block_k == WIDEST_BLOCK and not tf32 else 3)
     else:
         tiling = Tiling(64, 32, 4, 3)
-    return _tuned(Config(dtype, transposed, aligned, block_k, False, tiling, True, tf32), arch)
+    return _tuned(Config(dtype, transposed, aligned, block_k, False, tiling, "adamw", tf32), arch)
+
+
+def choose_row_config(
+    rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, exact: bool, arch: int = 0
+) -> Config:
+    """Do as `choose_adamw_config` for the step by rows."""
+    block_k = max(rank_block(rank, dtype), 16 if aligned else 64)
+    tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64
+    line, is_wide = 128 // dtype.itemsize, block_k == WIDEST_BLOCK
+    if not aligned:
+        tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
+    elif arch not in (0, 90):  # these have less shared memory
+        tiling = Tiling(64, line // 2, 4, 2 if is_wide and dtype == torch.float32 else 3)
+    elif is_wide:  # a shorter panel would read more of M than of G
+        tiling = Tiling(128, line // 2 if dtype == torch.float32 and not tf32 else line, 8, 3)
+    else:
+        tiling = Tiling(64, line, 4, 3)
+    config = Config(dtype, transposed, aligned, block_k, True, tiling, "row_adamw", tf32)
+    return _tuned(config, arch)
 
 
 def _tuned(config: Config, arch: int) -> Config:

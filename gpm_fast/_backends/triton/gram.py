@@ -1,7 +1,8 @@
 """The sums that bases are made from, in two launches: X P with the rows' energies, then Xᵀ (X P).
 
 Without a probe P the first only measures, and the second makes the lower half of XᵀX. Rows are
-masked, widened and scaled as they are loaded, so no fp32 copy of X exists.
+masked, widened and scaled as they are loaded, so no fp32 copy of X exists. P comes transposed, as
+TF32 needs the summed axis contiguous.
 """
 
 import triton
@@ -55,8 +56,8 @@ def gram_coefficients_kernel(
         left = _tile(x, stride, rows, scale, along, width)
         energy += tl.sum(left * left, axis=1).to(tl.float64)
         if not GRAM:
-            right = _tile(probe, columns, along, tl.where(along < width, 1.0, 0.0), cols, columns)
-            total, carry = accumulate(total, carry, left, right, False)
+            right = _tile(probe, width, cols, tl.where(cols < columns, 1.0, 0.0), along, width)
+            total, carry = accumulate(total, carry, left, tl.trans(right), False)
     if tl.program_id(1) == 0:
         tl.store(energies + rows, energy.to(tl.float32), rows < count)
     if not GRAM:

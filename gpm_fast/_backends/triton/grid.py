@@ -70,11 +70,18 @@ class TiledGrid(NamedTuple):
 
 
 def plan_tiled(config: Config, problems: Sequence[Problem]) -> TiledGrid:
+    """Plan a large rank's products. Its scratch has the tensors' dtype, and a scale for a row."""
+    return plan_rounds(config, problems, config.block_k, config.block_k * config.dtype.itemsize + 4)
+
+
+def plan_rounds(
+    config: Config, problems: Sequence[Problem], patch_width: int, row_bytes: int
+) -> TiledGrid:
     """Cut the matrix products into rounds that fit the scratch, or else take one panel each."""
     panels = panel_counts(config, problems)
     tiles_across = [cdiv(p.rank, config.block_k) for p in problems]
-    patches_across = [cdiv(p.layout.width, config.block_k) for p in problems]
-    tile_bytes = config.tiling.block_m * (config.block_k * config.dtype.itemsize + 4)  # and scales
+    patches_across = [cdiv(p.layout.width, patch_width) for p in problems]
+    tile_bytes = config.tiling.block_m * row_bytes
     most_tiles = max(scratch_limit(problems) // tile_bytes, *tiles_across)
     band = min(_TALLEST_BAND, most_tiles // max(tiles_across))
     rounds: list[Round] = []

@@ -100,7 +100,7 @@ def write_kernel(out: tl.tensor, first: tl.int32, words: tl.tuple) -> None:
 def settings(config: Config) -> dict[str, object]:
     """Return the compile-time arguments and the compiler's options."""
     return {
-        **({"TF32": config.tf32} if config.adamw else {}),
+        **({"TF32": config.tf32} if config.rule else {}),
         "DTYPE": getattr(tl, str(config.dtype).removeprefix("torch.")),
         "TRANSPOSED": config.transposed,
         "ALIGNED": config.aligned,

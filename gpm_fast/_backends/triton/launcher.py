@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -24,7 +24,7 @@ from gpm_fast._backends.interface import (
     basis_divisor,
     grouped,
 )
-from gpm_fast._backends.precision import is_capturing
+from gpm_fast._backends.precision import is_capturing, product_eps
 from gpm_fast._backends.rule import Hyperparameters, Rule, Update, UpdateKind
 from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
@@ -32,7 +32,7 @@ from gpm_fast._backends.triton.config import (
     choose_config,
     rank_block,
 )
-from gpm_fast._backends.triton.grid import panel_counts, plan_fused, plan_tiled
+from gpm_fast._backends.triton.grid import plan_fused, plan_tiled
 from gpm_fast._backends.triton.table import (
     WORD_COUNTS,
     Phase,
@@ -63,7 +63,7 @@ def _kernel(module: str = "kernel") -> ModuleType:
 
 
 def _rule_kernel(kind: UpdateKind) -> ModuleType:
-    """Return the rule's module, which has `largest_rank`, `choose_config` and `launch`."""
+    """Return the rule's module: `largest_rank`, `choose_config`, `plan` and `launches`."""
     return _kernel(kind.rule.kernel)
 
 
@@ -93,7 +93,8 @@ class TritonBackend(Backend):
         shape = (width + -width % WIDTH_UNIT, rank + -rank % rank_block(rank, dtype))
         packed = basis.new_zeros(shape, dtype=dtype)
         packed[:width, :rank] = basis
-        return packed.div_(basis_divisor(width, dtype))
+        packed.div_(basis_divisor(width, dtype))
+        return torch.cat([packed, packed.T.reshape(shape)]) if dtype == torch.float32 else packed
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         with torch.cuda.device_of(jobs[0].packed):
@@ -121,6 +122,10 @@ class TritonBackend(Backend):
         layer = "this dtype on this GPU" if problem.aligned else "rows not aligned to 16 bytes"
         return f"fuses the whole step up to rank {limit} for {layer}, and this is {problem.rank:,}"
 
+    def update_eps(self, problem: Problem, kind: UpdateKind) -> float:
+        in_tf32 = self.update_config(problem, kind).tf32
+        return product_eps(problem.dtype, kind.precision if in_tf32 else "highest")
+
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         restores, device = [job.restore for job in jobs], jobs[0].restore.packed.device
         for restore in restores:
@@ -137,8 +142,10 @@ class TritonBackend(Backend):
                 update = update._replace(groups=[_with_fp32_rate(g, device) for g in update.groups])
                 words = zip(uploads, _update_words(jobs, update, device), strict=True)
                 tables = [upload(values, device) for upload, values in words]
-                for group in groups:
-                    group(*tables)
+                kernels = [own for group in groups for own in group(update.restores, tables)]
+                update.wait()
+                for kernel in kernels:
+                    kernel()
 
         return launch
 
@@ -151,7 +158,8 @@ class TritonBackend(Backend):
         settings = {"GRAM": is_gram, **kernels.OPTIONS}
         with torch.cuda.device_of(rows):
             first = kernels.gram_coefficients_kernel[down, 1 if is_gram else across]
-            first(*given, probe, coefficients, *sizes, **settings)
+            transposed = None if probe is None else probe.T.contiguous()
+            first(*given, transposed, coefficients, *sizes, **settings)
             if sums is not None:
                 second = kernels.gram_sums_kernel[along, across]
                 second(*given, coefficients, sums, gain, *sizes, int(normalize), **settings)
@@ -216,13 +224,13 @@ def _prepare_tiled(config: Config, jobs: Sequence[Job], positions: Sequence[int]
 
 def _prepare_update(
     kind: UpdateKind, config: Config, jobs: Sequence[Job], positions: Sequence[int]
-) -> _Group:
+) -> Callable[[bool, Sequence[Tensor]], list[Callable[[], object]]]:
+    """Return a function that readies one step's launches, with their scratch, but runs none."""
     jobs, device = [jobs[position] for position in positions], jobs[0].packed.device
-    tiles = panel_counts(config, [job.problem for job in jobs])
-    table = _to_device(build_table(jobs, positions, tiles, tiles), device)
-    return partial(
-        _rule_kernel(kind).launch, sum(tiles), _kernel().settings(config), len(jobs), table
-    )
+    module, settings = _rule_kernel(kind), _kernel().settings(config)
+    grid = module.plan(config, [job.problem for job in jobs])
+    table = _to_device(build_table(jobs, positions, grid.tiles, grid.patches), device)
+    return lambda restores, sent: module.launches(grid, settings, restores, table, *sent)
 
 
 def _with_fp32_rate(group: Hyperparameters, device: torch.device) -> Hyperparameters:

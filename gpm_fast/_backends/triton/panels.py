@@ -1,7 +1,8 @@
 """Device functions that find a program's panel in the table, and sweep along it.
 
 A panel is BLOCK_M vectors of one layer, and a sweep takes it in blocks of BLOCK_D along d. The
-packed basis is padded with zeros to whole blocks, so only the panel has ragged edges.
+packed basis is padded with zeros to whole blocks, so only the panel has ragged edges. In fp32 its
+transpose follows it in memory.
 """
 
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import triton.language as tl
 
 from gpm_fast._backends.interface import Mode
 from gpm_fast._backends.triton.arithmetic import accumulate, interleave, multiply, narrow, round_to
+from gpm_fast._backends.triton.config import WIDTH_UNIT
 from gpm_fast._backends.triton.table import Column
 
 KEEP = tl.constexpr(Mode.KEEP.value)
@@ -29,6 +31,7 @@ _BASIS = tl.constexpr(Column.BASIS.value)
 _PADDED_RANK = tl.constexpr(Column.PADDED_RANK.value)
 _ANCHORS = tl.constexpr(Column.ANCHORS.value)
 _COLUMNS = tl.constexpr(len(Column))
+_WIDTH_UNIT = tl.constexpr(WIDTH_UNIT)
 
 
 class Panel(NamedTuple):
@@ -57,6 +60,23 @@ def find_layer(
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return table + low * _COLUMNS
+
+
+@triton.jit
+def locate_patch(
+    layer: tl.tensor,
+    patch: tl.tensor,
+    band: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    PATCH_D: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the number of the patch's panel, and its start along d."""
+    # Patches are numbered down a band of panels first, so that neighbours share M's rows in L2.
+    number = patch - tl.load(layer + FIRST_PATCH).to(tl.int32)
+    in_band = band * ((tl.load(layer + WIDTH).to(tl.int32) - 1) // PATCH_D + 1)
+    top = number // in_band * band
+    height = tl.minimum(band, ((tl.load(layer + COUNT) - 1) // BLOCK_M).to(tl.int32) + 1 - top)
+    return top + number % in_band % height, number % in_band // height * PATCH_D
 
 
 @triton.jit
@@ -139,6 +159,23 @@ def basis_block(
 
 
 @triton.jit
+def summed_block(
+    basis: Basis, panel: Panel, start: tl.tensor, first: tl.tensor, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Load the block of the basis that meets the panel's block at `start`, for a sum along d."""
+    BLOCK_D: tl.constexpr = panel.offsets.shape[1]
+    if basis.data.dtype.element_ty == tl.float32:
+        # TF32 needs the summed axis contiguous, and transposing on chip has 16-way bank conflicts.
+        length = ((panel.width - 1) // _WIDTH_UNIT + 1) * _WIDTH_UNIT
+        directions = tl.arange(0, BLOCK_K)[:, None]
+        corner = basis.data + length.to(tl.int64) * (basis.stride + first) + start
+        within = directions * length + tl.arange(0, BLOCK_D)[None, :]
+        return tl.trans(tl.load(corner + within, directions < basis.stride, other=0.0))
+    else:
+        return basis_block(basis, start, first, BLOCK_D, BLOCK_K)
+
+
+@triton.jit
 def sum_coefficients(
     data: tl.tensor,
     panel: Panel,
@@ -157,7 +194,7 @@ def sum_coefficients(
         start = tl.cast(block * BLOCK_D, tl.int32)
         offsets, inside = block_at(panel, start)
         g = tl.load(data + offsets, inside, other=0.0)
-        m = basis_block(basis, start, first_direction, BLOCK_D, BLOCK_K)
+        m = summed_block(basis, panel, start, first_direction, BLOCK_K)
         total, carry = accumulate(total, carry, g, m, TF32)
     return total
 

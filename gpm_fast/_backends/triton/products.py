@@ -11,7 +11,6 @@ import triton.language as tl
 from gpm_fast._backends.triton.arithmetic import accumulate, multiply, narrow, round_to
 from gpm_fast._backends.triton.panels import (
     ANCHOR,
-    COUNT,
     FIRST_PATCH,
     FIRST_TILE,
     KEEP,
@@ -19,13 +18,13 @@ from gpm_fast._backends.triton.panels import (
     POSITION,
     RANK,
     RESTORE,
-    WIDTH,
     anchors_of,
     basis_block,
     block_at,
     find_layer,
     load_addend,
     load_pointer,
+    locate_patch,
     open_basis,
     open_panel,
     signed_gain,
@@ -55,23 +54,6 @@ def _store_tile(
     tl.store(scratch + rows * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], operand)
     if tl.float16 == DTYPE:
         tl.store(scales + rows, scale)
-
-
-@triton.jit
-def _locate_patch(
-    layer: tl.tensor,
-    patch: tl.tensor,
-    band: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the number of the patch's panel, and its start along d."""
-    # Patches are numbered down a band of panels first, so that neighbours share M's rows in L2.
-    number = patch - tl.load(layer + FIRST_PATCH).to(tl.int32)
-    in_band = band * ((tl.load(layer + WIDTH).to(tl.int32) - 1) // BLOCK_K + 1)
-    top = number // in_band * band
-    height = tl.minimum(band, ((tl.load(layer + COUNT) - 1) // BLOCK_M).to(tl.int32) + 1 - top)
-    return top + number % in_band % height, number % in_band // height * BLOCK_K
 
 
 @triton.jit
@@ -168,7 +150,7 @@ def update_kernel(
     mode = tl.load(layer + MODE)
     if mode == ANCHOR:
         return
-    own_panel, start = _locate_patch(layer, patch, band, BLOCK_M, BLOCK_K)
+    own_panel, start = locate_patch(layer, patch, band, BLOCK_M, BLOCK_K)
     total = _patch_product(
         layer, scratch, scales, first_tile, own_panel, start, BLOCK_M, BLOCK_D, BLOCK_K, STAGES
     )
