@@ -23,7 +23,8 @@ from gpm_fast._utils import replacing
 from gpm_fast._warnings import GPMWarning
 
 _MARGIN = 1.03  # a smaller lead may be noise, and leaves the choice with the preferred candidate
-_NO_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_MEMORY_ERRORS = (torch.OutOfMemoryError, MemoryError)
+NO_MEMORY = "there was no memory to check the kernels, so a later call tries again"
 Seconds = dict[str, float]  # by candidate
 
 
@@ -40,7 +41,7 @@ class Autotuner:
     def __init__(self, device: torch.device, work: str) -> None:
         self._device, self._work = device, work
         self._failed: list[str] = []
-        self._answers: dict[str, tuple[str, str]] = {}
+        self._answers: dict[tuple[str, int], tuple[str, str]] = {}
 
     def load(self, names: Iterable[str]) -> list[Backend]:
         """Return those backends that the device can run. A broken one warns; an absent one not."""
@@ -60,24 +61,27 @@ class Autotuner:
         candidates: Mapping[str, Candidate],
         fallback: str = "torch",
         why_untimed: str = "",
+        attempt: int = 0,
     ) -> tuple[str, str]:
         """Return the name of the candidate to use, and the reason.
 
         Work with equal keys gets one answer, in all of a job's processes. Candidates come in order
         of preference: with deterministic algorithms on, or another reason in `why_untimed`, the
-        first sound one wins. `fallback` serves where there is no memory for the checks.
+        first sound one wins. `fallback` serves where there is no memory for the checks, and the
+        reason is then `NO_MEMORY`. Among processes that holds until a later `attempt`.
         """
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         by_rule = "as deterministic algorithms are on" if is_deterministic else why_untimed
         question = f"autotune/{self._device.type} {self._work} {by_rule} {key}"
-        if question not in self._answers:
-            tune = partial(self._tune, key, candidates, by_rule)
-            try:
-                answer = _once_for_all(question, tune) if is_distributed() else tune()
-            except _NO_MEMORY:
-                return fallback, "there was no memory to check the kernels"
-            self._answers[question] = answer or (fallback, "another process could not check them")
-        name, reason = self._answers[question]
+        asked = (question, attempt * is_distributed())
+        if asked not in self._answers:
+            answer, tune = None, partial(self._tune, key, candidates, by_rule)
+            with suppress(*_MEMORY_ERRORS):
+                answer = _once_for_all(question, attempt, tune) if is_distributed() else tune()
+            if not answer:
+                return fallback, NO_MEMORY
+            self._answers[asked] = answer
+        name, reason = self._answers[asked]
         return name, "; ".join([reason, *(f"{failed} failed" for failed in self._failed)])
 
     def _tune(self, key: str, candidates: Mapping[str, Candidate], by_rule: str) -> tuple[str, str]:
@@ -112,7 +116,7 @@ class Autotuner:
     def _check(self, name: str, candidate: Candidate) -> Step | None:
         try:
             return candidate.check()
-        except _NO_MEMORY:
+        except _MEMORY_ERRORS:
             raise
         except Exception as error:  # compilers and drivers raise errors of every kind
             self._reject(name, error)
@@ -132,14 +136,23 @@ def autotuner(device: torch.device, work: str) -> Autotuner:
     return Autotuner(device, work)
 
 
-def _once_for_all(question: str, tune: Callable[[], tuple[str, str]]) -> tuple[str, str] | None:
-    """Let one process tune for all, since replicas that took different kernels would drift."""
+def _once_for_all(
+    question: str, attempt: int, tune: Callable[[], tuple[str, str]]
+) -> tuple[str, str] | None:
+    """Let one process tune for all, since replicas that took different kernels would drift.
 
+    The earliest attempt that succeeded holds, so it does not matter which ones a process has made.
+    """
+
+    @cache
     def answer() -> str:
-        name, reason = tune()
-        return f"{name}\n{reason}, in process {torch.distributed.get_rank()}"
+        with suppress(*_MEMORY_ERRORS):
+            name, reason = tune()
+            return f"{name}\n{reason}, in process {torch.distributed.get_rank()}"
+        return ""
 
-    name, _, reason = first_come(question, answer).partition("\n")
+    answers = (first_come(f"{question}/{number}", answer) for number in range(attempt + 1))
+    name, _, reason = next(filter(None, answers), "").partition("\n")
     return (name, reason) if name else None
 
 

@@ -20,6 +20,7 @@ ERROR_BOUNDS = {torch.float32: 5e-6, torch.bfloat16: 1.2e-2, torch.float16: 1.5e
 _LOWERED_BOUNDS = {"high": 3e-3, "medium": 1.2e-2}
 GRAM_BOUND = 2e-6
 _SCRATCH_BYTES = 320 << 20  # half of it is still more than three times an H100's L2
+_BYTES_IN_FLIGHT = 1024  # on one processor, for each entry along d: 512 vectors in 16 bits
 _TILE_MULTIPLE = 256  # every kernel's tile of vectors divides this
 _ALIGNMENT = 128  # elements; matrices start on these boundaries, as PyTorch's allocations do
 _CHECKED_VECTORS = 97
@@ -50,6 +51,21 @@ def stand_ins(problem: Problem, rank: int, most_bytes: int) -> Iterator[Problem]
     for own in (min(step, count - first) for first in range(0, count, step)):
         layout = Layout(own, width, own if transposed else width, transposed)
         yield Problem(layout, dtype, aligned, rank, mode)
+
+
+def scratch_size(problems: Sequence[Problem], device: torch.device, operands: int) -> int:
+    """Return the bytes for each operand of a trial.
+
+    Programs that run together must not share vectors, or L2 would flatter a kernel that reads them
+    twice. All operands take at most 1/16 of a GPU, and half of what is free, unless that is little.
+    """
+    if device.type != "cuda":
+        return _SCRATCH_BYTES
+    processors = torch.cuda.get_device_properties(device).multi_processor_count
+    in_flight = processors * _BYTES_IN_FLIGHT * max(p.layout.width for p in problems)
+    free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(max(_SCRATCH_BYTES, min(in_flight, min(total // 16, free // 2) // operands)))
 
 
 class Scratch:
@@ -118,7 +134,9 @@ class Scratch:
         """Return a tensor for each problem. Those in `watched` overlap no other."""
         starts, start = {}, 0
         reserved = sum(self._rooms[at] for at in watched)
-        for at in dict.fromkeys([*watched, *range(len(self.problems))]):
+        # Launches take the widest matrices first, and those that run together must not overlap.
+        order = sorted(range(len(self.problems)), key=lambda at: -self.problems[at].layout.width)
+        for at in dict.fromkeys([*watched, *order]):
             start = start if start + self._rooms[at] <= len(self.buffer) else reserved
             starts[at] = start + (not self.problems[at].aligned)
             start += self._rooms[at]

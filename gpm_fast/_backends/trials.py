@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ from gpm_fast._backends.self_check import (
     error_bound,
     prepared,
     require_close,
+    scratch_size,
 )
 from gpm_fast._timing import Step
 
@@ -65,6 +67,7 @@ class ProjectionTrial(Trial):
     """The projection or the restore of a group of layers: all of it on a GPU, or else a sample."""
 
     work = "the projection"
+    _operands = 1
 
     def __init__(self, requests: Sequence[Request], device: torch.device, on_gpu: bool) -> None:
         problems = [request.problem for request in requests]
@@ -72,6 +75,7 @@ class ProjectionTrial(Trial):
         self.key = (
             f"{group_of(self.costliest)} tf32={allows_tf32(device)}, {_size(problems, on_gpu)}"
         )
+        self._device = device
         self._requests, self._problems = requests, problems if on_gpu else _sample(problems)
 
     def kernel(self, backend: Backend) -> str:
@@ -85,7 +89,9 @@ class ProjectionTrial(Trial):
         """Each width takes the basis of its largest rank."""
         by_rank = sorted(self._requests, key=lambda request: request.problem.rank)
         largest = {request.problem.layout.width: request for request in by_rank}
-        return Scratch(self._problems, {width: own.columns() for width, own in largest.items()})
+        bases = {width: own.columns() for width, own in largest.items()}
+        nbytes = scratch_size(self._problems, self._device, self._operands)
+        return Scratch(self._problems, bases, nbytes)
 
 
 class UpdateTrial(ProjectionTrial):
@@ -105,6 +111,7 @@ class UpdateTrial(ProjectionTrial):
     ) -> None:
         super().__init__(requests, device, on_gpu=True)
         self._kind, self._separate = kind, separate
+        self._operands = 2 + len(kind.rule.state) - len(kind.rule.row_state)
         self._is_stochastic = kind.rounds_stochastically(self.costliest.dtype)
         self.why_untimed = "for stochastic rounding" * self._is_stochastic
         self.key += f", {kind.rule.name} {kind.precision} stochastic={self._is_stochastic}"
@@ -120,8 +127,9 @@ class UpdateTrial(ProjectionTrial):
             return self._three_steps()
         scratch, shared = self._scratch, self._scratch.jobs(backend)
         seed = 0 if self._is_stochastic else None
-        for watched in scratch.passes():
-            update = self._new_update(watched)
+        variants = (True,) if self._kind.rule.always_restores else (False, True)
+        for watched, restores in product(scratch.passes(), variants):
+            update = self._new_update(restores, watched)
             first = {at: scratch.randomize(update.weights[at]) for at in watched}
             jobs = [
                 UpdateJob(j, 0, seed) for j in anchored(backend, shared, update.weights, watched)
@@ -130,12 +138,13 @@ class UpdateTrial(ProjectionTrial):
             backend.prepare_update(jobs, self._kind)(update)
             for check in checks:
                 check()
-        jobs, update = [UpdateJob(job, 0, seed) for job in shared], self._new_update()
+        jobs, update = [UpdateJob(job, 0, seed) for job in shared], self._new_update(variants[0])
         launch = backend.prepare_update(jobs, self._kind)
         return lambda keeps_the_jobs_alive=jobs: launch(update)  # type: ignore[misc]
 
     def _three_steps(self) -> Step:
-        update, rule = self._new_update(), self._kind.rule
+        rule = self._kind.rule
+        update = self._new_update(rule.always_restores)
         backends = {mode: self._separate(mode) for mode in (Mode.REMOVE, Mode.RESTORE)}
         project, restore = (prepared(b, self._scratch.jobs(b, m)) for m, b in backends.items())
         options = {"fused": True, "capturable": False, **rule.options}
@@ -150,10 +159,10 @@ class UpdateTrial(ProjectionTrial):
 
     @cached_property
     def _buffers(self) -> list[Tensor]:
-        others = range(1 + len(self._kind.rule.state) - len(self._kind.rule.row_state))
+        others = range(self._operands - 1)
         return [self._scratch.buffer, *(torch.empty_like(self._scratch.buffer) for _ in others)]
 
-    def _new_update(self, watched: Sequence[int] = ()) -> Update:
+    def _new_update(self, restores: bool, watched: Sequence[int] = ()) -> Update:
         """Return a step on fresh values, whose matrices in `watched` overlap no other."""
         scratch, layouts = self._scratch, [problem.layout for problem in self._scratch.problems]
         operands = []
@@ -163,22 +172,28 @@ class UpdateTrial(ProjectionTrial):
             )
             operands.append([x.view(t) for x, t in zip(layouts, tensors, strict=True)])
         ones = partial(scratch.buffer.new_ones, dtype=torch.float32)
+        # These are as large as the gradient's mean square. So the cancellation in ‖g‖² − ‖Mᵀg‖²,
+        # whose error is a share of ‖g‖², stays as small beside the new moment, at any rank.
         operands += [[ones(x.count, 1) for x in layouts] for _ in self._kind.rule.row_state]
         steps = list(ones(len(layouts)) * _TRIAL_STEP)
-        return Update(operands[0], operands[1], operands[2:], steps, [_TRIAL_GROUP])
+        group = _TRIAL_GROUP if restores else _TRIAL_GROUP._replace(weight_decay=0.0)
+        return Update(operands[0], operands[1], operands[2:], steps, [group], restores=restores)
 
     def _expectation(self, update: Update, at: int, anchored_weight: Tensor) -> Callable[[], None]:
         """Move a weight off its anchor, and return a check of the step that follows."""
         weight, picked = update.weights[at], checked_vectors(update.weights[at])
         basis, state = self._scratch.bases[weight.shape[1]].double(), [s[at] for s in update.state]
+        # No restore clears what leaks into the span, so no large weight may hide it.
+        start = anchored_weight if update.restores else anchored_weight / 8
         expected = self._kind.rule.reference(
-            self._scratch.randomize(weight, anchored_weight),
+            self._scratch.randomize(weight, start),
             self._scratch.randomize(update.gradients[at]),
             *(tensor[picked].double() for tensor in state),
             basis,
             reference.anchor(anchored_weight, basis),
             step=_TRIAL_STEP,
-            **_TRIAL_GROUP._asdict(),
+            **update.groups[0]._asdict(),
+            **({} if update.restores else {"restores": False}),
         )
         # The squared gradient has twice the gradient's relative error.
         bound = 2 * error_bound(weight.dtype, self._kind.precision)
@@ -203,10 +218,10 @@ class GramTrial(Trial):
         def results(backend: Backend, dtype: torch.dtype) -> list[Tensor]:
             job: Any = partial(_gram_job, backend, rows.to(dtype), factors)
             gram, sketch = job(dtype == torch.bfloat16, None), job(dtype == torch.bfloat16, probe)
-            product = job(False, probe[:, :9])._replace(sums=None)
-            for own in (gram, sketch, product):
+            alone = job(False, probe[:, :9])._replace(sums=None)
+            for own in (gram, sketch, alone):
                 backend.add_gram(own)
-            kept = product.coefficients.masked_fill(factors[:, None] == 0, 0)
+            kept = alone.coefficients.masked_fill(factors[:, None] == 0, 0)
             return [gram.sums.tril(), sketch.sums, sketch.energies, kept]
 
         for dtype in () if backend.name == "torch" else KERNEL_DTYPES:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.precision import is_capturing
 from gpm_fast._backends.rule import Update, UpdateKind
 from gpm_fast._backends.select import Choice, Chooser
 from gpm_fast._distributed.dtensor import Shard, Split, Term, are_alike
@@ -38,6 +39,8 @@ class Anchors:
         layers = enumerate(engine.layers)
         restored = (at for at, layer in layers if at in entries and layer.basis.needs_kernel)
         self.halves = [at for at in restored if entries[at].dtype.itemsize == 2]
+        # The backends of these are provisional. Each has the engine's count of retries so far.
+        self.unsettled = {at: engine.retries for at in entries if _is_unsettled(entries[at])}
 
 
 class Engine:
@@ -51,6 +54,7 @@ class Engine:
         self._choosers: dict[torch.device, Chooser] = {}
         self._bases: dict[str, PackedBasis] = {}  # A shared one stands under its first layer.
         self._plans = PlanCache()
+        self.retries = 0  # These are of trials that found no memory. Each makes new plans.
         known: dict[Hashable, PackedBasis] = {}
         for label, basis, dim, device, split, seed in specs:
             if device not in self._choosers:
@@ -63,6 +67,7 @@ class Engine:
 
     def project(self, tensors: Sequence[Any], extra: Sequence[Term] = ()) -> None:
         """Project in place. The `extra` terms are summed in the split layers' all-reduce."""
+        self._count_call()
         if extra or Shard in map(type, tensors):
             call = TwoPassCall(self.layers, tensors, are_weights=False)
             call.run(self._projection(call.rest), None, extra)
@@ -92,6 +97,8 @@ class Engine:
             call.run(self._restoration(call.rest, anchors), anchors.entries)
         else:
             self._restoration(weights, anchors).run(weights)
+        if anchors.unsettled:
+            self._settle_anchors(anchors, weights)
 
     def plan_update(
         self, kind: UpdateKind, update: Update, groups: Sequence[int], anchors: Anchors
@@ -113,7 +120,8 @@ class Engine:
             return plan
 
         operands = list(chain(update.weights, update.gradients, *update.state))
-        plan = self._find(anchors.update_plans, operands, make, (kind, groups))
+        self._count_call()
+        plan = self._find(anchors.update_plans, operands, make, (kind, groups, self.retries))
         return plan, partial(plan.run, operands, update)
 
     def forecast_update(self, kind: UpdateKind, update: Update) -> dict[int, Route | str]:
@@ -162,19 +170,39 @@ class Engine:
         for at, choice in choices.items():
             self.layers[at].basis.keep_only(choice.backend)
         moving = [weight if at in choices else None for at, weight in enumerate(weights)]
-        for at, new in self.anchor(moving, choices).items():
+        self._replace_anchors(anchors, self.anchor(moving, choices))
+
+    def _settle_anchors(self, anchors: Anchors, weights: Sequence[Any]) -> None:
+        """Take restored weights' anchors again, if the trial that they waited for is due."""
+        if is_capturing():  # The graph holds their addresses for good.
+            anchors.unsettled.clear()
+        due = {at for at, retries in anchors.unsettled.items() if retries < self.retries}
+        if due:
+            moving = [weight if at in due else None for at, weight in enumerate(weights)]
+            self._replace_anchors(anchors, self.anchor(moving))
+
+    def _replace_anchors(self, anchors: Anchors, entries: Mapping[int, Anchor]) -> None:
+        for at, new in entries.items():
             anchor = anchors.entries[at]
             if new.dtype.itemsize == 2:  # It has been restored only to within its rounding.
                 new.values.copy_(anchor.values * (anchor.unit / new.unit))
             anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()
+            anchors.unsettled.pop(at, None)
+            anchors.unsettled |= {at: self.retries} if _is_unsettled(new) else {}
+
+    def _count_call(self) -> None:
+        """Count a projection or a fused step. Unlike restores, all replicas make the same ones."""
+        for chooser in self._choosers.values():
+            self.retries += chooser.count_call()
 
     def _present(self, tensors: Sequence[Any]) -> Layers:
         return {at: self.layers[at] for at, tensor in enumerate(tensors) if tensor is not None}
 
     def _projection(self, tensors: Sequence[Any]) -> Plan:
-        return self._find(
-            self._plans, tensors, lambda: Plan().project(self._present(tensors), tensors)
-        )
+        def make() -> Plan:
+            return Plan().project(self._present(tensors), tensors)
+
+        return self._find(self._plans, tensors, make, self.retries)
 
     def _restoration(self, weights: Sequence[Any], anchors: Anchors) -> Plan:
         def make() -> Plan:
@@ -190,6 +218,10 @@ class Engine:
             raise ValueError(f"{label}: no anchor was taken, as its weight was None")
         if not are_alike(split, anchors.entries[at].split):
             raise ValueError(f"{label}: weight is sharded anew; take the anchors again")
+
+
+def _is_unsettled(anchor: Anchor) -> bool:
+    return anchor.route is not None and anchor.route.choice.is_provisional
 
 
 def _factorise(batch: Sequence[PackedBasis], own: int, columns: list[Tensor]) -> None:

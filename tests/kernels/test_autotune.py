@@ -21,10 +21,10 @@ class Field:
     def __init__(self, **outcomes):
         self.outcomes, self.checked, self.timed = outcomes, [], []
 
-    def fastest(self, tuner=None, key="key", kernel=""):
+    def fastest(self, tuner=None, key="key", kernel="", attempt=0):
         """Without a tuner it takes a new one, as a new process does."""
         candidates = {n: Candidate(n + kernel, lambda n=n: self._check(n)) for n in self.outcomes}
-        return (tuner or Autotuner(CPU, "tests")).fastest(key, candidates)
+        return (tuner or Autotuner(CPU, "tests")).fastest(key, candidates, attempt=attempt)
 
     def _check(self, name):
         self.checked.append(name)
@@ -36,6 +36,15 @@ class Field:
 @pytest.fixture
 def scripted_clock(monkeypatch):
     monkeypatch.setattr(_timing, "seconds", lambda step, device: step())
+
+
+@pytest.fixture
+def one_store(monkeypatch):
+    """Each autotuner stands for one process of a job."""
+    store = torch.distributed.HashStore()
+    monkeypatch.setattr("gpm_fast._distributed.group._store", lambda: store)
+    monkeypatch.setattr(autotune, "is_distributed", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 3)
 
 
 def test_the_real_clock_decides():
@@ -78,7 +87,7 @@ class TestWithAScriptedClock:
 
     def test_without_memory_the_fallback_serves_and_no_kernel_is_blamed(self):
         field, tuner = Field(cuda=torch.OutOfMemoryError(), torch=2.0), Autotuner(CPU, "tests")
-        assert field.fastest(tuner) == ("torch", "there was no memory to check the kernels")
+        assert field.fastest(tuner) == ("torch", autotune.NO_MEMORY)
         field.outcomes["cuda"] = 1.0
         assert field.fastest(tuner)[0] == "cuda"
 
@@ -142,11 +151,7 @@ class TestWithAScriptedClock:
         cache_folder.write_text("a file where the folder should be")
         assert Field(cuda=1.0, torch=2.0).fastest()[0] == "cuda"
 
-    def test_the_first_process_to_ask_answers_for_all(self, monkeypatch, cache_folder):
-        store = torch.distributed.HashStore()
-        monkeypatch.setattr("gpm_fast._distributed.group._store", lambda: store)
-        monkeypatch.setattr(autotune, "is_distributed", lambda: True)
-        monkeypatch.setattr(torch.distributed, "get_rank", lambda: 3)
+    def test_the_first_process_to_ask_answers_for_all(self, one_store):
         answer, other = Field(cuda=1.0, torch=2.0).fastest(), Field(cuda=2.0, torch=1.0)
         assert answer[0] == "cuda"
         assert answer[1].endswith("in process 3")
@@ -154,6 +159,16 @@ class TestWithAScriptedClock:
         assert Field(cuda=torch.OutOfMemoryError(), torch=2.0).fastest(key="big")[0] == "torch"
         assert other.fastest(key="big")[0] == "torch"
         assert not other.checked
+
+    def test_processes_agree_on_each_attempt_whichever_others_they_made(self, one_store):
+        full, free = Field(cuda=torch.OutOfMemoryError(), torch=2.0), Field(cuda=1.0, torch=2.0)
+        early, late = Autotuner(CPU, "tests"), Autotuner(CPU, "tests")
+        assert full.fastest(early, attempt=2) == ("torch", autotune.NO_MEMORY)
+        assert full.checked == ["cuda"]
+        assert free.fastest(late, attempt=2) == ("torch", autotune.NO_MEMORY)
+        assert free.fastest(early, attempt=3)[0] == "cuda"
+        assert full.fastest(late, attempt=5)[0] == "cuda"
+        assert [free.fastest(tuner, attempt=1)[0] for tuner in (early, late)] == ["torch"] * 2
 
 
 def test_a_backend_that_does_not_load_warns_and_an_absent_one_does_not(monkeypatch):

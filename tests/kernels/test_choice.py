@@ -1,10 +1,14 @@
 """The default's choice among real backends. The CPU stands in for a GPU, with a scripted clock."""
 
+from itertools import pairwise
+from types import SimpleNamespace
+
 import pytest
 import torch
 from support import (
     SHARED_MEMORY,
     assert_projected,
+    assert_restored,
     each_dtype,
     each_orientation,
     oriented,
@@ -18,7 +22,7 @@ from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.cuda import config as cuda
 from gpm_fast._backends.interface import Mode, Problem, packed_rows
 from gpm_fast._backends.select import Chooser
-from gpm_fast._backends.self_check import Scratch
+from gpm_fast._backends.self_check import Scratch, scratch_size
 from gpm_fast._backends.trials import Request
 from gpm_fast._backends.triton import config as triton
 from gpm_fast._backends.triton.grid import plan_fused
@@ -182,6 +186,70 @@ def test_rocm_and_mps_reach_torch(monkeypatch):
         assert backend.pack_key(layer.problem) == torch.float32
 
 
+# A trial that finds no memory is tried again.
+
+
+@pytest.fixture
+def memory(as_gpu, monkeypatch):
+    """Trials fail while it `is_full`. It counts those that do."""
+    state, real = SimpleNamespace(is_full=True, failures=0), Scratch.checked_step
+
+    def checked_step(scratch, backend):
+        if state.is_full:
+            state.failures += 1
+            raise torch.OutOfMemoryError
+        return real(scratch, backend)
+
+    monkeypatch.setattr(Scratch, "checked_step", checked_step)
+    return state
+
+
+def serving(projector):
+    return projector.describe().partition("float32: ")[2].split()[0]
+
+
+def test_the_waits_between_trials_double_up_to_a_limit(memory):
+    chooser, layers, tried = Chooser(None, CPU), [request(24, 48, 5)], []
+    chooser.choose(layers, autotune=True)
+    for call in range(1, 3100):
+        if chooser.count_call():
+            tried.append(call)
+        if call < 40 or tried[-1] == call:
+            chooser.choose(layers, autotune=True)
+    assert tried == [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 3072]
+    assert memory.failures == 1 + len(tried)
+
+
+def test_replicas_change_kernels_in_the_same_call(memory, monkeypatch):
+    store, basis = torch.distributed.HashStore(), random_basis(48, 5)
+    monkeypatch.setattr("gpm_fast._distributed.group._store", lambda: store)
+    monkeypatch.setattr(autotune, "is_distributed", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    replicas = [(Projector([basis]), autotune.Autotuner(CPU, "tests"), []) for _ in range(2)]
+    for call in range(1, 20):
+        for number, (projector, tuner, served) in enumerate(replicas):
+            monkeypatch.setattr(select, "autotuner", lambda *_, tuner=tuner: tuner)
+            memory.is_full = number == 0 and call < 10
+            # The second replica makes a new plan in each call, as its storage differs.
+            projector.project_([torch.randn(24 + number * call, 48)[:24]])
+            served.append(serving(projector))
+    assert [served for *_, served in replicas] == [["torch"] * 15 + ["cpu"] * 4] * 2
+
+
+def test_anchors_move_to_the_kernel_that_a_later_trial_chooses(memory):
+    basis, start = random_basis(48, 5), torch.randn(24, 48)
+    projector, weight, served = Projector([basis]), start.clone(), []
+    anchors = projector.anchors([weight])
+    for _ in range(9):
+        projector.project_([torch.randn(24, 48)])
+        moved = weight.add_(torch.randn_like(weight)).clone()
+        projector.restore_([weight], anchors)
+        assert_restored(weight, start, moved, basis)
+        served.append(serving(projector))
+        memory.is_full = False
+    assert served == ["torch"] * 7 + ["cpu"] * 2
+
+
 # The launch that is checked and timed is the one that runs.
 
 
@@ -218,6 +286,32 @@ def test_llamas_launch_is_tuned_as_it_runs(as_gpu, monkeypatch, shapes, dtype, m
     assert scratch.buffer.nbytes <= 320 << 20
     watched = {scratch.problems[at] for positions in scratch.passes() for at in positions}
     assert watched == set(scratch.problems)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "operands", "in_flight"),
+    [(torch.bfloat16, 1, 448), (torch.float32, 1, 224), (torch.float32, 4, 128)],
+)
+def test_programs_that_run_together_have_distinct_vectors(monkeypatch, dtype, operands, in_flight):
+    chip = SimpleNamespace(multi_processor_count=H100_PROCESSORS)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: chip)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80 << 30))
+    problems = [request(*shape, 50, dtype).problem for shape in LLAMA_BLOCK * 32]
+    free = 1 << 30
+    assert scratch_size(problems, torch.device("cuda"), operands) <= max(free // 2, 320 << 20)
+    free = 40 << 30
+    nbytes = scratch_size(problems, torch.device("cuda"), operands)
+    assert operands * nbytes <= 5 << 30
+    monkeypatch.setattr(torch, "Generator", lambda _, real=torch.Generator: real())
+    scratch = Scratch(
+        problems, {d: torch.empty(d, 50, device="meta") for d in (4096, 14_336)}, nbytes
+    )
+    widest = (
+        t for t, p in zip(scratch.tensors(), scratch.problems, strict=True) if p.layout.width > 4096
+    )
+    together = list(widest)[: -(-in_flight * H100_PROCESSORS // 4096)]
+    starts = sorted(tensor.storage_offset() for tensor in together)
+    assert min(b - a for a, b in pairwise(starts)) >= together[0].numel()
 
 
 @each_orientation
