@@ -50,11 +50,12 @@ def cache_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def fused_steps(monkeypatch):
     """The number of layers in each launch of a fused step, on any backend."""
-    steps = []
+    steps = type("Steps", (list,), {"rules": set()})()  # It also names the launches' rules.
     for backend in Backend.__subclasses__():
 
         def counted(self, jobs, kind, prepare=backend.prepare_update):
             launch = prepare(self, jobs, kind)
+            steps.rules.add(kind.rule.name)
             return lambda update: (launch(update), steps.append(len(jobs)))
 
         monkeypatch.setattr(backend, "prepare_update", counted)

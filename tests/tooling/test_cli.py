@@ -2,13 +2,13 @@
 
 import json
 import re
-from functools import partial
+import time
 
 import pytest
 import torch
 from support import ROOT, assert_projected, relative, run_python
 
-from gpm_fast._cli.bench import bases, steps, workloads
+from gpm_fast._cli.bench import bases, whole_steps, workloads
 from gpm_fast._cli.bench.results import Row, as_data, as_table
 from gpm_fast._cli.bench.steps import WorkloadData, padded, peer_names
 from gpm_fast._cli.main import main
@@ -22,9 +22,11 @@ def test_the_demo_keeps_the_waves_that_plain_training_loses(capsys, fused_steps)
     assert main(["demo"]) == 0
     assert max(fused_steps) > 2  # Only the transformer has that many layers.
     out = capsys.readouterr().out
-    plain, protected = map(float, re.search(r"at (\S+)% plainly, and at (\S+)%", out).groups())
-    assert plain < 50 < 85 < protected
-    assert out.count("after wave 4") == 2
+    assert fused_steps.rules == {"AdamW", "RowAdamW"}
+    found = re.search(r"at (\S+)% plainly, and at (\S+)% and (\S+)%", out)
+    plain, *protected = map(float, found.groups())
+    assert plain < 50 < 85 < min(protected)
+    assert out.count("after wave 4") == 3
     assert "capacity used" in out
     rows = re.findall(r"^(?:plain AdamW|GPM|GPM, rebalance=True) +(-|64) .* (\d+)%$", out, re.M)
     none, full, rebalanced = (int(mean) for _, mean in rows)
@@ -39,9 +41,10 @@ def test_info_explains_each_missing_backend():
     assert re.search(r"triton +missing: it needs a GPU", out)
 
 
-def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
+def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys, monkeypatch):
     path = tmp_path / "rows.json"
     words = ["bench", "--device", "cpu", "--tiny", "--rounds", "1", "--skip", "compile"]
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     assert main([*words, "--json", str(path)]) == 0
     results, out = json.loads(path.read_text()), capsys.readouterr().out
     rows, whole = results["rows"][: len(workloads.ON_CPU)], results["rows"][len(workloads.ON_CPU) :]
@@ -52,7 +55,11 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys):
         assert not row["failed_peers"]
     assert [row["workload"] for row in whole] == [w.shrunk().name for w in workloads.STEPS_ON_CPU]
     assert all(row["workload"] in out and row["kernels"] for row in whole)
-    assert [len(row["peer_seconds"]) for row in whole] == [2, 2, 2, 2, 1]
+    for row in whole:
+        other = "via fp32" if "bf16" in row["workload"] else "openblas"
+        assert row["peer_seconds"].keys() - {"attach", "gpm_fast.AdamW"} == {"mm+addmm_", other}
+        assert ("gpm_fast.AdamW" in row["peer_seconds"]) == row["workload"].endswith("-rows")
+    assert whole[1]["state_bytes"] < 0.51 * whole[0]["state_bytes"]
     assert torch.get_float32_matmul_precision() == "highest"
 
 
@@ -64,26 +71,21 @@ def test_globs_choose_among_both_kinds_of_row():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_whole_steps_contenders_do_the_same_job(transposed):
+@pytest.mark.parametrize("rule", ["adamw", "rows"])
+def test_the_whole_steps_contenders_do_the_same_job(rule, transposed):
     def change(make_step):
-        data = WorkloadData(workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed), CPU)
-        [layer] = model = steps.new_model(data)
+        workload = workloads.Workload("tiny", ((24, 40),), 5, transposed=transposed, optimizer=rule)
+        [layer] = model = whole_steps.new_model(data := WorkloadData(workload, CPU))
         step, start = make_step(data, model), layer.weight.detach().clone()
-        for _ in range(3):
-            step()
+        step()
         return layer.weight.detach() - start, data.bases[0]
 
-    def attached(data, model, make):
-        step, gpm = steps.attached_step(data, model, make, None)
-        assert "fused with AdamW" in gpm.describe()
-        return step
-
-    ours, builtin = steps.OPTIMIZERS["adamw"]
-    plain, basis = change(lambda *both: steps.plain_steps(*both, builtin)[0])
-    unprotected, _ = change(lambda *both: steps.plain_steps(*both, builtin)[1])
-    assert relative(plain @ basis, plain) < 1e-4 < 0.1 < relative(unprotected @ basis, plain)
-    for make in (ours, builtin):
-        assert relative(change(partial(attached, make=make))[0] - plain, plain) < 1e-4
+    ours, basis = change(lambda *both: whole_steps.attached(*both, rule, None)[0].step)
+    unprotected, _ = change(lambda *both: whole_steps.PlainSteps(*both).unprotected.step)
+    assert relative(ours @ basis, ours) < 1e-4 < 0.1 < relative(unprotected @ basis, ours)
+    for peer in ("mm+addmm_", "via fp32", "openblas"):
+        theirs, _ = change(lambda *both, peer=peer: whole_steps.PlainSteps(*both).protected(peer))
+        assert relative(theirs - ours, ours) < 1e-4
 
 
 def test_a_whole_steps_ratios():
@@ -115,7 +117,14 @@ def test_the_benchmark_of_bases_gives_each_row_a_peer_and_a_quality(tmp_path):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "peer",
-    ["mm+addmm_", "padded", "swapped", "via fp32", pytest.param("compile", marks=pytest.mark.slow)],
+    [
+        "mm+addmm_",
+        "padded",
+        "swapped",
+        "via fp32",
+        "openblas",
+        pytest.param("compile", marks=pytest.mark.slow),
+    ],
 )
 def test_the_peers_do_the_same_job(peer, transposed):
     dtype = torch.bfloat16 if peer == "via fp32" else torch.float32

@@ -13,7 +13,8 @@ from gpm_fast._cli import add_backend, parse_device, positive
 from gpm_fast._cli.bench import bases, workloads
 from gpm_fast._cli.bench.bases import distilgpt2_samples, synthetic_samples
 from gpm_fast._cli.bench.results import Row, as_data, as_table
-from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection, measure_step
+from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection
+from gpm_fast._cli.bench.whole_steps import measure_step
 from gpm_fast._timing import hardware
 
 
@@ -26,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     add("--device", type=parse_device, default=default, help="default: %(default)s")
     add_backend(parser)
-    add("--skip", action="append", default=[], choices=PEERS, help="leave out a projection's peer")
+    add("--skip", action="append", default=[], choices=PEERS, help="leave out a peer")
     add("--rounds", type=positive, default=15, help="default: %(default)s")
     add("--tiny", action="store_true", help="tiny sizes, only to see that it runs")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -62,7 +63,7 @@ def run(arguments: Namespace) -> None:
 
 def _workload_rows(chosen: list[workloads.Workload], arguments: Namespace) -> Iterator[Row]:
     peers = [name for name in PEERS if name not in arguments.skip]
-    options = {"backend": arguments.backend, "rounds": arguments.rounds}
+    options = {"backend": arguments.backend, "peers": peers, "rounds": arguments.rounds}
     for number, workload in enumerate(chosen, 1):
         workload = workload.shrunk() if arguments.tiny else workload
         print(f"[{number}/{len(chosen)}] {workload.name}", file=sys.stderr)
@@ -70,9 +71,7 @@ def _workload_rows(chosen: list[workloads.Workload], arguments: Namespace) -> It
             yield measure_step(workload, arguments.device, **options)
             gc.collect()  # An optimiser and its hooks form a cycle, which holds gigabytes.
         else:
-            yield measure_projection(
-                WorkloadData(workload, arguments.device), peers=peers, **options
-            )
+            yield measure_projection(WorkloadData(workload, arguments.device), **options)
 
 
 def _basis_rows(arguments: Namespace) -> Iterator[Row]:

@@ -10,7 +10,8 @@ import torch
 from gpm_fast._timing import hardware, versions
 from gpm_fast._utils import format_table
 
-_OWN_PEERS = ("project_", "attach")  # These are gpm_fast too, so "fastest" leaves them out.
+# These are gpm_fast too, so "fastest" leaves them out.
+_OWN_PEERS = ("project_", "attach", "gpm_fast.AdamW")
 
 
 @dataclass(kw_only=True)
@@ -24,6 +25,7 @@ class Row:
     operations: int | None = None
     floor_seconds: float | None = None
     unprotected_seconds: float | None = None
+    state_bytes: int | None = None  # of the optimiser
     peer_seconds: dict[str, float]
     failed_peers: dict[str, str] = field(default_factory=dict)
     quality: str | None = None  # of a basis update's result
@@ -51,6 +53,8 @@ class Row:
         cells |= {f"vs {peer}": f"{self.speed_up(peer):.2f}×" for peer in self.peer_seconds}
         if self.unprotected_seconds:
             cells["cost"] = f"{self.seconds / self.unprotected_seconds:.2f}×"
+        if self.state_bytes:
+            cells["state, MB"] = f"{self.state_bytes / 1e6:.0f}"
         return cells
 
     def to_dict(self) -> dict[str, Any]:

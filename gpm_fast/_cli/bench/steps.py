@@ -1,34 +1,34 @@
-"""Times a projection, a restore or a whole step beside its peers in plain PyTorch."""
+"""Times a projection or a restore beside its peers in plain PyTorch and OpenBLAS."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
+from importlib.util import find_spec
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gpm_fast._backends.precision import fp32_precision, matmul_precision
+from gpm_fast._backends.precision import fp32_precision
 from gpm_fast._backends.pytorch import matrix_unit_dtypes
 from gpm_fast._cli.bench.results import Row
 from gpm_fast._cli.bench.workloads import Workload
 from gpm_fast._projection.projector import Projector
-from gpm_fast._timing import Step, laps, race
-from gpm_fast._training.adamw import AdamW
-from gpm_fast._training.gpm import GPM
+from gpm_fast._timing import Step, laps
 
 _LayerStep = Callable[[Tensor, Tensor, Tensor | None], object]
-_MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 OURS = "gpm_fast"
 _RANK_MULTIPLE = 8  # cuBLAS has its fast kernels only for rows that are multiples of 16 bytes.
+_HAS_SCIPY = find_spec("scipy") is not None
 # Whether each peer applies to a projection on a type of device. `WorkloadData.peer` builds it.
 PEERS: dict[str, Callable[[Workload, str], bool]] = {
     "mm+addmm_": lambda w, _: True,
     "padded": lambda w, _: any(w.rank_at(d) % _RANK_MULTIPLE for _, d in w.shapes),
     "swapped": lambda w, _: w.transposed,
     "via fp32": lambda w, device: device != "cuda" and w.dtype != torch.float32,
+    "openblas": lambda w, device: (device, w.dtype) == ("cpu", torch.float32) and _HAS_SCIPY,
     "graph": lambda _, device: device == "cuda",
     "compile": lambda w, _: True,
     "dense": lambda w, _: not w.restore,  # The paper has no restore.
@@ -37,12 +37,6 @@ PEERS: dict[str, Callable[[Workload, str], bool]] = {
 _LARGEST_SCALED = 1 << 30  # bytes; far past any cache
 _TF32 = "product TF32"
 _TF32_PRODUCTS = 3  # Our GPU kernels take this many for the accuracy of one in fp32.
-_TORCH_ADAMW = partial(torch.optim.AdamW, fused=True)
-# For each workload's `optimizer`: the one that is timed, and torch's own for the same rule.
-OPTIMIZERS: dict[str | None, tuple[_MakeOptimizer, _MakeOptimizer]] = {
-    "adamw": (partial(AdamW, fused=True), _TORCH_ADAMW),
-    "torch-adamw": (_TORCH_ADAMW, _TORCH_ADAMW),
-}
 
 
 def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
@@ -66,10 +60,34 @@ def _swapped(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
     g.addmm_(coefficients if anchor is None else coefficients.sub_(anchor), basis.T, alpha=-1)
 
 
-def _via_fp32(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
-    wide = g.float()
-    mm_addmm(wide, basis, anchor)
+def openblas(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    """Make two `sgemm` calls of SciPy's BLAS, which on AMD's cores is faster than PyTorch's."""
+    from scipy.linalg.blas import sgemm
+
+    # BLAS takes matrices by columns, so it sees a contiguous one transposed.
+    rows, columns = g.numpy(), basis.numpy().T
+    if g.is_contiguous():
+        sums = sgemm(1.0, columns, rows.T)
+        sums = sums if anchor is None else sums - anchor.numpy().T
+        sgemm(-1.0, columns, sums, 1.0, rows.T, trans_a=True, overwrite_c=True)
+    else:
+        sums = sgemm(1.0, rows, columns, trans_b=True)
+        sums = sums if anchor is None else sums - anchor.numpy()
+        sgemm(-1.0, sums, columns, 1.0, rows, overwrite_c=True)
+
+
+def via_fp32(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
+    mm_addmm(wide := g.float(), basis, anchor)
     g.copy_(wide)
+
+
+def with_pauses(steps: dict[str, Step]) -> dict[str, Step]:
+    """Give OpenBLAS the last turn, between pauses, since each library's idle threads spin."""
+    own = {name: step for name, step in steps.items() if name != "openblas"}
+    if len(own) < len(steps):
+        own |= {"pause": partial(time.sleep, 0.02), "openblas": steps["openblas"]}
+        own["long pause"] = partial(time.sleep, 0.15)
+    return own
 
 
 def _one_expression(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
@@ -126,8 +144,8 @@ class WorkloadData:
             return self.ours(projector, restore=False)
         if name == "graph":
             return _as_cuda_graph(self.peer("padded", projector))
-        if name == "via fp32":
-            return self._loop(_via_fp32, self.bases)
+        if name in ("via fp32", "openblas"):
+            return self._loop(openblas if name == "openblas" else via_fp32, self.bases)
         if name == "dense":  # Layers of one width share a projector, which only helps this peer.
             dense = cache(lambda d: (self._first_bases[d] @ self._first_bases[d].T).to(dtype))
             return self._loop(_dense, [dense(width) for _, width in self.workload.shapes])
@@ -227,7 +245,7 @@ def measure_projection(
         else:
             steps[name] = step
     ceilings = Ceilings(workload, device, data.copies)
-    times = laps(steps | ceilings.steps, device, rounds, budget=0.4 * rounds)
+    times = laps(with_pauses(steps | ceilings.steps), device, rounds, budget=0.4 * rounds)
     per_copy = {name: median(times[name]) / data.copies for name in steps}
     return Row(
         workload=workload.name,
@@ -239,73 +257,3 @@ def measure_projection(
         peer_seconds=per_copy,
         failed_peers=failed,
     )
-
-
-def measure_step(
-    workload: Workload, device: torch.device, *, backend: str | None = None, rounds: int = 15
-) -> Row:
-    """Time our step, its peers and an unprotected step in turns, all at the same precision.
-
-    It needs ten times the memory of the workload's matrices.
-    """
-    timed, builtin = OPTIMIZERS[workload.optimizer]
-    with _precision(workload.precision):
-        data = WorkloadData(workload, device)
-        ours, gpm = attached_step(data, new_model(data), timed, backend)
-        steps = {OURS: ours}
-        if timed is not builtin:
-            steps["attach"], _ = attached_step(data, new_model(data), builtin, backend)
-        steps["mm+addmm_"], steps["unprotected"] = plain_steps(data, new_model(data), builtin)
-        times = race(steps, device, rounds, budget=rounds)
-        return Row(
-            workload=workload.name,
-            kernels=kernels_in(gpm.describe()),
-            seconds=times.pop(OURS),
-            unprotected_seconds=times.pop("unprotected"),
-            peer_seconds=times,
-        )
-
-
-def new_model(data: WorkloadData) -> nn.ModuleList:
-    """Return linear layers with new weights, whose gradients are the workload's tensors."""
-    model = nn.ModuleList()
-    for stored in data.tensors[0]:
-        gradient = stored.T if data.workload.transposed else stored
-        count, width = gradient.shape
-        model.append(layer := nn.Linear(width, count, bias=False, device="meta"))
-        layer.weight = nn.Parameter(gradient.flip(0).mul_(0.02))
-        layer.weight.grad = gradient
-    return model
-
-
-def attached_step(
-    data: WorkloadData, model: nn.Module, make: _MakeOptimizer, backend: str | None
-) -> tuple[Step, GPM]:
-    """Return an optimiser's step under `attach`, and the GPM that protects it."""
-    optimizer = make(model.parameters())
-    gpm = GPM(model, backend=backend)
-    gpm.import_bases(data.bases)
-    gpm.attach(optimizer)
-    return optimizer.step, gpm
-
-
-def plain_steps(data: WorkloadData, model: nn.Module, make: _MakeOptimizer) -> tuple[Step, Step]:
-    """Return the protected step as one would write it in plain PyTorch, and the unprotected one."""
-    optimizer = make(model.parameters())
-    projections, restores = [], []
-    for weight, basis in zip(model.parameters(), data.bases, strict=True):
-        own = (padded(basis) if weight.is_cuda else basis).to(weight.dtype)
-        projections.append((weight.grad, own, None))
-        restores.append((weight.detach(), own, weight.detach() @ own))
-    project, restore = for_each(mm_addmm, projections), for_each(mm_addmm, restores)
-    return lambda: (project(), optimizer.step(), restore()), optimizer.step
-
-
-@contextmanager
-def _precision(precision: str) -> Iterator[None]:
-    before = matmul_precision()
-    torch.set_float32_matmul_precision(precision)
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -24,7 +24,7 @@ class Workload:
     dtype: torch.dtype = torch.float32
     transposed: bool = False  # as GPT-2's Conv1D stores its weights
     restore: bool = False
-    optimizer: str | None = None  # a key of `steps.OPTIMIZERS`, to time the whole step
+    optimizer: str | None = None  # a key of `whole_steps.OPTIMIZERS`, to time the whole step
     precision: str = "highest"  # of a whole step, for torch.set_float32_matmul_precision
 
     @property
@@ -92,15 +92,22 @@ _ONE_BLOCK = _both_layouts(
     Workload("block", _GPT2_BLOCK, 0.4, restore=True),
     *(Workload("block", _GPT2_BLOCK, 50, torch.bfloat16, restore=r) for r in (False, True)),
 )
+_RULES = ("adamw", "rows")
 STEPS_ON_CPU = [
-    *(_gpt2(rank, optimizer="adamw") for rank in (16, 32, 128)),
-    _gpt2(128, optimizer="adamw", precision="medium"),
+    *(_gpt2(rank, optimizer=rule) for rank in (16, 32, 128) for rule in _RULES),
+    *(_gpt2(128, optimizer=rule, precision="medium") for rule in _RULES),
+    *(_gpt2(128, torch.bfloat16, optimizer=rule) for rule in _RULES),
     Workload("224x32x32", ((32, 32),) * 224, 4, optimizer="torch-adamw"),
 ]
+_llama_block = partial(Workload, "llama8b/32", LLAMA_BLOCK)
 STEPS_ON_GPU = [
-    Workload("llama8b/32", LLAMA_BLOCK, rank, dtype, optimizer="adamw")
-    for dtype in (torch.bfloat16, torch.float32)
-    for rank in (16, 128)
+    *(
+        _llama_block(rank, dtype, optimizer="adamw")
+        for dtype in (torch.bfloat16, torch.float32)
+        for rank in (16, 128)
+    ),
+    _llama_block(128, torch.bfloat16, optimizer="rows"),
+    _llama_block(128, optimizer="rows", precision="high"),
 ]
 ALL = list(dict.fromkeys(ON_CPU + ON_GPU + _SCALING + _ONE_BLOCK + STEPS_ON_CPU + STEPS_ON_GPU))
 
