@@ -3,6 +3,7 @@
 import builtins
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -71,6 +72,18 @@ class Processes:
         dist.all_gather_object(answers, (answer, ""), self._group)
         self._raise_first([failure for _, failure in answers])
         return [answer for answer, _ in answers]
+
+    def all_come(self, occasion: str, seconds: float) -> bool:
+        """Return whether all processes call this within some time. All that do get one answer."""
+        if not self.are_several:
+            return True
+        store, end = _store(), time.monotonic() + seconds
+        key = f"meeting/{self.global_rank(0)} {self.size} {occasion}"
+        store.set(f"{key}/{self.index}", "")
+        everyone = [f"{key}/{index}" for index in range(self.size)]
+        while not ((met := store.check(everyone)) or store.check([key]) or time.monotonic() > end):
+            time.sleep(0.002)
+        return bool(store.compare_set(key, "", str(met)) == b"True")
 
     def from_process(self, source: int, item: T) -> T:
         box = [item]

@@ -6,7 +6,7 @@ up in full. Decay would need a third product, A Mᵀ, so it waits for a restore 
 """
 
 from math import hypot
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from gpm_fast._backends.rule import Hyperparameters
 from gpm_fast.reference import ENERGY_FLOOR
@@ -45,10 +45,11 @@ class Backlog(NamedTuple):
     leak_rate: float = 0.0  # The first moment leaks this much in a step at a rate of 1.
     is_due: bool = False  # The next step must restore.
     basis: int = 0  # This is a checksum of the basis to which the first moment is orthogonal.
+    step: int = 0  # It seeds the rounding of a decay between two steps.
 
     def stepped(
         self, model: DriftModel, group: Hyperparameters, step: int, sample: Sample, restores: bool
-    ) -> tuple[Self, bool]:
+    ) -> tuple["Backlog", bool]:
         """Return the backlog after a step, and whether a restore must follow that at once."""
         lr, (_, beta1, beta2, *_) = float(group.lr), group
         # An anchor may be 0, as a new adapter's is, and then the weight's own size counts.
@@ -68,9 +69,8 @@ class Backlog(NamedTuple):
         if is_urgent := hypot(leak, residue, _NOISE * model.eps) > model.bound:
             roundings, leak = 1, 0.0
         is_due = hypot(leak + added, residue, noise * (roundings + 1) ** 0.5) > model.bound
-        return type(self)(
-            self.decay, roundings, self.size, leak, rate, is_due, self.basis
-        ), is_urgent
+        numbers = (self.decay, roundings, self.size, leak, rate, is_due, self.basis, step)
+        return Backlog(*numbers), is_urgent
 
     def is_decay_due(self, group: Hyperparameters, step: int) -> bool:
         """Return whether a step must decay. All shards of a weight get the same answer."""

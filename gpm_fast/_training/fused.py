@@ -88,13 +88,14 @@ class FusedUpdate:
         self.subspaces = subspaces = step.subspaces
         self._step, self._rule, self._is_stochastic = step, info.rule, not info.rounds_to_nearest
         groups = {id(p): n for n, own in enumerate(optimizer.param_groups) for p in own["params"]}
+        self._groups = {own: groups[id(own.placement.master)] for own in step.select(groups)}
         self.deferred: dict[ProtectedTensor, int] = {}  # Each has its group's number.
         served = set(subspaces.tensors)
-        for own in step.select(groups):
+        for own, group in self._groups.items():
             if own in subspaces.splits:
                 self._note(own, "the weight is cut along its inputs")
             elif own in served:
-                self.deferred[own] = groups[id(own.placement.master)]
+                self.deferred[own] = group
             else:
                 self._note(own, "it is served by batched products")
         self._plan: object = None
@@ -168,7 +169,7 @@ class FusedUpdate:
     def _states(self, optimizer: Optimizer, weights: Tensors) -> States:
         states = {own: optimizer.state[weight] for own, weight in weights.items()}
         for own in (own for own, state in states.items() if not state):
-            group = optimizer.param_groups[self.deferred[own]]
+            group = optimizer.param_groups[self._groups[own]]
             self._rule.make_state(optimizer, group, weights[own])
         return states
 

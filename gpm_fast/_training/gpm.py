@@ -212,7 +212,7 @@ class GPM:
         A drift is relative, and counts from the last recording or `reanchor()`. One that rounding
         cannot explain gives a `DriftWarning`. With a sharded model all processes must call this.
         """
-        self._settle_unless_replicated(decays=True)
+        self._step.settle(may_be_alone=not self._step.scan.is_sharded)
         scan, memory = self._protected.rescan()
         if not memory.recordings:
             cure = "record or load one"
@@ -234,6 +234,7 @@ class GPM:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the memory and its settings as plain data and CPU tensors."""
+        self._settle_for_checkpoint()
         scan, memory = self._protected.current()
         return as_dict(capture(memory, scan, self._settings))
 
@@ -249,8 +250,7 @@ class GPM:
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
         scan, memory = self._protected.current()
-        if not scan.is_sharded:  # Decay stays, as a checkpoint's other files may come before this.
-            self._settle_unless_replicated(decays=False)
+        self._settle_for_checkpoint()
         found = None if scan.is_sharded else memory.compared(scan)
         state = capture(replace(memory, seal=found.seal) if found else memory, scan, self._settings)
         file.write_once(path, lambda: identity(state, dtype), lambda: as_dict(state, dtype))
@@ -280,10 +280,10 @@ class GPM:
     def _settings(self) -> MemorySettings:
         return self._protected.memory.settings.overridden(self._given)
 
-    def _settle_unless_replicated(self, *, decays: bool) -> None:
-        """Do what steps have put off, unless one replica may be calling alone."""
-        if self._step.scan.is_sharded or not self._protected.processes.are_several:
-            self._step.settle(decays=decays)
+    def _settle_for_checkpoint(self) -> None:
+        """Restore, but leave the decay, since the optimiser's state may be saved before or after."""
+        if not self._step.scan.is_sharded:
+            self._step.settle(decays=False, may_be_alone=True)
 
     def _load(self, source: str, state: State, strict: bool) -> None:
         self._refuse_while_recording("load")

@@ -89,7 +89,10 @@ class RowAdamW(AdamW):
                 rows |= {weight: saved[ROWS]} if region else {}
         for group in groups:
             _check_group(group)
+        outdated = [state[BACKLOG] for state in self.state.values() if BACKLOG in state]
         super().load_state_dict(state_dict)
+        for backlog in outdated:  # The step still has these, and would settle them.
+            backlog[:] = Backlog()
         for weight, saved in rows.items():  # torch has cast them to the weight's dtype.
             state = self.state[weight]
             state[ROWS] = saved.to(weight.device, _wide(weight), copy=True)
@@ -134,7 +137,7 @@ class RowAdamW(AdamW):
                 self._energies[weight] = _energies(_gradient(weight), region)
 
     def _update_remaining_rows(self) -> list[Tensor]:
-        """Update the weights that still have a gradient. Each is restored after this step."""
+        """Update the weights that still have a gradient, which have no basis."""
         numbers = {}
         for group in self.param_groups:
             for weight in (p for p in group["params"] if p.grad is not None and self._region(p)):

@@ -21,23 +21,27 @@ from gpm_fast._training.protections import Tensors, local_values
 from gpm_fast._training.row_adamw import BACKLOG, ROWS
 from gpm_fast._training.step import ProtectedStep
 
+Backlogs = dict[ProtectedTensor, Backlog]
 Counts = Mapping[ProtectedTensor, int]
 
 _SAMPLED_VECTORS = 8
 
 
 class RowUpdate(FusedUpdate):
-    """Updates all of the deferred weights: by a kernel, or else in plain PyTorch."""
+    """Updates all the optimiser's projected weights: by a kernel, or else in plain PyTorch.
+
+    All put off their decay alike, so that every route gives the same result. Only the `deferred`
+    ones also put off their restores.
+    """
 
     def __init__(self, step: ProtectedStep, optimizer: Any, info: OptimizerInfo) -> None:
         super().__init__(step, optimizer, info)
         self._axes: dict[ProtectedTensor, int] = {}  # Samples of vectors are cut along these.
-        for own in list(self.deferred):
-            if region := optimizer._region(own.placement.master):
+        for own in list(self._groups):
+            if step.projects(own) and (region := optimizer._region(own.placement.master)):
                 others = set(range(own.tensor.ndim)) - set(region.axes(own.tensor))
                 self._axes[own] = max(others, default=0)
-            else:
-                del self.deferred[own]
+            elif self.deferred.pop(own, None) is not None:
                 self._note(own, "it is outside the optimiser's own GPM, and takes AdamW's rule")
         bases = self.subspaces.bases
         self._checksums = {t: _checksum(bases[site] for site in t.sites) for t in self.deferred}
@@ -45,46 +49,48 @@ class RowUpdate(FusedUpdate):
         self._models_are_for: object = None
 
     def run(self, optimizer: Any, is_observed: bool) -> Updated:
-        gradients = self._gradients()
-        if is_observed or not gradients:  # Another hook may move W M, so each step restores.
-            self._eligible(optimizer, gradients, is_observed)
-            return Updated((), ())
-        states = self._states(optimizer, {own: own.placement.master for own in gradients})
+        weights = {t: w for t in self._axes if (w := t.placement.master).grad is not None}
+        states, gradients = self._states(optimizer, weights), self._gradients()
         counts = {own: int(state["step"].item()) + 1 for own, state in states.items()}
-        backlogs = self._backlogs(states, counts)
+        backlogs = {own: Backlog(*state[BACKLOG]) for own, state in states.items()}
+        watched = {} if is_observed else gradients  # Another's hook may move W M at any step.
+        self._follow_bases(watched, states, counts, backlogs)
         places, numbers, restores = self._schedule(optimizer, backlogs, counts)
-        norms = self._sampled_norms(gradients, states, counts)
-        self._fuse(optimizer, gradients, False, numbers, places, restores=restores)
-        unfused = [own for own in gradients if own not in self._fused]
-        optimizer._update_rows({own.placement.master: numbers[places[own]] for own in unfused})
+        norms = self._sampled_norms(watched, states, counts)
+        self._fuse(optimizer, gradients, is_observed, numbers, places, restores=restores)
+        unfused = [own for own in weights if own not in self._fused]
+        optimizer._update_rows({weights[own]: numbers[places[own]] for own in unfused})
 
         owed = set(unfused if restores else ())  # The ordinary restore follows for these.
         if self._models_are_for != (present := (self._step.anchors, self._kind())):
             self._models_are_for, self._models = present, {}
-        for own, sample in zip(gradients, map(Sample, *norms.tolist()), strict=True):
+        for own, sample in zip(watched, map(Sample, *norms.tolist()), strict=True):
             step = (self._model(own), numbers[places[own]], counts[own], sample, restores)
             states[own][BACKLOG][:], is_urgent = backlogs[own].stepped(*step)
             if is_urgent:
                 owed.add(own)
+        for own in weights.keys() - watched.keys():
+            states[own][BACKLOG][:] = Backlog(backlogs[own].decay, step=counts[own])
         lists = {own: state[BACKLOG] for own, state in states.items()}
         self._step.put_off(lists, nearest=not self._is_stochastic)
-        return Updated(gradients, gradients.keys() - owed)
+        return Updated(weights, watched.keys() - owed)
 
-    def _backlogs(self, states: States, counts: Counts) -> dict[ProtectedTensor, Backlog]:
-        """Read the backlogs. Project the first moments that were gathered under another basis."""
-        backlogs, moments = {}, {}
-        for own, state in states.items():
-            backlog, checksum = Backlog(*state[BACKLOG]), self._checksums[own]
+    def _follow_bases(
+        self, watched: Tensors, states: States, counts: Counts, backlogs: Backlogs
+    ) -> None:
+        """Project first moments from under another basis, and now and then measure the weights."""
+        moments = {}
+        for own in watched:
+            backlog, checksum = backlogs[own], self._checksums[own]
             if backlog.basis != checksum and counts[own] > 1:
-                moments[own] = state["exp_avg"]
+                moments[own] = states[own]["exp_avg"]
             if backlog.basis != checksum or counts[own] % MOST_UNRESTORED_STEPS == 0:
-                backlog = backlog._replace(size=_size(local_values(own).detach()), basis=checksum)
-            backlogs[own] = backlog
+                size = _size(local_values(own).detach())
+                backlogs[own] = backlog._replace(size=size, basis=checksum)
         self.subspaces.project(moments)
-        return backlogs
 
     def _schedule(
-        self, optimizer: Any, backlogs: dict[ProtectedTensor, Backlog], counts: Counts
+        self, optimizer: Any, backlogs: Backlogs, counts: Counts
     ) -> tuple[Counts, list[Hyperparameters], bool]:
         """Return each weight's place among the numbers, those, and whether the step restores.
 
@@ -97,7 +103,7 @@ class RowUpdate(FusedUpdate):
         # Rounding to nearest can lose the same part of every update, which no estimate covers.
         restores |= not self._is_stochastic and any(t.tensor.itemsize == 2 for t in backlogs)
         for own, backlog in backlogs.items():
-            group, count = self.deferred[own], counts[own]
+            group, count = self._groups[own], counts[own]
             places[own] = place = known.setdefault((group, backlog.decay, count), len(known))
             if place == len(planned):
                 restores |= (decays := backlog.is_decay_due(groups[group], count))
@@ -110,6 +116,8 @@ class RowUpdate(FusedUpdate):
 
         They reach the host by the step's one wait. Each step takes other vectors.
         """
+        if not gradients:
+            return torch.zeros(2, 0, device="cpu")
         samples, moments = [], []
         for own, gradient in gradients.items():
             values, rows = map(own.placement.local, (gradient, states[own][ROWS]))

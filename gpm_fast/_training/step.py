@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,7 @@ Selection = Sequence[ProtectedTensor]
 """The parameters that an update may move."""
 
 
+_SECONDS_TO_MEET = 2.0
 _FORM = attrgetter("shape", "dtype", "device")
 
 
@@ -175,21 +177,25 @@ class ProtectedStep:
         self._settles_to_nearest = nearest
 
     @torch.no_grad()
-    def settle(self, *, decays: bool = True) -> None:
-        """Restore the weights whose steps have put that off, and decay them. This sends nothing.
+    def settle(self, *, decays: bool = True, may_be_alone: bool = False) -> None:
+        """Restore the weights whose steps have put that off, and decay them.
 
         A weight that was changed since then is left as it is, so that `verify` still finds it.
+        With `may_be_alone`, nothing is done unless all replicas come, since they must stay equal.
         """
         backlogs = {own: Backlog(*numbers) for own, numbers in self._backlogs.items()}
         owed = [t for t, b in backlogs.items() if b.leak or (decays and b.decay != 1)]
         if not (owed := list(filter(self._fits_its_anchor, owed))):
+            return
+        occasion = f"{decays} {crc32(repr([backlogs[own] for own in owed]).encode())}"
+        if may_be_alone and not self.protected.processes.all_come(occasion, _SECONDS_TO_MEET):
             return
         now, nearest = self._take_anchors(set(owed), {}), self._settles_to_nearest
         weights = {t: t.placement.master for t in owed if not self._has_moved(t, now[t])}
         for own in weights:
             backlog = backlogs[own]._replace(roundings=1, leak=0.0)
             if decays and backlog.decay != 1:
-                seed = own.placement.seed(f"{own.name} {backlogs[own]}")
+                seed = own.placement.seed(f"{own.name} {backlog.step}")
                 scale_rounded(local_values(own).detach(), backlog.decay, None if nearest else seed)
             self._backlogs[own][:] = backlog._replace(decay=1.0) if decays else backlog
         self._restore(weights, self.anchors, nearest)
@@ -198,7 +204,7 @@ class ProtectedStep:
         """Remove the hooks. Without them a load would go unseen, so the anchors go too."""
         if not self.scan.is_sharded:
             self.finish_open_step()
-        self.settle()
+            self.settle()
         self._hooks.install(None)
         self._fingerprint, self._is_under_way = None, False
         self._start(replace(self.scan, tensors=(), sites=(), adapters=()), Memory())
@@ -239,6 +245,10 @@ class ProtectedStep:
         """Return the protected parameters that have these ids, or all."""
         parameters = (own for own in self.scan.tensors if not own.slot)
         return [own for own in parameters if ids is None or id(own.placement.master) in ids]
+
+    def projects(self, own: ProtectedTensor) -> bool:
+        """Return whether a weight is projected and restored, as it is once it has a basis."""
+        return own in self._weights
 
     def _invalidate(self, modules: set[nn.Module] | None = None) -> None:
         """Have the next step take these modules' tensors as they then are; by default, all."""
@@ -408,7 +418,7 @@ class ProtectedStep:
         return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
 
     def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
-        leak = Backlog(*self._backlogs.get(own, [])).leak
+        leak = Backlog(*self._backlogs[own]).leak if own in self._backlogs else 0.0
         return has_moved(local_values(own), self.anchors[own], now, leak)
 
     def _is_resized(self) -> bool:

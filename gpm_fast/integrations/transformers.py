@@ -141,6 +141,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     ) -> None:
         path = _checkpoint_folder(args, state) / file.CHECKPOINT_FILE
         is_new, is_empty = self._saved_step != state.global_step, not self._recordings
+        self._gpm._step.settle()  # All processes are here, which `save` cannot know.
         if args.should_save and (is_new or not path.exists()):
             path.parent.mkdir(parents=True, exist_ok=True)
             # A memory that is here belongs to the checkpoint that this one replaces.
@@ -155,6 +156,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
+        self._gpm._step.settle()
         if not self._record:
             self._verify()
             return
@@ -186,7 +188,6 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
     def _verify(self) -> None:
         if self._recordings:  # An empty memory has had its warning.
-            self._gpm._step.settle()  # All replicas are here, which `verify` cannot know.
             self._gpm.verify()
 
 

@@ -11,9 +11,7 @@ from support.scene import Scene
 from torch import nn
 
 import gpm_fast
-from gpm_fast import reference
-from gpm_fast._backends.rule import Rule
-from gpm_fast._training import adamw, protected_model
+from gpm_fast._training import protected_model, step
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
 PACKAGE = Path(gpm_fast.__file__).parent
@@ -72,47 +70,42 @@ def test_a_norm_that_is_converted_within_a_recording_is_held_still():
     scene.assert_protected_and_learning()
 
 
-def row_step(weight, g, m, v, basis, anchor, *, lr, beta1, beta2, eps, **_):
-    """A rule with one second moment for each row, whose update needs no restore."""
-    g = reference.project(g, basis)
-    m = beta1 * m + (1 - beta1) * g
-    v = beta2 * v + (1 - beta2) * g.square().mean(dim=1, keepdim=True)
-    return weight - lr * m / (v.sqrt() + eps), m, v
+def test_the_host_plans_a_step_before_it_waits_for_the_device():
+    scene, events = Scene().record(), []
+    scene.train(optimizer := scene.attached(), steps=2)
+    scene.backward()
+
+    def watch(frame, event, call):
+        if event == "call" and PACKAGE in Path(frame.f_code.co_filename).parents:
+            events.append("host")
+        elif event == "c_call" and call.__name__ in ("tolist", "run_update"):
+            events.append(call.__name__)
+
+    sys.setprofile(watch)
+    try:
+        optimizer.step()
+    finally:
+        sys.setprofile(None)
+    assert events.count("tolist") == 1
+    assert events[events.index("tolist") + 1] == "run_update"
 
 
-def make_row_state(optimizer, group, weight):
-    state = {"m": torch.zeros_like(weight), "v": torch.zeros(len(weight), 1)}
-    optimizer.state[weight].update(state, step=torch.tensor(0.0))
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, gpm_fast.RowAdamW])
+def test_a_change_that_the_late_wait_finds_is_kept_and_the_step_is_taken_once(kind):
+    scene = Scene().record()
+    optimizer = scene.attached(lambda p: kind(p, *[scene.gpm] * (kind is gpm_fast.RowAdamW)))
+    scene.train(optimizer, steps=2)
+    scene.model[7].weight.data.mul_(1.5)
+    scene.mark().train(optimizer, steps=1)
+    assert scene.drift() < 1e-4
+    assert optimizer.state[scene.model[0].weight]["step"] == 3
 
 
-class ByRows(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 3e-3, "betas": (0.9, 0.99), "eps": 1e-3})
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        closure()
-        for weight in (p for p in self.param_groups[0]["params"] if p.grad is not None):
-            if not (state := self.state[weight]):
-                make_row_state(self, None, weight)
-            tensors, nothing = (weight, state["m"], state["v"]), torch.zeros(weight.shape[1], 0)
-            numbers = {"lr": 3e-3, "beta1": 0.9, "beta2": 0.99, "eps": 1e-3}
-            results = row_step(weight, weight.grad, *tensors[1:], nothing, None, **numbers)
-            for tensor, result in zip(tensors, results, strict=True):
-                tensor.copy_(result)
-
-
-def test_a_rule_by_rows_needs_only_its_rule_and_a_kernel(monkeypatch):
-    def trained(backend):
-        torch.manual_seed(0)
-        scene = Scene(backend=backend).record()
-        scene.train(scene.attached(ByRows))
-        scene.assert_protected_and_learning()
-        return scene.model.state_dict(), scene.gpm.describe()
-
-    rule = Rule("ByRows", ByRows, ("m", "v"), {}, row_step, print, make_row_state, ("v",), False)
-    monkeypatch.setattr(adamw, "RULES", [*adamw.RULES, rule])
-    (fused, described), (unfused, without_kernel) = map(trained, ("reference", "cpu"))
-    torch.testing.assert_close(fused, unfused, atol=2e-5, rtol=1e-3)
-    assert described.count("fused with ByRows") == 3
-    assert without_kernel.count("backend 'cpu' has no kernel for the whole step") == 3
+def test_a_step_refuses_to_be_captured(monkeypatch):
+    scene = Scene().record()
+    scene.backward()
+    optimizer, before = scene.attached(), scene.model[0].weight.clone()
+    monkeypatch.setattr(step, "is_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="a CUDA graph cannot capture a protected step"):
+        optimizer.step()
+    assert torch.equal(scene.model[0].weight, before)
