@@ -45,6 +45,7 @@ def parse() -> Namespace:
     add("--recorded", type=int, default=4096, help="tokens to generate and record")
     add("--checked", type=int, default=1024, help="tokens of each old text to measure on")
     add("--max-rank", type=int, default=128)
+    add("--rows", action="store_true", help="train the protected runs with gpm_fast.RowAdamW")
     return parser.parse_args()
 
 
@@ -69,8 +70,8 @@ def train(
     tokenizer: Any,
     chats: Any,
     rate: float,
-    callbacks: list[GPMCallback],
     options: Namespace,
+    **protection: Any,
 ) -> Any:
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     with tempfile.TemporaryDirectory() as folder:
@@ -92,7 +93,7 @@ def train(
             train_dataset=chats,
             processing_class=tokenizer,
             peft_config=lora if getattr(model, "is_quantized", False) else None,
-            callbacks=callbacks,
+            **protection,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
@@ -165,10 +166,14 @@ def compare(
     def run(name: str, rate: float) -> list[float]:
         model = copy.deepcopy(start)
         gpm = gpm_fast.GPM(model, max_rank=options.max_rank)
-        callbacks = [GPMCallback(gpm, protect=own)] if name == "GPM" else []
-        trainer = train(model, tokenizer, chats, rate, callbacks, options)
+        protection: dict[str, Any] = {}
+        if name == "GPM":
+            protection["callbacks"] = [GPMCallback(gpm, protect=own)]
+        if name == "GPM" and options.rows:
+            protection["optimizer_cls_and_kwargs"] = gpm_fast.RowAdamW, {"gpm": gpm, "lr": rate}
+        trainer = train(model, tokenizer, chats, rate, options, **protection)
         losses = [loss(trainer.model, batches) for batches in tests]
-        verdict = gpm.describe().splitlines()[:1] if callbacks else []
+        verdict = gpm.describe().splitlines()[:1] if protection else []
         print(row(f"{mode}, {name}", rate, losses), *verdict, sep="  ", flush=True)
         return losses
 

@@ -4,6 +4,7 @@ import copy
 import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import ceil
 from statistics import fmean
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, gelu, interpolate, scaled_dot_product_attention
 
-from gpm_fast import GPM, AdamW, CoverageWarning, GPMWarning, Projector
+from gpm_fast import GPM, AdamW, CoverageWarning, GPMWarning, Projector, RowAdamW
 from gpm_fast._backends.select import Chooser
 from gpm_fast._cli import add_backend, positive, require
 from gpm_fast._cli.bench.steps import for_each, kernels_in, mm_addmm
@@ -129,14 +130,21 @@ def run(arguments: Namespace) -> None:
     print(f"A transformer learns {_WAVES} waves of digits, each with its pixels in another order.")
     print("It never sees an old wave again. The tables give its accuracy on the test images.")
 
-    print("\nPlain AdamW", flush=True)
-    plain = _show_learning(copy.deepcopy(model), waves, arguments.epochs, None)
-    print(f"\nAdamW with GPM at threshold {_THRESHOLD}", flush=True)
-    gpm = GPM(model, threshold=_THRESHOLD, backend=arguments.backend)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", GPMWarning)
-        protected = _show_learning(model, waves, arguments.epochs, gpm)
-    print(f"\nThe earlier waves end at {plain:.1%} plainly, and at {protected:.1%} with GPM.\n")
+    start, means = model, []
+    for title in "Plain AdamW", "AdamW with GPM", "RowAdamW with GPM":
+        print(f"\n{title}", flush=True)
+        gpm = GPM(model := copy.deepcopy(start), threshold=_THRESHOLD, backend=arguments.backend)
+        make = partial(RowAdamW, gpm=gpm) if "Row" in title else partial(AdamW, fused=True)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", GPMWarning)
+            run = (model, make(model.parameters(), lr=1e-3), waves, arguments.epochs)
+            means.append(_show_learning(learn(*run, gpm if "GPM" in title else None)))
+    print(
+        "\nThe earlier waves end at {:.1%} plainly, and at {:.1%} and {:.1%} with GPM.".format(
+            *means
+        )
+    )
+    print(f"Its threshold is {_THRESHOLD}. {gpm.describe().splitlines()[0]}\n")
 
     layers = gpm.report().layers
     rows = [[layer.name, layer.d, layer.k, f"{layer.k / layer.d:.0%}"] for layer in layers]
@@ -147,10 +155,9 @@ def run(arguments: Namespace) -> None:
     _show_many_waves(ceil(arguments.epochs / 4), arguments.backend)
 
 
-def _show_learning(model: nn.Module, waves: Sequence[Wave], epochs: int, gpm: GPM | None) -> float:
+def _show_learning(accuracies: Iterator[list[float]]) -> float:
     """Print the accuracies after each wave, and return the final mean on the earlier waves."""
-    optimizer = AdamW(model.parameters(), lr=1e-3, fused=True)
-    matrix = list(learn(model, optimizer, waves, epochs, gpm))
+    matrix = list(accuracies)
     rows = [
         [f"after wave {len(row)}", *(f"{a:.1%}" for a in row), *[""] * (_WAVES - len(row))]
         for row in matrix

@@ -14,8 +14,9 @@ EXAMPLE = ROOT / "examples/fine_tune_on_chats.py"
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")
+@pytest.mark.parametrize("rule", ["AdamW", "RowAdamW"])
 def test_gpm_learns_the_chats_and_keeps_what_it_recorded(
-    tmp_path, monkeypatch, capsys, fused_steps
+    tmp_path, monkeypatch, capsys, fused_steps, rule
 ):
     model = models.llama(hidden_size=64, num_hidden_layers=1, initializer_range=0.2)
     model.bfloat16().save_pretrained(tmp_path)
@@ -24,11 +25,11 @@ def test_gpm_learns_the_chats_and_keeps_what_it_recorded(
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))
     (tmp_path / "old.txt").write_text("20 21 22 " * 9)
     options = ["--steps=4", "--held-out=4", "--recorded=300", "--checked=200", "--max-rank=56"]
-    options += ["--rates=0.02"]
+    options += ["--rates=0.02"] + ["--rows"] * (rule == "RowAdamW")
     files = [tmp_path, tmp_path / "chats.jsonl", "--check", tmp_path / "old.txt"]
     monkeypatch.setattr(sys, "argv", [str(word) for word in (EXAMPLE, *files, *options)])
     runpy.run_path(str(EXAMPLE), run_name="__main__")
-    assert fused_steps
+    assert fused_steps.rules == {rule}
     out = capsys.readouterr().out
     assert re.search("^full, GPM .* The whole step is fused for all 8 ", out, re.MULTILINE)
     header, *lines = out.splitlines()[-10:]
