@@ -105,7 +105,8 @@ class Engine:
     ) -> tuple[Plan, Callable[[], None]]:
         """Return the plan of a fused step, which says what it serves, and a call that runs it.
 
-        `groups` has each layer's place in the update's. The weights must just have been restored.
+        `groups` has each layer's place in the update's. Unless the rule puts its restores off, the
+        weights must just have been restored.
         """
 
         def make() -> Plan:
@@ -114,7 +115,7 @@ class Engine:
                 self._present(update.weights), kind, update, autotune=True
             )
             routes = {at: route for at, route in plan.fused.items() if isinstance(route, Route)}
-            self._move_anchors(anchors, update.weights, routes)
+            self._move_anchors(anchors, update.weights, routes, kind.rule.always_restores)
             for at, route in routes.items():
                 plan.update(at, self.layers[at], route, update, anchors.entries[at], groups[at])
             return plan
@@ -158,7 +159,7 @@ class Engine:
         return (tensor for layer in self.layers for tensor in layer.kept_tensors())
 
     def _move_anchors(
-        self, anchors: Anchors, weights: Sequence[Any], routes: Mapping[int, Route]
+        self, anchors: Anchors, weights: Sequence[Any], routes: Mapping[int, Route], restored: bool
     ) -> None:
         """Take anchors again on the backends of these routes, where another backend took them."""
         choices = {
@@ -170,7 +171,7 @@ class Engine:
         for at, choice in choices.items():
             self.layers[at].basis.keep_only(choice.backend)
         moving = [weight if at in choices else None for at, weight in enumerate(weights)]
-        self._replace_anchors(anchors, self.anchor(moving, choices))
+        self._replace_anchors(anchors, self.anchor(moving, choices), restored)
 
     def _settle_anchors(self, anchors: Anchors, weights: Sequence[Any]) -> None:
         """Take restored weights' anchors again, if the trial that they waited for is due."""
@@ -179,12 +180,15 @@ class Engine:
         due = {at for at, retries in anchors.unsettled.items() if retries < self.retries}
         if due:
             moving = [weight if at in due else None for at, weight in enumerate(weights)]
-            self._replace_anchors(anchors, self.anchor(moving))
+            self._replace_anchors(anchors, self.anchor(moving), restored=True)
 
-    def _replace_anchors(self, anchors: Anchors, entries: Mapping[int, Anchor]) -> None:
+    def _replace_anchors(
+        self, anchors: Anchors, entries: Mapping[int, Anchor], restored: bool
+    ) -> None:
         for at, new in entries.items():
             anchor = anchors.entries[at]
-            if new.dtype.itemsize == 2:  # It has been restored only to within its rounding.
+            # A half weight is restored only to within its rounding.
+            if new.dtype.itemsize == 2 or not restored:
                 new.values.copy_(anchor.values * (anchor.unit / new.unit))
             anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()
             anchors.unsettled.pop(at, None)

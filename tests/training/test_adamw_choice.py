@@ -12,7 +12,11 @@ from gpm_fast import GPM, AdamW, GPMWarning, RowAdamW, register_layer
 from gpm_fast._backends import autotune, select, trials
 from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._backends.interface import Mode
+from gpm_fast._backends.pytorch import TorchBackend
+from gpm_fast._backends.rule import Update, UpdateKind
+from gpm_fast._projection.engine import Anchors, Engine, LayerSpec
 from gpm_fast._training import adamw
+from gpm_fast._training.row_adamw import ROW_ADAMW
 
 pytestmark = pytest.mark.host
 PREPARE_UPDATE = CpuBackend.prepare_update
@@ -137,6 +141,19 @@ def test_a_step_whose_trial_found_no_memory_is_fused_later(monkeypatch, by_rows)
         assert re.search("takes three steps.*no memory", next(run)[0])
     *_, [line] = (next(run) for _ in range(4))
     assert "fused with" in line
+
+
+def test_anchors_that_change_backend_between_restores_take_in_no_drift():
+    basis, (weight, g, exp_avg) = random_basis(24, 3), torch.randn(3, 8, 24)
+    engine, wanted = Engine([LayerSpec("layer", basis, 1, g.device)], "cpu"), weight @ basis
+    anchors = Anchors(
+        engine, engine.anchor([weight], {0: select.Choice(TorchBackend(g.device), "")})
+    )
+    update = Update([weight.add_(0.01)], [g], [[exp_avg], [torch.ones(8, 1)]], [torch.ones(())], [])
+    engine.plan_update(UpdateKind(ROW_ADAMW), update, [0], anchors)
+    [anchor] = anchors.entries.values()
+    assert anchor.route.choice.backend.name == "cpu"
+    torch.testing.assert_close(anchor.values * anchor.unit, wanted)
 
 
 @pytest.mark.parametrize("dim", [1, 0])
