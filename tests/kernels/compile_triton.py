@@ -121,12 +121,14 @@ def transposing_stores(ttgir):
 
 
 def facts(kernel):
+    ptx = kernel.asm["ptx"]
+    options = ["-res-usage", *["-sass"] * ("wgmma" in ptx)]  # the listing takes a while
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, *options, cubin.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    ptx, code = kernel.asm["ptx"], sass.instructions(usage)
+    code = sass.instructions(usage)
     copies = re.findall(r"cp\.async\.c\S+ \[.*?\], \[.*?\], (\w+)", ptx)
     return {
         "name": kernel.name,

@@ -102,9 +102,10 @@ def loads_awaited_in_their_own_turn(loop):
 def wgmma_races(code):
     """Returns each instruction that, on some path, writes a register of a wgmma in flight.
 
-    A wgmma holds its sums, and any first operand in registers, until its group is waited for.
+    A wgmma holds its sums, and any first operand in registers, until its group is waited for. A
+    path has its place in the code and the groups in flight, of which the last is still open.
     """
-    races, seen, paths = set(), set(), [(0, (frozenset(),))]  # the last group is still open
+    races, seen, paths = set(), set(), [(0, (frozenset(),))] * bool(code)
     while paths:
         if (path := paths.pop()) in seen:
             continue

@@ -97,7 +97,7 @@ def choose_row_config(
     line, is_wide = 128 // dtype.itemsize, block_k == WIDEST_BLOCK
     if not aligned:
         tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
-    elif arch not in (0, 90):  # these have less shared memory
+    elif arch not in (0, 90) and block_k > line:  # these have less shared memory
         tiling = Tiling(64, line // 2, 4, 2 if is_wide and dtype == torch.float32 else 3)
     elif is_wide:  # a shorter panel would read more of M than of G
         tiling = Tiling(128, line // 2 if dtype == torch.float32 and not tf32 else line, 8, 3)
