@@ -24,6 +24,7 @@ class DriftModel(NamedTuple):
     rank: int
     anchor: float  # This is the root mean square of its entries.
     eps: float  # This is the machine epsilon of the weight.
+    bias: float  # Each rounding of the weight may lose this share of it in the same direction.
     leak: float  # The projection leaves this share of a gradient's norm in the basis.
     bound: float
 
@@ -53,7 +54,7 @@ class Backlog(NamedTuple):
         """Return the backlog after a step, and whether a restore must follow that at once."""
         lr, (_, beta1, beta2, *_) = float(group.lr), group
         # An anchor may be 0, as a new adapter's is, and then the weight's own size counts.
-        anchor = max(model.anchor, self.size / 8, 1e-30)
+        anchor = max(model.anchor if model.anchor > self.size / 1024 else self.size, 1e-30)
         unit, rate = model.leak / (anchor * model.rank**0.5), self.leak_rate
         floor = (model.width / ENERGY_FLOOR) ** 0.5  # No first update is larger before projection.
         if sample.second_moments:
@@ -61,10 +62,11 @@ class Backlog(NamedTuple):
             rate += (1 - beta1) * (unit * min(floor / (1 - beta2) ** 0.5, ratio) - rate)
             added = lr * rate / (1 - beta1 ** max(1, step - 1))
         else:
-            added = lr * unit * floor * bool(sample.norm)
+            added = lr * (rate + unit * floor * bool(sample.norm))
+        # Rounding to nearest can lose the same part of every update, and the weight may be growing.
+        added += model.bias * (self.size + lr * (step % MOST_UNRESTORED_STEPS)) / anchor
         roundings, leak = (1, added) if restores else (self.roundings + 1, self.leak + added)
-        growth = self.size / anchor if model.anchor > self.size / 8 else 1.0
-        noise, residue = _NOISE * model.eps * growth, _RESIDUE * model.eps
+        noise, residue = _NOISE * model.eps * self.size / anchor, _RESIDUE * model.eps
         # A restore of its own clears a leak, but would only repeat the noise.
         if is_urgent := hypot(leak, residue, _NOISE * model.eps) > model.bound:
             roundings, leak = 1, 0.0

@@ -281,7 +281,7 @@ class GPM:
         return self._protected.memory.settings.overridden(self._given)
 
     def _settle_for_checkpoint(self) -> None:
-        """Restore, but leave the decay, since the optimiser's state may be saved before or after."""
+        """Restore, but leave the decay, as the optimiser's state may be saved before or after."""
         if not self._step.scan.is_sharded:
             self._step.settle(decays=False, may_be_alone=True)
 

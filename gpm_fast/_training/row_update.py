@@ -143,7 +143,8 @@ class RowUpdate(FusedUpdate):
             rank, size = min(sizes, key=lambda pair: pair[0] * pair[1] ** 2, default=(1, inf))
             limits = product_leak(products), unrestored_bound(dtype, kind.precision)
             eps = torch.finfo(dtype).eps
-            self._models[own] = DriftModel(own.sites[0].width, rank, size, eps, *limits)
+            bias = eps / 4 if dtype.itemsize > 2 else 0.0
+            self._models[own] = DriftModel(own.sites[0].width, rank, size, eps, bias, *limits)
         return self._models[own]
 
 

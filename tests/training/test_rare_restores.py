@@ -119,6 +119,12 @@ def test_under_medium_even_a_leak_that_adds_up_stays_within_it(
     assert max(run.gpm.verify().values()) < 1e-5
 
 
+def test_weights_that_outgrow_their_anchors_are_restored_more_often():
+    run = Run(lr=5e-3, weight_decay=0)
+    assert run.worst_drift([*run.gradients(1, share=0.0)] * 130) <= 1e-5
+    assert run.weight.std() > 30 * 0.02
+
+
 def test_a_gradient_that_suddenly_turns_into_the_memory_brings_the_restores_forward(
     medium, bf16_products
 ):
