@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from gpm_fast import GPM
+from gpm_fast import GPM, RowAdamW
 from gpm_fast._cli.bench.results import as_data
 from gpm_fast._timing import race
 from gpm_fast._utils import format_table
@@ -41,14 +41,18 @@ def main() -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     torch.manual_seed(0)
     plain = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
-    models = {"plain": plain.to(device).train(), "protected": copy.deepcopy(plain)}
-    optimizers = {n: torch.optim.AdamW(m.parameters(), 2e-5, fused=True) for n, m in models.items()}
-    gpm = GPM(models["protected"])
-    widths = {name: len(basis) for name, basis in gpm.bases.items()}
-    gpm.import_bases(
-        {n: torch.linalg.qr(torch.randn(d, arguments.rank)).Q for n, d in widths.items()}
-    )
-    gpm.attach(optimizers["protected"])
+    models = {"plain": plain.to(device).train()}
+    adamw = partial(torch.optim.AdamW, lr=2e-5, fused=True)
+    optimizers = {"plain": adamw(plain.parameters())}
+    for name in ("AdamW", "RowAdamW"):
+        gpm = GPM(model := models.setdefault(name, copy.deepcopy(plain)))
+        widths = {layer: len(basis) for layer, basis in gpm.bases.items()}
+        gpm.import_bases(
+            {n: torch.linalg.qr(torch.randn(d, arguments.rank)).Q for n, d in widths.items()}
+        )
+        make = adamw if name == "AdamW" else partial(RowAdamW, gpm=gpm, lr=2e-5)
+        gpm.attach(optimizers.setdefault(name, make(model.parameters())))
+        print(f"{name}: {gpm.describe().splitlines()[0]}")
     rows = {}
     for count in arguments.tokens:
         shape = (max(1, count // _CONTEXT), min(count, _CONTEXT))
@@ -56,15 +60,10 @@ def main() -> None:
         steps = {name: partial(step, models[name], optimizers[name], tokens) for name in models}
         rows[tokens.numel()] = race(steps, device, arguments.rounds, budget=torch.inf)
     cells = [
-        [
-            f"{count:,}",
-            *(f"{s:.2f}" for s in own.values()),
-            f"{own['protected'] / own['plain']:.2f}×",
-        ]
+        [f"{count:,}", *(f"{s:.2f} s, {s / own['plain']:.2f}×" for s in own.values())]
         for count, own in rows.items()
     ]
-    print(gpm.describe().splitlines()[0])
-    print(format_table(["tokens", "plain, s", "protected, s", "cost"], cells))
+    print(format_table(["tokens", *models], cells))
     if arguments.json:
         data = {name: getattr(arguments, name) for name in ("model", "dtype", "rank")}
         data = as_data([], device) | data | {"rows": rows}
