@@ -31,7 +31,7 @@ class Options(Sizes):
 
 
 def main(folder: Path, options: Options, store: Store) -> None:
-    start, curves, rows = Start(folder, options), {}, {}
+    start, curves, rows = Start(folder, options), {}, dict[str, Result]()
 
     def results(title: str, recipe: Recipe, seeds: Sequence[int], split: str) -> list[Result]:
         runs = [Settings(start.setup, recipe, seed, split) for seed in seeds]
