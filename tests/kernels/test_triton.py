@@ -440,7 +440,7 @@ def test_a_large_rank_makes_two_passes_over_g_as_two_matrix_products_do(backend,
 @pytest.mark.host
 @pytest.mark.parametrize(
     ("dtype", "rank", "nbytes"),
-    [(torch.float32, 64, 40), (torch.float32, 65, 44), (torch.bfloat16, 65, 24)],
+    [(torch.float32, 32, 40), (torch.float32, 33, 44), (torch.bfloat16, 65, 24)],
 )
 def test_the_bytes_that_the_step_moves_for_each_element(backend, traffic, dtype, rank, nbytes):
     weight = Weight(backend, 8, 72, rank, dtype)

@@ -115,7 +115,7 @@ def expected_loads(case, config):
         return [("project", [2, 2])]
     if case.dtype != "float32":
         return [("adamw", [2, 5, 5])]
-    apart = config.block_k > 64 or not case.aligned
+    apart = config.block_k > (64 if config.tf32 else 32) or not case.aligned
     return [("adamw", [2, 5, 2, 2] if apart else [2, 6, 2])]
 
 

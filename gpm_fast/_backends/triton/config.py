@@ -80,7 +80,8 @@ def choose_adamw_config(
     # Elsewhere the products are a small part of the time, and keep their accuracy.
     tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64
     if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
-        tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
+        halves = Tiling(64, 16, 8 if transposed else 4, 2)
+        tiling = Tiling(32, 16, 4, 2) if dtype == torch.float32 else halves
     elif dtype == torch.float32:  # a third stage would spill beside both TF32 parts of 128 columns
         tiling = Tiling(64, 16, 4, 2 if block_k == WIDEST_BLOCK and not tf32 else 3)
     else:
