@@ -9,7 +9,8 @@ import torch
 
 from gpm_fast._cli.bench import bases, results, workloads
 from gpm_fast._cli.bench.bases import synthetic_samples
-from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection, measure_step
+from gpm_fast._cli.bench.steps import PEERS, WorkloadData, measure_projection
+from gpm_fast._cli.bench.whole_steps import measure_step
 from gpm_fast._cli.bench.workloads import LLAMA_BLOCK, Workload
 from gpu_check.rows import GPU, Setting, attempt
 from gpu_check.summary import Row
@@ -18,6 +19,9 @@ HEADLINE_RANKS = (16, 50, 128, 512)
 
 # The rows of the first five minutes. Any workload of `gpm-fast bench` can be added here.
 HEADLINE = [Workload("llama8b-block", LLAMA_BLOCK, k, torch.bfloat16) for k in HEADLINE_RANKS]
+
+# These are RowAdamW's targets on an H100: against this rival, and in unprotected steps.
+_RIVAL, _LEAST_SPEED_UP, _MOST_COST = "gpm_fast.AdamW", 1.7, 1.0
 
 # torch.compile takes minutes, and the dense projector does tens of times the arithmetic.
 _QUICK_PEERS = [name for name in PEERS if name not in ("compile", "dense")]
@@ -28,20 +32,31 @@ def headline(setting: Setting) -> Iterator[Row]:
 
 
 def whole_steps(setting: Setting) -> Iterator[Row]:
-    """`gpm_fast.AdamW` under `attach` meets PyTorch's three steps, and AdamW with no protection."""
+    """Our optimisers meet PyTorch's three steps, and AdamW with no protection. Rows come first."""
 
     def measured(workload: Workload) -> Row:
         row = measure_step(workload, GPU, backend=setting.backend, rounds=1 if setting.tiny else 7)
         is_fused = all("whole step" in kernel for kernel in row.kernels)
         cells = row.cells()
-        return row.to_dict() | {
-            "result": f"{row.seconds * 1e3:.3f} ms {'fused' if is_fused else 'in three steps'}, "
+        result = (
+            f"{row.seconds * 1e3:.3f} ms {'fused' if is_fused else 'in three steps'}, "
             f"{cells['vs mm+addmm_']} the speed of PyTorch's three steps, "
             f"{cells['cost']} the time of unprotected AdamW"
-        }
+        )
+        if workload.optimizer == "rows":
+            is_cheap = row.seconds <= _MOST_COST * (row.unprotected_seconds or 0)
+            is_fast = row.speed_up(_RIVAL) >= _LEAST_SPEED_UP
+            result += (
+                f" (target {_MOST_COST}: {'met' if is_cheap else 'missed'}), "
+                f"{cells[f'vs {_RIVAL}']} the speed of {_RIVAL}"
+                f" (target {_LEAST_SPEED_UP}: {'met' if is_fast else 'missed'})"
+            )
+        return row.to_dict() | {"result": result}
 
-    chosen = workloads.STEPS_ON_GPU
-    for workload in [chosen[0].shrunk()] if setting.tiny else chosen:
+    chosen = sorted(workloads.STEPS_ON_GPU, key=lambda workload: workload.optimizer != "rows")
+    if setting.tiny:  # one for each optimiser, at a rank that the interpreter takes quickly
+        chosen = list({w.optimizer: replace(w, rank=16).shrunk() for w in chosen[::-1]}.values())
+    for workload in chosen:
         yield attempt(workload.name, partial(measured, workload))
         gc.collect()  # an optimiser and its hooks form a cycle, which holds gigabytes
 

@@ -37,7 +37,7 @@ class Task(NamedTuple):
         return not self.backends or not {"triton", "torch"}.issuperset(self.backends)
 
 
-# With a build of up to 80 s, these allowances add up to 290 s.
+# With a build of up to 80 s, these allowances add up to 295 s.
 FIRST = [
     Task("build"),
     Task("check", ("triton",), 120),
@@ -48,7 +48,7 @@ FIRST = [
     Task("check", ("cuda",), 40),
     Task("train", ("cuda",), 40),
     Task("headline", ("default",), 45),
-    Task("whole-step", ("default",), 35),
+    Task("whole-step", ("default",), 40),
     Task("recording", ("default",), 35),
     Task("step", ("default",), 25),
     Task("headline", ("cuda",), 15),

@@ -10,12 +10,12 @@ from gpu_check.workspace import write_tilings
 
 _SECTIONS = {
     "headline": "One block of Llama-3-8B",
-    "whole-step": "Projection, AdamW and restore on that block",
+    "whole-step": "The whole step on that block",
     "step": "An attached step on that block",
     "recording": "A recording on that block",
     "train": "The demo's transformer on its digits",
     "check": "The kernels against the reference",
-    "check-step": "The whole step's kernel against the reference",
+    "check-step": "The whole step's kernels against the reference",
     "bench": "Whole models, by the default choice",
     "kernels": "Whole models, by each kernel",
     "bases": "Bases, on synthetic samples",

@@ -3,9 +3,11 @@
 import copy
 import gc
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 from unittest import mock
@@ -17,12 +19,13 @@ from gpm_fast._backends.interface import Layout, Mode, Problem
 from gpm_fast._backends.registry import make_backend
 from gpm_fast._backends.rule import UpdateKind
 from gpm_fast._backends.self_check import Scratch
+from gpm_fast._backends.trials import Request, UpdateTrial
 from gpm_fast._backends.triton import config as triton
 from gpm_fast._backends.triton import launcher as triton_launcher
 from gpm_fast._backends.tuned import gpu_arch
+from gpm_fast._cli.bench.workloads import Workload
 from gpm_fast._timing import Step, race
-from gpm_fast._training.adamw import ADAMW
-from gpu_check import check, check_step
+from gpu_check import check_step
 from gpu_check.summary import Row
 
 _SHAPES = ((14_336, 4096), (4096, 14_336))  # most of Llama-3-8B's elements
@@ -38,7 +41,7 @@ _TRITON_TILINGS = [
 _STEP_TILINGS = [
     triton.Tiling(block_m, block_d, warps, stages)
     for block_m, warps in ((64, 4), (128, 8))
-    for block_d, stages in ((16, 2), (16, 3), (32, 2), (32, 3), (64, 2))
+    for block_d, stages in ((16, 2), (16, 3), (32, 2), (32, 3), (32, 4), (64, 2), (64, 3))
 ]
 
 
@@ -49,7 +52,7 @@ class Case(NamedTuple):
     rank: int
     device: torch.device
     tiny: bool
-    step: check.Case | None = None  # with this, the whole step's kernel is swept
+    step: Workload | None = None  # with this, the whole step's kernels are swept
 
 
 def sweep(device: torch.device, name: str, tiny: bool) -> Iterator[Row]:
@@ -65,14 +68,14 @@ def sweep(device: torch.device, name: str, tiny: bool) -> Iterator[Row]:
     if name == "triton" and device.type == "cuda":
         steps = check_step.timed_cases(tiny)
         cases[_HEADLINE_CASES:_HEADLINE_CASES] = [
-            Case(name, step.dtype, False, step.rank, device, tiny, step) for step in steps
+            Case(name, step.dtype, False, int(step.rank), device, tiny, step) for step in steps
         ]
     for case in _compiled(cases) if name == "triton" and not tiny else cases:
         try:
             yield from _rows(case, _SCRATCH_BYTES)
         except Exception as error:
             yield {"name": str(case), "error": f"{type(error).__name__}: {error}"}
-        gc.collect()  # an optimiser and its hooks form a cycle, which holds gigabytes
+        gc.collect()  # an error and its frames form a cycle, which holds gigabytes
 
 
 def _compiled(cases: list[Case]) -> Iterator[Case]:
@@ -90,7 +93,7 @@ def _compiled(cases: list[Case]) -> Iterator[Case]:
 
 def _compile(case: Case) -> None:
     with suppress(Exception):  # the timed run meets the same fault, and records it
-        small = case.step and case.step._replace(shapes=((1024, 4096),))
+        small = case.step and replace(case.step, shapes=((1024, 4096),))
         list(_rows(case._replace(step=small), 1 << 28, timed=False))
         gc.collect()
         torch.cuda.empty_cache()  # the timed run needs the memory
@@ -104,10 +107,12 @@ def _problem(case: Case, count: int, width: int) -> Problem:
 def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
     backend: Any = make_backend(case.backend, case.device)
     problem = _problem(case, *_SHAPES[0])
-    default = (
-        backend.update_config(problem, UpdateKind(ADAMW)) if case.step else backend.config(problem)
-    )
-    scratches = [] if case.step else _scratches(case, scratch_bytes)
+    trials: Sequence[Scratch | UpdateTrial]
+    if case.step:
+        kind = UpdateKind(check_step.rule_of(case.step), case.step.precision, True)
+        default, trials = backend.update_config(problem, kind), [_step_trial(case, case.step, kind)]
+    else:
+        default, trials = backend.config(problem), _scratches(case, scratch_bytes)
     rows: dict[Any, Row] = {}
     steps: dict[tuple[Any, int], Step] = {}
     for tiling in _tilings(case, backend, default):
@@ -115,7 +120,8 @@ def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
         rows[tiling] = row = row | {"name": f"{row['key']} {tiling}", "tiling": list(tiling)}
         try:
             with _refusing_spills() if case.backend == "triton" else nullcontext():
-                checked = _checked_steps(case, backend, default._replace(tiling=tiling), scratches)
+                forced = _forced(backend, default._replace(tiling=tiling), bool(case.step))
+                checked = [trial.checked_step(forced) for trial in trials]
             steps |= {(tiling, index): step for index, step in enumerate(checked)}
         except Exception as error:
             unfit = type(error).__name__ in ("OutOfResources", "SpillError")
@@ -129,20 +135,29 @@ def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
 def _scratches(case: Case, scratch_bytes: int) -> list[Scratch]:
     found = []
     for count, width in [(24, 64)] if case.tiny else _SHAPES:
-        basis = torch.linalg.qr(torch.randn(width, case.rank, device=case.device).double()).Q
         problems = [_problem(case, count, width)] * (2 if case.tiny else 16)
-        found.append(Scratch(problems, {width: basis.float()}, scratch_bytes))
+        found.append(Scratch(problems, {width: _basis(case, width)}, scratch_bytes))
     return found
 
 
-def _checked_steps(case: Case, backend: Any, config: Any, scratches: list[Scratch]) -> list[Step]:
-    """Return the launches to time, once they have given right results in this configuration."""
-    if case.step:  # an optimiser keeps the launch that its first step prepared
-        with mock.patch.object(type(backend), "update_config", return_value=config):
-            return [check_step.checked_step(case.step, case.backend)[1]]
+def _step_trial(case: Case, workload: Workload, kind: UpdateKind) -> UpdateTrial:
+    """The autotuner's trial times the kernels alone, without an optimiser's work on the host."""
+    problems = [_problem(case, *shape)._replace(mode=Mode.RESTORE) for shape in workload.shapes]
+    requests = [Request("", p, partial(_basis, case, p.layout.width)) for p in problems]
+    return UpdateTrial(requests, case.device, kind, lambda _: make_backend("torch", case.device))
+
+
+def _basis(case: Case, width: int) -> torch.Tensor:
+    basis: torch.Tensor = torch.linalg.qr(
+        torch.randn(width, case.rank, device=case.device).double()
+    ).Q
+    return basis.float()
+
+
+def _forced(backend: Any, config: Any, is_step: bool) -> Any:
     forced = copy.copy(backend)
-    forced.config = lambda _: config
-    return [scratch.checked_step(forced) for scratch in scratches]
+    setattr(forced, "update_config" if is_step else "config", lambda *_: config)
+    return forced
 
 
 def _tilings(case: Case, backend: Any, default: Any) -> list[Any]:

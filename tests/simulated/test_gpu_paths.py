@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import re
+from itertools import islice
 
 import pytest
 import torch
@@ -249,6 +250,37 @@ def test_our_adamw_steps_in_one_launch_of_tritons_kernel(gpu, backend, dtype, op
     assert_trained_and_protected(start, model, gpm.bases)
 
 
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [("triton", torch.bfloat16), (None, torch.float32), ("cuda", torch.bfloat16)],
+)
+def test_the_step_by_rows_waits_once_and_takes_two_launches_on_triton(gpu, backend, dtype):
+    gpu.costs = {"cuda": 1.0, "torch": 1.0, "triton": 0.01}
+    gpm = with_bases(model := network(dtype), backend)
+    start, optimizer = copy.deepcopy(model), gpm_fast.RowAdamW(model.parameters(), gpm, 0.005)
+    train_step(model, optimizer, gpu)
+    for _ in range(3):
+        gpu.launches.clear()
+        waits = train_step(model, optimizer, gpu)
+        assert len(waits) <= 1, waits
+        if backend != "cuda":
+            assert fused_launches(gpu) == {"row_sums_kernel": 1, "row_update_kernel": 1}
+    assert gpm.describe().count("fused with RowAdamW") == 2 * (backend != "cuda")
+    assert_trained_and_protected(start, model, gpm.bases)
+
+
+def test_the_step_by_rows_stays_in_pytorch_where_that_is_faster(gpu):
+    gpu.costs = {"cuda": 0.01, "torch": 0.05, "triton": 10.0}
+    gpm = with_bases(model := network(), None)
+    start, optimizer = copy.deepcopy(model), gpm_fast.RowAdamW(model.parameters(), gpm, 0.02)
+    for _ in range(2):
+        train_step(model, optimizer, gpu)
+    gpu.launches.clear()
+    assert len(train_step(model, optimizer, gpu)) <= 1
+    assert {backend for backend, _ in gpu.launches} == {"cuda"}
+    assert_trained_and_protected(start, model, gpm.bases)
+
+
 def test_our_adamw_takes_three_steps_where_they_are_faster(gpu):
     gpu.costs = {"cuda": 0.01, "torch": 0.05, "triton": 10.0}
     gpm = with_bases(model := network(), None)
@@ -283,9 +315,10 @@ def test_our_adamw_skips_a_loss_scalers_overflow_without_a_further_wait(gpu):
 
 def test_the_check_of_the_whole_step_passes_the_kernel_and_fails_one_that_idles(gpu, monkeypatch):
     setting = Setting("triton", tiny=True)
-    assert "error" not in next(check_step(setting))
+    rows = list(islice(check_step(setting), 2))
+    assert [row["name"].endswith("-rows") for row in rows if "error" not in row] == [True, False]
     monkeypatch.setattr(TritonBackend, "prepare_update", lambda *_: lambda step: None)
-    assert "past the bound" in next(check_step(setting))["error"]
+    assert all("past the bound" in row["error"] for row in islice(check_step(setting), 2))
 
 
 def test_the_fp32_floor_counts_three_tf32_products_if_they_are_faster(gpu, monkeypatch):

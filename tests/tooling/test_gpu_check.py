@@ -15,8 +15,9 @@ from zipfile import ZipFile
 import pytest
 import torch
 from gpu_check import __main__ as command
-from gpu_check import archive, parts, publish, pytest_rows, sweep, workspace
+from gpu_check import archive, benchmarks, check_step, parts, publish, pytest_rows, sweep, workspace
 from gpu_check.parts import Task
+from gpu_check.rows import Setting
 from support import ROOT, Target, run, run_python
 
 from gpm_fast._backends import tuned
@@ -53,6 +54,15 @@ def test_a_rehearsal_runs_every_part_and_publishes(tmp_path):
         )
         assert f"{row['seconds'] / row['unprotected_seconds']:.2f}× the time" in row["result"]
         assert row["backend"] == "default" or "ms fused" in row["result"]
+    by_rows = [row for row in records["whole-step"]["rows"] if row["name"].endswith("-rows")]
+    assert {row["backend"] for row in by_rows} == {"default", "triton"}
+    for row in by_rows:
+        speed_up = row["peer_seconds"]["gpm_fast.AdamW"] / row["seconds"]
+        verdict = "met" if speed_up >= 1.7 else "missed"
+        assert (
+            f"{speed_up:.2f}× the speed of gpm_fast.AdamW (target 1.7: {verdict})" in row["result"]
+        )
+        assert "unprotected AdamW (target 1.0: " in row["result"]
     assert all(len(row["waits"]) <= 1 for row in records["step"]["rows"])
     assert len([path for path in out.rglob("*") if path.is_file()]) <= 8
 
@@ -62,7 +72,8 @@ def test_a_rehearsal_runs_every_part_and_publishes(tmp_path):
     assert (out / "docs/gpu-results.png").stat().st_size
     settings = json.loads((out / "gpm_fast/_backends/tuned.json").read_text())
     assert settings.keys() == {"cuda sm_89", "triton sm_89"}
-    assert {"adamw=True" in key for key in settings["triton sm_89"]} == {False, True}
+    rules = {re.search(r"rule=(\w*)", key)[1] for key in settings["triton sm_89"]}
+    assert rules == {"", "adamw", "row_adamw"}
     staged = json.loads((tmp_path / "work/site/gpm_fast/_backends/tuned.json").read_text())
     assert all(staged[chip].items() >= own.items() for chip, own in settings.items())
 
@@ -106,8 +117,20 @@ def test_the_first_five_minutes_hold_the_facts_that_matter_most():
     assert beside + sum(task.allowance for task in parts.FIRST if task.runs_alone) < 300
 
 
+def test_the_steps_by_rows_are_checked_and_timed_first(monkeypatch):
+    monkeypatch.setattr(check_step, "gpu_arch", lambda _: 90)
+    monkeypatch.setattr(benchmarks, "attempt", lambda name, _: name)
+    monkeypatch.setattr(benchmarks.gc, "collect", int)
+    timed = list(benchmarks.whole_steps(Setting(None, tiny=False)))
+    checked = [workload.name for workload in check_step.timed_cases(tiny=False)]
+    first = [f"step-llama8b/32-{case}-rows" for case in ("bf16-k128", "fp32-k128-high")]
+    assert timed[:2] == checked[:2] == first
+    assert {*timed, *(name.removesuffix("-rows") for name in first)} == set(checked)
+
+
 def test_the_sanitizer_is_told_of_the_kernels():
-    assert {"project_kernel", "gram_sums_kernel", "adamw_kernel"} <= set(parts.kernel_names())
+    kernels = {"project_kernel", "gram_sums_kernel", "adamw_kernel", "row_update_kernel"}
+    assert kernels <= set(parts.kernel_names())
 
 
 def test_only_what_needs_no_build_runs_beside_it_and_timings_run_alone(stage):
