@@ -38,7 +38,6 @@ _TYPICAL = Problem(packed_rows(1024, 1024), torch.float32, True, 16, Mode.REMOVE
 _LARGEST_FUSED_RANK = 128  # Past it arithmetic limits a GPU, and the vendor's GEMM is at its peak.
 _LEAST_TUNED_WORK = 1 << 26  # This takes a CPU a few milliseconds; less would not repay the timing.
 _NARROW_SKETCH = 256
-_FIRST_RETRY, _LONGEST_WAIT = 8, 1024  # These are calls; in between, the waits double.
 _calls_for_bases = count()  # Each of these has a chooser of its own.
 
 
@@ -83,7 +82,7 @@ class Chooser:
         self._torch = TorchBackend(device)
         self._device = device
         self._chosen: dict[Hashable, Choice] = {}
-        self._calls = 0
+        self._attempt = 0
         self._attempts: dict[Hashable, int] = {}  # Each choice has the one that made it.
         self._loaded: list[Backend] | None = None
         self._blas_agrees = True  # whether it gives all processes the same bits
@@ -116,16 +115,10 @@ class Chooser:
                 self._backend(request[0]), f"named by the first process's {request[1]}"
             )
 
-    def count_call(self) -> bool:
-        """Return whether to choose again, since a trial that found no memory is due once more.
-
-        The schedule depends on the count alone, so replicas change kernels in the same call.
-        """
-        if is_capturing():
-            return False
-        self._calls += 1
-        is_new = _attempt(self._calls) != _attempt(self._calls - 1)
-        return is_new and any(choice.is_provisional for choice in self._chosen.values())
+    def start_attempt(self) -> bool:
+        """Make the trials that found no memory due again, and return whether there are any."""
+        self._attempt += 1
+        return any(choice.is_provisional for choice in self._chosen.values())
 
     def check_dtype(self, label: str, dtype: torch.dtype) -> None:
         """Raise if the backend that was named has no kernel for `dtype`."""
@@ -170,7 +163,7 @@ class Chooser:
         """Return the backend that adds samples to a Gram matrix or a sketch, of width × columns."""
         if not self._tunes_all:
             return self._untuned(_TYPICAL).backend
-        self._calls = next(_calls_for_bases)
+        self._attempt = next(_calls_for_bases).bit_length()
         problem = _TYPICAL._replace(layout=packed_rows(1, width))
         trial = GramTrial(self._device, is_narrow=columns <= _NARROW_SKETCH)
         return self._race(trial, self._takers(problem)).backend
@@ -281,7 +274,7 @@ class Chooser:
         named = {trial.name(backend): backend for backend in backends}
         key = f"{trial.key}, among {sorted(named)}"
         question = (trial.work, key, torch.are_deterministic_algorithms_enabled())
-        known, attempt = self._chosen.get(question), _attempt(self._calls)
+        known, attempt = self._chosen.get(question), self._attempt
         is_due = known and known.is_provisional and self._attempts[question] < attempt
         if not known or (is_due and not is_capturing()):
             refuse_during_capture(label or trial.work, self._device)
@@ -296,8 +289,3 @@ class Chooser:
             winner = self._torch if name == fallback else self._backend(name)
             self._chosen[question], self._attempts[question] = Choice(winner, reason), attempt
         return self._chosen[question]
-
-
-def _attempt(calls: int) -> int:
-    """Return the number of the attempt at a trial that is current after so many calls."""
-    return (min(calls, _LONGEST_WAIT - 1) // _FIRST_RETRY).bit_length() + calls // _LONGEST_WAIT

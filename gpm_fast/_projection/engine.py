@@ -18,6 +18,9 @@ from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
 from gpm_fast._projection.sharded import TwoPassCall
 
+# These count calls. In between, the wait for a trial that found no memory doubles.
+_FIRST_WAIT, _LONGEST_WAIT = 8, 1024
+
 
 class LayerSpec(NamedTuple):
     label: str
@@ -54,6 +57,7 @@ class Engine:
         self._choosers: dict[torch.device, Chooser] = {}
         self._bases: dict[str, PackedBasis] = {}  # A shared one stands under its first layer.
         self._plans = PlanCache()
+        self._calls, self._next_attempt = 0, _FIRST_WAIT
         self.retries = 0  # These are of trials that found no memory. Each makes new plans.
         known: dict[Hashable, PackedBasis] = {}
         for label, basis, dim, device, split, seed in specs:
@@ -195,9 +199,11 @@ class Engine:
             anchors.unsettled |= {at: self.retries} if _is_unsettled(new) else {}
 
     def _count_call(self) -> None:
-        """Count a projection or a fused step. Unlike restores, all replicas make the same ones."""
-        for chooser in self._choosers.values():
-            self.retries += chooser.count_call()
+        """Count a projection or a fused step. Replicas make the same ones, so retry together."""
+        self._calls += not is_capturing()
+        if self._calls == self._next_attempt:
+            self._next_attempt += min(self._calls, _LONGEST_WAIT)
+            self.retries += sum(chooser.start_attempt() for chooser in self._choosers.values())
 
     def _present(self, tensors: Sequence[Any]) -> Layers:
         return {at: self.layers[at] for at, tensor in enumerate(tensors) if tensor is not None}

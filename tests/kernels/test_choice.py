@@ -209,15 +209,11 @@ def serving(projector):
 
 
 def test_the_waits_between_trials_double_up_to_a_limit(memory):
-    chooser, layers, tried = Chooser(None, CPU), [request(24, 48, 5)], []
-    chooser.choose(layers, autotune=True)
+    projector, g, tried = Projector([random_basis(8, 2)]), torch.randn(2, 8), []
     for call in range(1, 3100):
-        if chooser.count_call():
-            tried.append(call)
-        if call < 40 or tried[-1] == call:
-            chooser.choose(layers, autotune=True)
-    assert tried == [8, 16, 32, 64, 128, 256, 512, 1024, 2048, 3072]
-    assert memory.failures == 1 + len(tried)
+        projector.project_([g])
+        tried += [call] * (memory.failures - len(tried))
+    assert tried == [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 3072]
 
 
 def test_replicas_change_kernels_in_the_same_call(memory, monkeypatch):

@@ -201,7 +201,7 @@ def adamw_kernel(
     basis = open_basis(layer, DTYPE, BLOCK_K * ALIGNED)
     number = tl.program_id(0) - tl.load(layer + FIRST_TILE).to(tl.int32)
     # Where fp32 leaves too few registers to sum W M during the update, it gets a sweep apart.
-    APART: tl.constexpr = tl.float32 == DTYPE and (BLOCK_K > (64 if TF32 else 32) or not ALIGNED)
+    APART: tl.constexpr = tl.float32 == DTYPE and ((64 if TF32 else 32) < BLOCK_K or not ALIGNED)
     # Elsewhere, a sweep that reads one matrix and not four has room for wider blocks.
     WIDE: tl.constexpr = min(2 * BLOCK_D, 64) if ALIGNED and not APART else BLOCK_D
     wide = open_panel(layer, number, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, WIDE)
