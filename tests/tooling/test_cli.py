@@ -95,7 +95,9 @@ def test_a_whole_steps_ratios():
     assert row.cells() == {"workload": "w", "ms": "2000.00"} | ratios
 
 
-@pytest.mark.parametrize("name", ["bases", "cpu", "cpu-avx2", "cpu-step", "cpu-torch", "cpu-xeon"])
+@pytest.mark.parametrize(
+    "name", ["bases", "cpu", "cpu-avx2", "cpu-avx512", "cpu-step", "cpu-torch"]
+)
 def test_the_stored_results_have_the_form_that_json_writes(name):
     stored = json.loads((ROOT / f"bench/results/{name}.json").read_text())
     rows = [Row(**row) for row in stored["rows"]]

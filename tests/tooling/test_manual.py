@@ -101,8 +101,9 @@ def test_the_speed_page_gives_the_times_of_the_files_that_it_links():
     for workload, milliseconds, speed_up in shown:
         row = timed[workload, milliseconds]
         peer = row["peer_seconds"]
-        if isinstance(peer, dict):  # Two of the contenders are this package's own.
-            peer = min(time for name, time in peer.items() if name not in ("attach", "project_"))
+        if isinstance(peer, dict):  # Some of the contenders are this package's own.
+            own = ("attach", "project_", "gpm_fast.AdamW")
+            peer = min(time for name, time in peer.items() if name not in own)
         assert speed_up == f"{peer / row['seconds']:.2f}"
 
 
