@@ -4,7 +4,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -45,7 +44,6 @@ Selection = Sequence[ProtectedTensor]
 
 
 _SECONDS_TO_MEET = 2.0
-_FORM = attrgetter("shape", "dtype", "device")
 
 
 class Fusion(NamedTuple):
@@ -414,7 +412,8 @@ class ProtectedStep:
     def _fits_its_anchor(self, own: ProtectedTensor) -> bool:
         """Return whether a weight has not been loaded, cast or moved since its last step."""
         values = local_values(own)
-        is_alike = (*self._forms[own], self._weights[own]) == _FORM(values)
+        is_alike = self._forms[own] == (values.shape, values.dtype)
+        is_alike &= self._weights[own] == values.device
         return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
 
     def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
