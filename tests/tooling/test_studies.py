@@ -5,6 +5,7 @@ import gzip
 import json
 import math
 import random
+import re
 import shutil
 import struct
 import threading
@@ -24,7 +25,8 @@ from studies.language.model import Llama
 from studies.mnist import data as mnist_data
 from studies.mnist import run as mnist_run
 from studies.store import Store
-from studies.tables import forgetting_scores
+from studies.tables import forgetting_scores, plus_minus
+from support import ROOT
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 pytestmark = [pytest.mark.host, pytest.mark.slow]
@@ -287,6 +289,16 @@ def test_the_language_study_tests_the_rates_that_won_on_validation(finished):
         assert row["rate"] == max(summary["validation"][title], key=language.net_gain)["rate"]
         assert len(set(row["learnt"]["seeds"])) == 2
         assert row["learnt"]["mean"] > 0
+
+
+def test_the_manual_gives_the_language_studys_stored_scores():
+    page = (ROOT / "docs/studies.md").read_text(encoding="utf-8")
+    rows = summary_of(ROOT / "bench/results/studies/language")["test"]
+    assert list(rows) == [title for title, _ in language.METHODS.values()]
+    for title, row in rows.items():
+        scores = f"{plus_minus(row['learnt'], 3)} | {plus_minus(row['kl'], 3)}"
+        (rate,) = re.findall(rf"\| {title} \| (\S+) \| {re.escape(scores)} \|", page)
+        assert float(rate) == row["rate"]
 
 
 @pytest.mark.filterwarnings("ignore:.*max_rank stopped:gpm_fast.CoverageWarning")
