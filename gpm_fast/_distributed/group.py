@@ -79,6 +79,7 @@ class Processes:
             return True
         store, end = _store(), time.monotonic() + seconds
         key = f"meeting/{self.global_rank(0)} {self.size} {occasion}"
+        key += f" {store.add(f'{key}/turns of {self.index}', 1)}"  # A run may be repeated.
         store.set(f"{key}/{self.index}", "")
         everyone = [f"{key}/{index}" for index in range(self.size)]
         while not ((met := store.check(everyone)) or store.check([key]) or time.monotonic() > end):

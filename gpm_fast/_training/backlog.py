@@ -8,6 +8,8 @@ up in full. Decay would need a third product, A Mᵀ, so it waits for a restore 
 from math import hypot
 from typing import NamedTuple
 
+from torch import Tensor
+
 from gpm_fast._backends.rule import Hyperparameters
 from gpm_fast.reference import ENERGY_FLOOR
 
@@ -29,15 +31,8 @@ class DriftModel(NamedTuple):
     bound: float
 
 
-class Sample(NamedTuple):
-    """Some vectors of a gradient, before its step."""
-
-    norm: float
-    second_moments: float  # This is their sum.
-
-
 class Backlog(NamedTuple):
-    """An optimiser's state has these numbers as a plain list, which any checkpoint can hold."""
+    """An optimiser's state has these numbers in one fp64 tensor on the host."""
 
     decay: float = 1.0  # The part outside the basis is still to be multiplied by this.
     roundings: int = 1  # The weight has had so many since its restore, which counts too.
@@ -48,21 +43,31 @@ class Backlog(NamedTuple):
     basis: int = 0  # This is a checksum of the basis to which the first moment is orthogonal.
     step: int = 0  # It seeds the rounding of a decay between two steps.
 
+    @staticmethod
+    def read(stored: Tensor) -> "Backlog":
+        return Backlog(*stored.tolist())
+
+    def write(self, stored: Tensor) -> None:
+        stored.numpy()[:] = self
+
     def stepped(
-        self, model: DriftModel, group: Hyperparameters, step: int, sample: Sample, restores: bool
+        self, model: DriftModel, group: Hyperparameters, step: int, ratio: float, restores: bool
     ) -> tuple["Backlog", bool]:
-        """Return the backlog after a step, and whether a restore must follow that at once."""
+        """Return the backlog after a step, and whether a restore must follow that at once.
+
+        `ratio` is a typical vector's gradient norm over the root of its last second moment.
+        """
         lr, (_, beta1, beta2, *_) = float(group.lr), group
         # An anchor may be 0, as a new adapter's is, and then the weight's own size counts.
         anchor = max(model.anchor if model.anchor > self.size / 1024 else self.size, 1e-30)
         unit, rate = model.leak / (anchor * model.rank**0.5), self.leak_rate
         floor = (model.width / ENERGY_FLOOR) ** 0.5  # No first update is larger before projection.
-        if sample.second_moments:
-            ratio = sample.norm * ((1 - beta2 ** (step - 1)) / sample.second_moments) ** 0.5
-            rate += (1 - beta1) * (unit * min(floor / (1 - beta2) ** 0.5, ratio) - rate)
-            added = lr * rate / (1 - beta1 ** max(1, step - 1))
+        if step > 1:
+            ratio = min(floor / (1 - beta2) ** 0.5, ratio * (1 - beta2 ** (step - 1)) ** 0.5)
+            rate += (1 - beta1) * (unit * ratio - rate)
+            added = lr * rate / (1 - beta1 ** (step - 1))
         else:
-            added = lr * (rate + unit * floor * bool(sample.norm))
+            added = lr * unit * floor
         # Rounding to nearest can lose the same part of every update, and the weight may be growing.
         added += model.bias * (self.size + lr * (step % MOST_UNRESTORED_STEPS)) / anchor
         roundings, leak = (1, added) if restores else (self.roundings + 1, self.leak + added)

@@ -46,8 +46,7 @@ class ChangeTracker:
 
     def follow(self, tensors: Sequence[Tensor]) -> bool:
         """Find the tensors where they now lie, and return whether any has moved or been cast."""
-        places = list(map(Tensor.data_ptr, tensors)), list(map(_FORM, tensors))
-        if places == self._places:
+        if (places := _places_of(tensors)) == self._places:
             return False
         groups: defaultdict[object, list[int]] = defaultdict(list)
         for at, tensor in enumerate(tensors):
@@ -69,8 +68,17 @@ class ChangeTracker:
         return (self.samples != last).any(dim=1).float()
 
     def after_step(self, tensors: Sequence[Tensor]) -> None:
-        """Sample the weights anew. What is held keeps its sample, as no update may change it."""
         self.steps += 1
+        self.resample(tensors)
+
+    def is_untouched(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether the weights lie where they did, with the same samples. This waits."""
+        if _places_of(tensors) != self._places or not len(self.samples):
+            return False
+        return torch.equal(self._gather()[: self._weights], self.samples[: self._weights])
+
+    def resample(self, tensors: Sequence[Tensor]) -> None:
+        """Sample the weights anew. What is held keeps its sample, as no update may change it."""
         if self._weights and len(self.samples):
             self.follow(tensors)
             self.samples[: self._weights] = self._gather()[: self._weights]
@@ -117,7 +125,7 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak
     """Return whether more than rounding lies between two anchors of a tensor with these values.
 
     W M may be nearly 0, so it counts as at least as large as random directions would make it.
-    `leak` is the relative drift that steps without a restore are known to have left.
+    `leak` is the relative drift that steps without a restore may have left.
     """
     energy, verdicts = torch.linalg.vector_norm(values.detach()).float() ** 2, []
     for then, now in zip(old, new, strict=True):
@@ -134,6 +142,10 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak
             is_beyond_rounding(change**0.5 - leak * size, size, now.dtype, int(numbers))
         )
     return any(verdicts)
+
+
+def _places_of(tensors: Sequence[Tensor]) -> object:
+    return list(map(Tensor.data_ptr, tensors)), list(map(_FORM, tensors))
 
 
 def _has_values(tensor: Tensor) -> bool:

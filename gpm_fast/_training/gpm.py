@@ -193,7 +193,8 @@ class GPM:
             self._attachments.note_manual_call(restores=False)
             self._step.follow_model()
             self._step.begin()
-            self._step.project(self._step.select())
+            with self._attachments.projecting_by_hand():
+                self._step.project(self._step.select())
 
     def restore_weights(self) -> None:
         """End a step: undo what the update, or your own code, did to all that is protected."""
@@ -281,9 +282,9 @@ class GPM:
         return self._protected.memory.settings.overridden(self._given)
 
     def _settle_for_checkpoint(self) -> None:
-        """Restore, but leave the decay, as the optimiser's state may be saved before or after."""
+        """Do only what leaves a checkpoint whole, in whichever order its files are written."""
         if not self._step.scan.is_sharded:
-            self._step.settle(decays=False, may_be_alone=True)
+            self._step.settle(for_checkpoint=True, may_be_alone=True)
 
     def _load(self, source: str, state: State, strict: bool) -> None:
         self._refuse_while_recording("load")

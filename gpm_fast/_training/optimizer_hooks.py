@@ -1,6 +1,7 @@
 """The hooks around optimisers' steps. They protect attached ones, and warn of the others."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -292,6 +293,14 @@ class Attachments:
     def forecast_fusion(self) -> None:
         for attachment in self._attached.values():
             attachment._forecast_fusion()
+
+    @contextmanager
+    def projecting_by_hand(self) -> Iterator[None]:
+        """Let the rule by rows see the gradients before and after the user's loop projects them."""
+        with ExitStack() as stack:
+            for optimizer in (own for own in self._attached if isinstance(own, RowAdamW)):
+                stack.enter_context(optimizer._projecting_by_hand())
+            yield
 
     def note_manual_call(self, *, restores: bool) -> None:
         """Note that the user's loop projects or restores by itself."""

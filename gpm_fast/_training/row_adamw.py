@@ -4,7 +4,8 @@ The class takes the whole rule in plain PyTorch. Its hooks project the gradients
 weights to the kernels first: see `row_update.py`.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from inspect import unwrap
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from gpm_fast._training.gpm import GPM
 
 ROWS, BACKLOG = "exp_avg_sq_row", "backlog"
-_UNSERVED = ("amsgrad", "capturable", "differentiable", "fused")
 
 
 class RowAdamW(AdamW):
@@ -59,22 +59,29 @@ class RowAdamW(AdamW):
         self._protected: Any = protected
         self._regions: dict[Tensor, Region | None] = {}
         self._energies: dict[Tensor, Tensor] = {}
+        self._by_hand: dict[Tensor, list[Tensor]] = {}  # These are from before and after.
         gpm.attach(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the model and its memory, as a copy is attached to nothing."""
         regions = {weight: self._region(weight) for weight in parameters_of(self)}
-        return super().__getstate__() | {"_protected": None, "_regions": regions, "_energies": {}}
+        own = {"_protected": None, "_regions": regions, "_energies": {}, "_by_hand": {}}
+        return super().__getstate__() | own
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        _check_group(param_group)
+        if "gpm" in param_group:
+            raise ValueError(
+                "a wrapper has put gpm among RowAdamW's settings. ZeroRedundancyOptimizer is not "
+                "served; give others, such as SAM, a function: lambda p: RowAdamW(p, gpm)"
+            )
+        _refuse([param_group], "capturable", "fused")
         super().add_param_group(param_group)
 
     def step(self, closure: Closure | None = None) -> Any:
         return eager(RowAdamW._step)(self, closure)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        groups, rows = state_dict["param_groups"], dict[Tensor, Tensor]()
+        groups, rows = state_dict["param_groups"], dict[Tensor, Any]()
         keys = chain.from_iterable(group["params"] for group in groups)
         for key, weight in zip(keys, parameters_of(self), strict=False):
             if saved := state_dict["state"].get(key):
@@ -86,27 +93,29 @@ class RowAdamW(AdamW):
                         "another kind of second moment; RowAdamW resumes only from its own state, "
                         "on the same model and with the same exclude="
                     )
-                rows |= {weight: saved[ROWS]} if region else {}
-        for group in groups:
-            _check_group(group)
-        outdated = [state[BACKLOG] for state in self.state.values() if BACKLOG in state]
+                rows |= {weight: saved} if region else {}
+        _refuse(groups)
+        # The step keeps these tensors, to settle them, so they must take the new numbers.
+        shared = {p: stored_backlog(state) for p, state in self.state.items() if BACKLOG in state}
         super().load_state_dict(state_dict)
-        for backlog in outdated:  # The step still has these, and would settle them.
-            backlog[:] = Backlog()
+        for weight in shared.keys() - rows.keys():
+            Backlog().write(shared[weight])
         for weight, saved in rows.items():  # torch has cast them to the weight's dtype.
             state = self.state[weight]
-            state[ROWS] = saved.to(weight.device, _wide(weight), copy=True)
+            state[ROWS] = saved[ROWS].to(weight.device, _wide(weight), copy=True)
+            state[BACKLOG] = shared.get(weight, _new_backlog()).copy_(saved[BACKLOG])
             state["step"] = state["step"].cpu()
 
     @torch.no_grad()
     def _step(self, closure: Closure | None) -> Any:
+        _refuse(self.param_groups)
         takeover = Takeover(self, closure, rounds_halves=self.stochastic_rounding is not False)
         takeover.updates.append(self._update_remaining_rows)
         try:
             return unwrap(torch.optim.AdamW.step)(self, takeover)
         finally:
             takeover.reveal()
-            self._energies.clear()
+            self._energies, self._by_hand = {}, {}
 
     def _region(self, weight: Tensor) -> Region | None:
         """Return how a weight's vectors lie, if it is of a kind that takes the rule by rows."""
@@ -126,7 +135,7 @@ class RowAdamW(AdamW):
                 "step": torch.zeros((), dtype=torch.float32, device="cpu"),
                 "exp_avg": torch.zeros_like(weight),
                 ROWS: placement_of(weight).zeros_for_vectors(region, _wide(weight)),
-                BACKLOG: list(Backlog()),
+                BACKLOG: _new_backlog(),
             }
         )
 
@@ -136,6 +145,18 @@ class RowAdamW(AdamW):
             if weight not in self._energies and (region := self._region(weight)):
                 self._energies[weight] = _energies(_gradient(weight), region)
 
+    @contextmanager
+    def _projecting_by_hand(self) -> Iterator[None]:
+        """Measure the share of each vector that the block leaves, which clipping cannot change."""
+
+        def energies() -> dict[Tensor, Tensor]:
+            weights = (p for p in parameters_of(self) if p.grad is not None)
+            return {p: _energies(_gradient(p), own) for p in weights if (own := self._region(p))}
+
+        before = energies()
+        yield
+        self._by_hand = {weight: [before[weight], after] for weight, after in energies().items()}
+
     def _update_remaining_rows(self) -> list[Tensor]:
         """Update the weights that still have a gradient, which have no basis."""
         numbers = {}
@@ -143,11 +164,9 @@ class RowAdamW(AdamW):
             for weight in (p for p in group["params"] if p.grad is not None and self._region(p)):
                 if not self.state[weight]:
                     self._make_state(group, weight)
-                backlog = self.state[weight][BACKLOG]
-                numbers[weight], left = Backlog(*backlog).numbers(
-                    hyperparameters(group), decays=True
-                )
-                backlog[:] = Backlog(left)
+                backlog = Backlog.read(stored := stored_backlog(self.state[weight]))
+                numbers[weight], left = backlog.numbers(hyperparameters(group), decays=True)
+                Backlog(left).write(stored)
         self._update_rows(numbers)
         return list(numbers)
 
@@ -158,35 +177,44 @@ class RowAdamW(AdamW):
             placement, region = placement_of(weight), self._region(weight)
             assert region
             free = _energies(gradient := _gradient(weight), region)
-            energies = torch.stack([free, self._energies.pop(weight, free)])
+            by_hand = self._by_hand.get(weight, [free, free])
+            energies = torch.stack([free, self._energies.pop(weight, free), *by_hand])
             work[weight] = placement, gradient, energies, region.width(weight)
             terms += [(split, energies)] if (split := placement.split(region)) else []
         sum_terms_(terms)
         for at, weight in enumerate(parameters_of(self) if work else ()):
-            if weight in work:
-                (placement, gradient, (free, whole), width), state = (
-                    work[weight],
-                    self.state[weight],
-                )
-                state["step"] += 1
-                w, m, v = (
-                    placement.local(t).detach() for t in (weight, state["exp_avg"], state[ROWS])
-                )
-                is_stochastic = w.itemsize == 2 and self.stochastic_rounding is not False
-                noise = Noise(placement.seed(str(at)), state["step"]) if is_stochastic else None
-                squares = free.maximum(reference.ENERGY_FLOOR * whole) / width
-                _update(w, gradient, m, v, squares, float(state["step"]), numbers[weight], noise)
-                torch.autograd.graph.increment_version(weight)
+            if weight not in work:
+                continue
+            placement, gradient, (free, whole, before, after), width = work[weight]
+            whole = whole * torch.where(after > 0, before / after, 1.0)
+            squares = free.maximum(reference.ENERGY_FLOOR * whole) / width
+            state = self.state[weight]
+            # The model may have been cast since the last step.
+            state["exp_avg"] = state["exp_avg"].to(weight.dtype)
+            state[ROWS] = state[ROWS].to(_wide(weight))
+            state["step"] += 1
+            w, m, v = (placement.local(t).detach() for t in (weight, state["exp_avg"], state[ROWS]))
+            is_stochastic = w.itemsize == 2 and self.stochastic_rounding is not False
+            noise = Noise(placement.seed(str(at)), state["step"]) if is_stochastic else None
+            _update(w, gradient, m, v, squares, float(state["step"]), numbers[weight], noise)
+            torch.autograd.graph.increment_version(weight)
 
 
-def _check_group(group: Mapping[str, Any]) -> None:
-    if "gpm" in group:
-        raise ValueError(
-            "RowAdamW cannot be made by a wrapper such as ZeroRedundancyOptimizer, which gives it "
-            "only some of the weights; shard with FSDP2, or wrap torch.optim.AdamW"
-        )
-    if odd := [name for name in _UNSERVED if group.get(name)]:
-        raise ValueError(f"a parameter group sets {odd[0]}, which RowAdamW does not have")
+def _new_backlog() -> Tensor:
+    return torch.tensor(Backlog(), dtype=torch.float64, device="cpu")
+
+
+def stored_backlog(state: dict[str, Any]) -> Tensor:
+    """Return a weight's backlog on the host. A trainer may have moved all state to the device."""
+    if not state[BACKLOG].is_cpu:
+        state[BACKLOG] = state[BACKLOG].cpu()
+    return state[BACKLOG]  # type: ignore[no-any-return]
+
+
+def _refuse(groups: Sequence[Mapping[str, Any]], *others: str) -> None:
+    for name in ("amsgrad", "differentiable", *others):
+        if any(group.get(name) for group in groups):
+            raise ValueError(f"a parameter group sets {name}, which RowAdamW does not have")
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

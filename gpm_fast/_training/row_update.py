@@ -14,11 +14,11 @@ from gpm_fast._memory.tolerances import product_leak, unrestored_bound
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.layer import Route
 from gpm_fast._torch_compat import foreach_norm
-from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog, DriftModel, Sample
+from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog, DriftModel
 from gpm_fast._training.fused import FusedUpdate, States, Updated, hyperparameters
 from gpm_fast._training.optimizers import OptimizerInfo
 from gpm_fast._training.protections import Tensors, local_values
-from gpm_fast._training.row_adamw import BACKLOG, ROWS
+from gpm_fast._training.row_adamw import ROWS, stored_backlog
 from gpm_fast._training.step import ProtectedStep
 
 Backlogs = dict[ProtectedTensor, Backlog]
@@ -36,11 +36,12 @@ class RowUpdate(FusedUpdate):
 
     def __init__(self, step: ProtectedStep, optimizer: Any, info: OptimizerInfo) -> None:
         super().__init__(step, optimizer, info)
-        self._axes: dict[ProtectedTensor, int] = {}  # Samples of vectors are cut along these.
+        # Each has the axis along which samples of vectors are cut, and the axes of a vector.
+        self._axes: dict[ProtectedTensor, tuple[int, tuple[int, ...]]] = {}
         for own in list(self._groups):
             if step.projects(own) and (region := optimizer._region(own.placement.master)):
-                others = set(range(own.tensor.ndim)) - set(region.axes(own.tensor))
-                self._axes[own] = max(others, default=0)
+                inputs = tuple(region.axes(own.tensor))
+                self._axes[own] = max(set(range(own.tensor.ndim)) - {*inputs}, default=0), inputs
             elif self.deferred.pop(own, None) is not None:
                 self._note(own, "it is outside the optimiser's own GPM, and takes AdamW's rule")
         bases = self.subspaces.bases
@@ -52,11 +53,12 @@ class RowUpdate(FusedUpdate):
         weights = {t: w for t in self._axes if (w := t.placement.master).grad is not None}
         states, gradients = self._states(optimizer, weights), self._gradients()
         counts = {own: int(state["step"].item()) + 1 for own, state in states.items()}
-        backlogs = {own: Backlog(*state[BACKLOG]) for own, state in states.items()}
+        stored = {own: stored_backlog(state) for own, state in states.items()}
+        backlogs = {own: Backlog.read(numbers) for own, numbers in stored.items()}
         watched = {} if is_observed else gradients  # Another's hook may move W M at any step.
         self._follow_bases(watched, states, counts, backlogs)
         places, numbers, restores = self._schedule(optimizer, backlogs, counts)
-        norms = self._sampled_norms(watched, states, counts)
+        ratios, sizes = self._sampled_ratios(watched, states, counts)
         self._fuse(optimizer, gradients, is_observed, numbers, places, restores=restores)
         unfused = [own for own in weights if own not in self._fused]
         optimizer._update_rows({weights[own]: numbers[places[own]] for own in unfused})
@@ -64,15 +66,16 @@ class RowUpdate(FusedUpdate):
         owed = set(unfused if restores else ())  # The ordinary restore follows for these.
         if self._models_are_for != (present := (self._step.anchors, self._kind())):
             self._models_are_for, self._models = present, {}
-        for own, sample in zip(watched, map(Sample, *norms.tolist()), strict=True):
-            step = (self._model(own), numbers[places[own]], counts[own], sample, restores)
-            states[own][BACKLOG][:], is_urgent = backlogs[own].stepped(*step)
+        for own, norm, size in zip(watched, ratios.tolist(), sizes, strict=True):
+            ratio = norm / max(1, size) ** 0.5
+            step = (self._model(own), numbers[places[own]], counts[own], ratio, restores)
+            backlog, is_urgent = backlogs[own].stepped(*step)
+            backlog.write(stored[own])
             if is_urgent:
                 owed.add(own)
         for own in weights.keys() - watched.keys():
-            states[own][BACKLOG][:] = Backlog(backlogs[own].decay, step=counts[own])
-        lists = {own: state[BACKLOG] for own, state in states.items()}
-        self._step.put_off(lists, nearest=not self._is_stochastic)
+            Backlog(backlogs[own].decay, step=counts[own]).write(stored[own])
+        self._step.put_off(stored, nearest=not self._is_stochastic)
         return Updated(weights, watched.keys() - owed)
 
     def _follow_bases(
@@ -111,25 +114,44 @@ class RowUpdate(FusedUpdate):
             backlogs[own] = Backlog(planned[place][1], *backlog[1:])
         return places, [numbers for numbers, _ in planned], restores
 
-    def _sampled_norms(self, gradients: Tensors, states: States, counts: Counts) -> Tensor:
-        """Return the norm of some vectors of each gradient, and the sum of their second moments.
+    def _sampled_ratios(
+        self, gradients: Tensors, states: States, counts: Counts
+    ) -> tuple[Tensor, list[int]]:
+        """Return the norm of some vectors' ratios, for `Backlog.stepped`, and how many those are.
 
-        They reach the host by the step's one wait. Each step takes other vectors.
+        The norms reach the host by the step's one wait. Each step takes other vectors.
         """
-        if not gradients:
-            return torch.zeros(2, 0, device="cpu")
-        samples, moments = [], []
+        ratios, sizes = [], []
         for own, gradient in gradients.items():
-            values, rows = map(own.placement.local, (gradient, states[own][ROWS]))
-            length = min(values.shape[axis := self._axes[own]], rows.shape[axis])
-            size = min(length, _SAMPLED_VECTORS)
+            placement = own.placement
+            values, rows = map(
+                placement.local, (placement.like_master(gradient), states[own][ROWS])
+            )
+            axis, inputs = self._axes[own]
+            size = min(length := rows.shape[axis], _SAMPLED_VECTORS)
             first = counts[own] * size % (length - size + 1)
-            samples.append(values.narrow(axis, first, size))
-            moments.append(rows.narrow(axis, first, size))
-        norms = [*foreach_norm(samples, 2), *foreach_norm(moments, 1)]
-        device = norms[0].device
-        together = torch.stack([n if n.device == device else n.to(device) for n in norms])
-        return together.view(2, -1).to("cpu", non_blocking=self._step.will_wait_for(device))
+            norms = torch.linalg.vector_norm(values.narrow(axis, first, size), 2, inputs, True)
+            ratios.append((norms.flatten(), rows.narrow(axis, first, size).flatten()))
+            sizes.append(norms.numel())
+        if not ratios:
+            return torch.zeros(0, device="cpu"), sizes
+        device = ratios[0][0].device
+        norms, moments = (
+            torch.cat([t.to(device) for t in own]) for own in zip(*ratios, strict=True)
+        )
+        # A vector that has never had a gradient gives 0 / 0.
+        each = (norms * moments.rsqrt()).nan_to_num_(0.0, 1e9).split(sizes)
+        found = torch.stack(foreach_norm(each)).to(
+            "cpu", non_blocking=self._step.will_wait_for(device)
+        )
+        return found, sizes
+
+    def _eligible(self, optimizer: Any, gradients: Tensors, is_observed: bool) -> Tensors:
+        by_hand = {t for t in gradients if t.placement.master in optimizer._by_hand}
+        for own in by_hand:
+            self._note(own, "project_gradients() has taken the norms that a kernel would need")
+        rest = {own: gradient for own, gradient in gradients.items() if own not in by_hand}
+        return super()._eligible(optimizer, rest, is_observed)
 
     def _model(self, own: ProtectedTensor) -> DriftModel:
         if own not in self._models:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from zlib import crc32
 
 import torch
@@ -82,7 +82,7 @@ class ProtectedStep:
         self._is_open = False  # It is set from `project` until `restore`.
         self.anchors: AnchorsByTensor = {}  # A tensor that lacks one gets it when it next trains.
         self._forms: Mapping[ProtectedTensor, object] = {}  # The anchors were taken of these forms.
-        self._backlogs: dict[ProtectedTensor, list[Any]] = {}  # These are an optimiser's own lists.
+        self._backlogs: dict[ProtectedTensor, Tensor] = {}  # These are an optimiser's own.
         self._settles_to_nearest = False
         self._up_bases: dict[Site, Tensor] = {}
         self._has_prepared_adapters = False
@@ -169,25 +169,32 @@ class ProtectedStep:
             self.project(())
             self._is_open = False
 
-    def put_off(self, backlogs: Mapping[ProtectedTensor, list[Any]], *, nearest: bool) -> None:
+    def put_off(self, backlogs: Tensors, *, nearest: bool) -> None:
         """Note weights whose step has left something for `settle`."""
         self._backlogs |= backlogs
         self._settles_to_nearest = nearest
 
     @torch.no_grad()
-    def settle(self, *, decays: bool = True, may_be_alone: bool = False) -> None:
+    def settle(self, *, for_checkpoint: bool = False, may_be_alone: bool = False) -> None:
         """Restore the weights whose steps have put that off, and decay them.
 
-        A weight that was changed since then is left as it is, so that `verify` still finds it.
+        A weight whose W M was changed since then is left as it is, so that `verify` finds it. A
+        checkpoint holds the decay that is left, and half weights' anchors, so it needs neither.
         With `may_be_alone`, nothing is done unless all replicas come, since they must stay equal.
         """
-        backlogs = {own: Backlog(*numbers) for own, numbers in self._backlogs.items()}
-        owed = [t for t, b in backlogs.items() if b.leak or (decays and b.decay != 1)]
+        backlogs = {own: Backlog.read(stored) for own, stored in self._backlogs.items()}
+        if for_checkpoint:
+            owed = [own for own, b in backlogs.items() if b.leak and own.tensor.itemsize > 2]
+        else:
+            owed = [own for own, b in backlogs.items() if b.leak or b.decay != 1]
         if not (owed := list(filter(self._fits_its_anchor, owed))):
             return
-        occasion = f"{decays} {crc32(repr([backlogs[own] for own in owed]).encode())}"
+        occasion = f"{for_checkpoint} {crc32(repr([backlogs[own] for own in owed]).encode())}"
         if may_be_alone and not self.protected.processes.all_come(occasion, _SECONDS_TO_MEET):
             return
+        # Averaged weights may have been swapped in, and the decay is not theirs.
+        is_untouched = self._tracker.is_untouched(self._watched_values())
+        decays = not for_checkpoint and (is_untouched or self.scan.is_sharded)
         now, nearest = self._take_anchors(set(owed), {}), self._settles_to_nearest
         weights = {t: t.placement.master for t in owed if not self._has_moved(t, now[t])}
         for own in weights:
@@ -195,8 +202,10 @@ class ProtectedStep:
             if decays and backlog.decay != 1:
                 seed = own.placement.seed(f"{own.name} {backlog.step}")
                 scale_rounded(local_values(own).detach(), backlog.decay, None if nearest else seed)
-            self._backlogs[own][:] = backlog._replace(decay=1.0) if decays else backlog
+            (backlog._replace(decay=1.0) if decays else backlog).write(self._backlogs[own])
         self._restore(weights, self.anchors, nearest)
+        if is_untouched:
+            self._tracker.resample(self._watched_values())
 
     def release(self) -> None:
         """Remove the hooks. Without them a load would go unseen, so the anchors go too."""
@@ -417,7 +426,9 @@ class ProtectedStep:
         return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
 
     def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
-        leak = Backlog(*self._backlogs[own]).leak if own in self._backlogs else 0.0
+        leak = Backlog.read(self._backlogs[own]).leak if own in self._backlogs else 0.0
+        # The leak is only an estimate, so what it may have added is taken generously.
+        leak = leak and 3 * leak + PRODUCT_TOLERANCES[matmul_precision()]
         return has_moved(local_values(own), self.anchors[own], now, leak)
 
     def _is_resized(self) -> bool:

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from gpm_fast import GPM, RowAdamW
+from gpm_fast._distributed.group import Processes
 from gpm_fast._training import step as protected_step
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
@@ -93,6 +94,13 @@ def test_replicas_stay_equal_when_one_alone_verifies_and_saves(tmp_path, dtype):
     assert_same_on_all_ranks(model.parameters())
 
 
+@on_ranks(2)
+def test_a_meeting_of_all_processes_does_not_answer_for_the_next_one():
+    dist.barrier()
+    assert Processes(None).all_come("the same step", 30)
+    assert dist.get_rank() or not Processes(None).all_come("the same step", 0.01)
+
+
 def named(states):
     return dict(zip(("model", "rest"), states, strict=True))
 
@@ -104,10 +112,11 @@ def save_sharded(folder, name):
     optimizer = rows(model, gpm)
     for _ in range(3):
         step(model, optimizer, NEW.chunk(place[1])[place[0]])
-    # The whole state makes a round trip first, as under Accelerate.
-    options = StateDictOptions(full_state_dict=True)
-    full = get_optimizer_state_dict(model, optimizer, options=options)
-    set_optimizer_state_dict(model, optimizer, full, options=options)
+    # The state makes round trips in its other forms first.
+    for option in ("full_state_dict", "flatten_optimizer_state_dict"):
+        options = StateDictOptions(**{option: True})
+        state = get_optimizer_state_dict(model, optimizer, options=options)
+        set_optimizer_state_dict(model, optimizer, state, options=options)
     dcp.save(named(get_state_dict(model, optimizer)), checkpoint_id=folder / "state")
     gpm.save(folder / "memory")
 
@@ -143,7 +152,7 @@ def test_an_empty_shard_takes_its_step_and_keeps_the_same_decay():
     optimizer = rows(model, gpm)
     model(torch.ones(2, 8)).sum().backward()
     optimizer.step()
-    assert_same_on_all_ranks([torch.tensor(optimizer.state[model.weight]["backlog"][0])])
+    assert_same_on_all_ranks([optimizer.state[model.weight]["backlog"][:1]])
     gpm.verify()
     assert relative(whole(model.weight)[:, :2] - before[:, :2], before) < 1e-6
     assert (whole(model.weight)[:, 2:] < before[:, 2:] - 0.002).all()
@@ -153,5 +162,5 @@ def test_an_empty_shard_takes_its_step_and_keeps_the_same_decay():
 def test_a_wrapper_that_deals_out_the_weights_is_refused():
     model, place = parallel(build("llama"), "ddp")
     gpm = models.recorded(model, own_tokens(place, 1, 10))
-    with pytest.raises(ValueError, match="cannot be made by a wrapper such as ZeroRedundancy"):
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer is not served"):
         ZeroRedundancyOptimizer(model.parameters(), RowAdamW, gpm=gpm)

@@ -119,6 +119,14 @@ def test_under_medium_even_a_leak_that_adds_up_stays_within_it(
     assert max(run.gpm.verify().values()) < 1e-5
 
 
+def test_large_rows_do_not_hide_small_ones_that_leak_more(medium, bf16_products):
+    run = Run(lr=3e-4, backend="reference")
+    [same], [large] = run.gradients(1, share=0.999) / 100, run.gradients(1, share=0.5)
+    same[::8] = large[::8]
+    assert run.worst_drift(same * (-1) ** (step // 50) for step in range(100)) <= 2e-3
+    assert max(run.gpm.verify().values()) < 1e-5
+
+
 def test_weights_that_outgrow_their_anchors_are_restored_more_often():
     run = Run(lr=5e-3, weight_decay=0)
     assert run.worst_drift([*run.gradients(1, share=0.0)] * 130) <= 1e-5

@@ -137,7 +137,7 @@ def test_experts_follow_the_rule(make):
     assert FUSED in next(x for x in scene.gpm.describe().splitlines() if "gate_up_proj" in x)
 
 
-@pytest.mark.parametrize("route", ["kernel", "torch", "stack", "tracked"])
+@pytest.mark.parametrize("route", ["kernel", "torch", "stack", "tracked", "clipped"])
 def test_a_gradient_inside_the_memory_does_not_become_a_step(route):
     model = nn.Conv1d(24, 6, 1, groups=2 if route == "stack" else 1, bias=False)
     old = torch.randn(4, 24, 1)
@@ -148,6 +148,9 @@ def test_a_gradient_inside_the_memory_does_not_become_a_step(route):
         model.weight + 0,
     )
     model(old).square().sum().backward()
+    if route == "clipped":
+        gpm.project_gradients()
+        model.weight.grad *= 1e3
     optimizer.step()
     assert (model.weight - before).abs().max() < 1e-4
 
@@ -172,6 +175,42 @@ def test_it_follows_the_rule_while_the_route_changes():
     follow(
         scene, optimizer, 20, lambda: scene.gpm.track_gradients(next(turns) % 5 > 2)
     ).assert_followed()
+
+
+def test_a_gradient_that_is_projected_by_hand_follows_the_rule():
+    scene = Scene().record()
+    oracle = Oracle(scene.gpm, optimizer := new_optimizer(scene))
+    for _ in range(5):
+        scene.backward(), oracle.step(scale=4), scene.gpm.project_gradients()
+        for weight in (p for p in scene.model.parameters() if p.grad is not None):
+            weight.grad /= 4
+        optimizer.step()
+    oracle.assert_followed()
+
+
+@pytest.mark.parametrize(("first", "second"), [("bfloat16", "float32"), ("float32", "float64")])
+def test_the_state_follows_a_model_that_is_cast(first, second):
+    model = nn.Linear(24, 8, bias=False).to(getattr(torch, first))
+    gpm = models.recorded(model, torch.randn(4, 24).to(model.weight.dtype))
+    optimizer = RowAdamW(model.parameters(), gpm, betas=(0.0, 0.9))
+    for dtype in (first, second, second):
+        model.to(getattr(torch, dtype))
+        model.weight.grad = torch.randn_like(model.weight)
+        expected = reference.project(model.weight.grad.double(), gpm.bases[""])
+        optimizer.step()
+    assert relative(optimizer.state[model.weight]["exp_avg"] - expected, expected) < 1e-5
+
+
+def test_weights_that_are_swapped_in_do_not_take_the_trained_ones_decay():
+    scene = Scene().record()
+    first = (weight := scene.model[7].weight).detach().clone()
+    oracle = follow(scene, new_optimizer(scene), steps=8)
+    trained = weight.detach().clone()
+    weight.data.copy_(first)
+    scene.gpm.verify()
+    assert relative(weight - first, first) < 1e-6
+    weight.data.copy_(trained)
+    follow(scene, oracle.optimizer, steps=1, oracle=oracle).assert_followed(1e-4)
 
 
 def test_a_closure_ends_as_the_same_loop_without_one():
@@ -281,10 +320,10 @@ def test_a_bf16_run_resumes_bit_for_bit(tmp_path):
 
     (scene, optimizer), (resumed, other) = new_run(), new_run()
     scene.record().train(optimizer, steps=8)
-    scene.gpm.save(tmp_path / "memory")
     resumed.model.load_state_dict(scene.model.state_dict())
-    resumed.gpm.load(tmp_path / "memory")
     other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    scene.gpm.save(tmp_path / "memory")
+    resumed.gpm.load(tmp_path / "memory")
     scene.train(optimizer, steps=70), resumed.train(other, steps=70)
     assert same_bits(scene.model.weight, resumed.model.weight)
 
