@@ -141,10 +141,8 @@ class RowUpdate(FusedUpdate):
         )
         # A vector that has never had a gradient gives 0 / 0.
         each = (norms * moments.rsqrt()).nan_to_num_(0.0, 1e9).split(sizes)
-        found = torch.stack(foreach_norm(each)).to(
-            "cpu", non_blocking=self._step.will_wait_for(device)
-        )
-        return found, sizes
+        found = torch.stack(foreach_norm(each))
+        return found.to("cpu", non_blocking=self._step.will_wait_for(device)), sizes
 
     def _eligible(self, optimizer: Any, gradients: Tensors, is_observed: bool) -> Tensors:
         by_hand = {t for t in gradients if t.placement.master in optimizer._by_hand}
@@ -177,6 +175,6 @@ def _size(values: Tensor) -> float:
 
 
 def _checksum(bases: Iterable[Tensor]) -> int:
-    """Return a checksum of some of the bases' rows. It is never 0, which stands for no basis."""
-    rows = [basis[:: 1 + len(basis) // 32].flatten().to("cpu", torch.float32) for basis in bases]
+    """Return a checksum that is the same on any device. It is never 0, which stands for none."""
+    rows = [basis.float().view(torch.int32).sum(dim=1).cpu() for basis in bases]
     return 1 + crc32(torch.cat(rows).numpy().tobytes())

@@ -59,7 +59,9 @@ def test_bench_prints_and_writes_a_row_for_each_workload(tmp_path, capsys, monke
         other = "via fp32" if "bf16" in row["workload"] else "openblas"
         assert row["peer_seconds"].keys() - {"attach", "gpm_fast.AdamW"} == {"mm+addmm_", other}
         assert ("gpm_fast.AdamW" in row["peer_seconds"]) == row["workload"].endswith("-rows")
-    assert whole[1]["state_bytes"] < 0.51 * whole[0]["state_bytes"]
+    shapes = workloads.STEPS_ON_CPU[0].shrunk().shapes
+    saved = sum(4 * count * (width - 1) - 64 for count, width in shapes)  # A backlog has 64 bytes.
+    assert whole[0]["state_bytes"] - whole[1]["state_bytes"] == saved
     assert torch.get_float32_matmul_precision() == "highest"
 
 

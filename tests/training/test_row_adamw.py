@@ -251,6 +251,16 @@ def test_one_optimiser_serves_several_tasks_and_its_state_keeps_its_shapes(backe
         oracle.assert_followed(1e-4)
 
 
+def test_a_basis_that_differs_in_only_two_rows_has_the_first_moment_projected():
+    model = nn.Linear(256, 4, bias=False)
+    optimizer = RowAdamW(model.parameters(), gpm := GPM(model))
+    for direction in (101, 102):
+        gpm.import_bases([torch.eye(256)[:, [direction]]])
+        before, model.weight.grad = model.weight[:, direction].clone(), torch.ones(4, 256)
+        optimizer.step()
+        assert torch.equal(model.weight[:, direction], before)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_other_parameters_take_adamws_step(dtype):
     def trained(make):
