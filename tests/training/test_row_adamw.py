@@ -255,7 +255,8 @@ def test_a_basis_that_differs_in_only_two_rows_has_the_first_moment_projected():
     model = nn.Linear(256, 4, bias=False)
     optimizer = RowAdamW(model.parameters(), gpm := GPM(model))
     for direction in (101, 102):
-        gpm.import_bases([torch.eye(256)[:, [direction]]])
+        (other := GPM(model)).import_bases([torch.eye(256)[:, [direction]]])
+        gpm.load_state_dict(other.state_dict())
         before, model.weight.grad = model.weight[:, direction].clone(), torch.ones(4, 256)
         optimizer.step()
         assert torch.equal(model.weight[:, direction], before)
