@@ -130,20 +130,21 @@ def run(arguments: Namespace) -> None:
     print(f"A transformer learns {_WAVES} waves of digits, each with its pixels in another order.")
     print("It never sees an old wave again. The tables give its accuracy on the test images.")
 
-    start, means = model, []
-    for title in "Plain AdamW", "AdamW with GPM", "RowAdamW with GPM":
-        print(f"\n{title}", flush=True)
+    start, epochs, adamw = model, arguments.epochs, partial(AdamW, lr=1e-3, fused=True)
+    print("\nPlain AdamW", flush=True)
+    model = copy.deepcopy(start)
+    plain = _show_learning(learn(model, adamw(model.parameters()), waves, epochs, None))
+    protected = []
+    for title, by_rows in ("AdamW", False), ("RowAdamW", True):
+        print(f"\n{title} with GPM", flush=True)
         gpm = GPM(model := copy.deepcopy(start), threshold=_THRESHOLD, backend=arguments.backend)
-        make = partial(RowAdamW, gpm=gpm) if "Row" in title else partial(AdamW, fused=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", GPMWarning)
-            run = (model, make(model.parameters(), lr=1e-3), waves, arguments.epochs)
-            means.append(_show_learning(learn(*run, gpm if "GPM" in title else None)))
-    print(
-        "\nThe earlier waves end at {:.1%} plainly, and at {:.1%} and {:.1%} with GPM.".format(
-            *means
-        )
-    )
+            weights = model.parameters()
+            optimizer = RowAdamW(weights, gpm, lr=1e-3) if by_rows else adamw(weights)
+            protected.append(f"{_show_learning(learn(model, optimizer, waves, epochs, gpm)):.1%}")
+    with_gpm = " and ".join(protected)
+    print(f"\nThe earlier waves end at {plain:.1%} plainly, and at {with_gpm} with GPM.")
     print(f"Its threshold is {_THRESHOLD}. {gpm.describe().splitlines()[0]}\n")
 
     layers = gpm.report().layers

@@ -43,7 +43,7 @@ class Anchors:
         restored = (at for at, layer in layers if at in entries and layer.basis.needs_kernel)
         self.halves = [at for at in restored if entries[at].dtype.itemsize == 2]
         # The backends of these are provisional. Each has the engine's count of retries so far.
-        self.unsettled = {at: engine.retries for at in entries if _is_unsettled(entries[at])}
+        self.provisional = {at: engine.retries for at in entries if _is_provisional(entries[at])}
 
 
 class Engine:
@@ -101,8 +101,8 @@ class Engine:
             call.run(self._restoration(call.rest, anchors), anchors.entries)
         else:
             self._restoration(weights, anchors).run(weights)
-        if anchors.unsettled:
-            self._settle_anchors(anchors, weights)
+        if anchors.provisional:
+            self._retry_anchors(anchors, weights)
 
     def plan_update(
         self, kind: UpdateKind, update: Update, groups: Sequence[int], anchors: Anchors
@@ -177,11 +177,11 @@ class Engine:
         moving = [weight if at in choices else None for at, weight in enumerate(weights)]
         self._replace_anchors(anchors, self.anchor(moving, choices), restored)
 
-    def _settle_anchors(self, anchors: Anchors, weights: Sequence[Any]) -> None:
+    def _retry_anchors(self, anchors: Anchors, weights: Sequence[Any]) -> None:
         """Take restored weights' anchors again, if the trial that they waited for is due."""
         if is_capturing():  # The graph holds their addresses for good.
-            anchors.unsettled.clear()
-        due = {at for at, retries in anchors.unsettled.items() if retries < self.retries}
+            anchors.provisional.clear()
+        due = {at for at, retries in anchors.provisional.items() if retries < self.retries}
         if due:
             moving = [weight if at in due else None for at, weight in enumerate(weights)]
             self._replace_anchors(anchors, self.anchor(moving), restored=True)
@@ -195,8 +195,8 @@ class Engine:
             if new.dtype.itemsize == 2 or not restored:
                 new.values.copy_(anchor.values * (anchor.unit / new.unit))
             anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()
-            anchors.unsettled.pop(at, None)
-            anchors.unsettled |= {at: self.retries} if _is_unsettled(new) else {}
+            anchors.provisional.pop(at, None)
+            anchors.provisional |= {at: self.retries} if _is_provisional(new) else {}
 
     def _count_call(self) -> None:
         """Count a projection or a fused step. Replicas make the same ones, so retry together."""
@@ -230,7 +230,7 @@ class Engine:
             raise ValueError(f"{label}: weight is sharded anew; take the anchors again")
 
 
-def _is_unsettled(anchor: Anchor) -> bool:
+def _is_provisional(anchor: Anchor) -> bool:
     return anchor.route is not None and anchor.route.choice.is_provisional
 
 

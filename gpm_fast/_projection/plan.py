@@ -302,9 +302,9 @@ def _launch_update(
     scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in scaler)
     counts = list({id(count): count for count in steps}.values())  # A weight's parts share one.
     _add_to_each(counts, torch.ones((), device="cpu"))
-    own = Update(weights, gradients, state, steps, update.groups, scale, found_inf)
+    settings = (update.groups, scale, found_inf, update.restores, update.wait)
     try:
-        launch(own._replace(restores=update.restores, wait=update.wait))
+        launch(Update(weights, gradients, state, steps, *settings))
     except Exception:  # Nothing has been written, and the step may be taken again.
         _add_to_each(counts, -torch.ones((), device="cpu"))
         raise

@@ -5,12 +5,19 @@ up. The products' rounding leaks a share of the whole gradient into the update, 
 up in full. Decay would need a third product, A Mᵀ, so it waits for a restore too.
 """
 
+from collections.abc import Container, Iterable
 from math import hypot
 from typing import NamedTuple
+from zlib import crc32
 
 from torch import Tensor
 
+from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._backends.rule import Hyperparameters
+from gpm_fast._memory.tolerances import PRODUCT_TOLERANCES
+from gpm_fast._model.sites import ProtectedTensor
+from gpm_fast._projection.rounding import scale_rounded
+from gpm_fast._training.protections import Tensors, local_values
 from gpm_fast.reference import ENERGY_FLOOR
 
 MOST_UNRESTORED_STEPS = 64
@@ -94,3 +101,50 @@ class Backlog(NamedTuple):
         if decays and lr:
             return group._replace(lr=lr, weight_decay=(1 - decay) / lr), 1.0
         return group._replace(lr=lr / decay, weight_decay=0.0), decay
+
+
+class Backlogs:
+    """The backlogs that optimisers have left with a `ProtectedStep`. It shares their tensors."""
+
+    def __init__(self) -> None:
+        self._stored: dict[ProtectedTensor, Tensor] = {}
+        self.rounds_to_nearest = False
+
+    def __getitem__(self, own: ProtectedTensor) -> Backlog:
+        return Backlog.read(self._stored[own]) if own in self._stored else Backlog()
+
+    def add(self, stored: Tensors, *, nearest: bool) -> None:
+        self._stored |= stored
+        self.rounds_to_nearest = nearest
+
+    def forget(self, tensors: Container[ProtectedTensor]) -> None:
+        self._stored = {own: t for own, t in self._stored.items() if own not in tensors}
+
+    def owed(self, *, for_checkpoint: bool) -> list[ProtectedTensor]:
+        """Return the weights that are owed a restore or a decay.
+
+        A checkpoint holds the decay that is left, and half weights' anchors, so it needs neither.
+        """
+        backlogs = {own: self[own] for own in self._stored}
+        if for_checkpoint:
+            return [own for own, b in backlogs.items() if b.leak and own.tensor.itemsize > 2]
+        return [own for own, b in backlogs.items() if b.leak or b.decay != 1]
+
+    def checksum(self, weights: Iterable[ProtectedTensor]) -> int:
+        """Return a number that is equal on replicas that have taken the same steps."""
+        return crc32(repr([self[own] for own in weights]).encode())
+
+    def largest_leak(self, own: ProtectedTensor) -> float:
+        """Return the drift that a weight's steps may have left, with room for a low estimate."""
+        leak = self[own].leak
+        return leak and 3 * leak + PRODUCT_TOLERANCES[matmul_precision()]
+
+    def clear(self, own: ProtectedTensor, *, decays: bool) -> None:
+        """Note that a weight is about to be restored, and with `decays` apply its decay."""
+        backlog = self[own]._replace(roundings=1, leak=0.0)
+        if decays and backlog.decay != 1:
+            seed = own.placement.seed(f"{own.name} {backlog.step}")
+            values = local_values(own).detach()
+            scale_rounded(values, backlog.decay, None if self.rounds_to_nearest else seed)
+            backlog = backlog._replace(decay=1.0)
+        backlog.write(self._stored[own])

@@ -184,7 +184,6 @@ class Attachment:
             )
         except OutdatedPlanError:
             return self._update(optimizer, info, is_observed)
-        self._step.wait()
         return [own.placement.master for own in updated]
 
     def _run_closure(self, closure: Closure) -> Any:

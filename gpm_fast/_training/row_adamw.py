@@ -58,8 +58,9 @@ class RowAdamW(AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, **options)
         self._protected: Any = protected
         self._regions: dict[Tensor, Region | None] = {}
+        # These are each vector's ‖g‖²: before the step's projection, and around the user's own.
         self._energies: dict[Tensor, Tensor] = {}
-        self._by_hand: dict[Tensor, list[Tensor]] = {}  # These are from before and after.
+        self._by_hand: dict[Tensor, list[Tensor]] = {}
         gpm.attach(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -122,10 +123,13 @@ class RowAdamW(AdamW):
         if weight not in self._regions and (protected := self._protected):
             # Without the memory's facts, a scan tells the kinds alone.
             tensors = classify(scan_model(protected.model, protected.exclude)).tensors
-            found = {t.placement.master: t.sites[0].region for t in tensors if t.sites}
+            found = {
+                t.placement.master: t.sites[0].region._replace(rows=None)
+                for t in tensors
+                if t.sites
+            }
             self._regions = {p: self._regions.get(p, found.get(p)) for p in parameters_of(self)}
-        region = self._regions.get(weight)
-        return region and region._replace(rows=None)
+        return self._regions.get(weight)
 
     def _make_state(self, group: Mapping[str, Any], weight: Tensor) -> None:
         region = self._region(weight)

@@ -21,7 +21,7 @@ from gpm_fast._training.protections import Tensors, local_values
 from gpm_fast._training.row_adamw import ROWS, stored_backlog
 from gpm_fast._training.step import ProtectedStep
 
-Backlogs = dict[ProtectedTensor, Backlog]
+_BacklogsByTensor = dict[ProtectedTensor, Backlog]
 Counts = Mapping[ProtectedTensor, int]
 
 _SAMPLED_VECTORS = 8
@@ -75,11 +75,11 @@ class RowUpdate(FusedUpdate):
                 owed.add(own)
         for own in weights.keys() - watched.keys():
             Backlog(backlogs[own].decay, step=counts[own]).write(stored[own])
-        self._step.put_off(stored, nearest=not self._is_stochastic)
+        self._step.backlogs.add(stored, nearest=not self._is_stochastic)
         return Updated(weights, watched.keys() - owed)
 
     def _follow_bases(
-        self, watched: Tensors, states: States, counts: Counts, backlogs: Backlogs
+        self, watched: Tensors, states: States, counts: Counts, backlogs: _BacklogsByTensor
     ) -> None:
         """Project first moments from under another basis, and now and then measure the weights."""
         moments = {}
@@ -93,7 +93,7 @@ class RowUpdate(FusedUpdate):
         self.subspaces.project(moments)
 
     def _schedule(
-        self, optimizer: Any, backlogs: Backlogs, counts: Counts
+        self, optimizer: Any, backlogs: _BacklogsByTensor, counts: Counts
     ) -> tuple[Counts, list[Hyperparameters], bool]:
         """Return each weight's place among the numbers, those, and whether the step restores.
 

@@ -5,7 +5,6 @@ from copy import copy
 from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
-from zlib import crc32
 
 import torch
 from torch import Tensor, nn
@@ -20,9 +19,8 @@ from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tole
 from gpm_fast._model.scan import ModelScan, fingerprint
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.plan import Anchor
-from gpm_fast._projection.rounding import scale_rounded
 from gpm_fast._training import lora
-from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog
+from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlogs
 from gpm_fast._training.batched import NewRows, Stack
 from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, has_moved
 from gpm_fast._training.gradient_stats import GradientStats
@@ -42,8 +40,7 @@ from gpm_fast._warnings import DriftWarning, some, warn
 Selection = Sequence[ProtectedTensor]
 """The parameters that an update may move."""
 
-
-_SECONDS_TO_MEET = 2.0
+_SECONDS_TO_MEET = 2.0  # A replica that would settle waits so long for the others.
 
 
 class Fusion(NamedTuple):
@@ -82,8 +79,7 @@ class ProtectedStep:
         self._is_open = False  # It is set from `project` until `restore`.
         self.anchors: AnchorsByTensor = {}  # A tensor that lacks one gets it when it next trains.
         self._forms: Mapping[ProtectedTensor, object] = {}  # The anchors were taken of these forms.
-        self._backlogs: dict[ProtectedTensor, Tensor] = {}  # These are an optimiser's own.
-        self._settles_to_nearest = False
+        self.backlogs = Backlogs()
         self._up_bases: dict[Site, Tensor] = {}
         self._has_prepared_adapters = False
         self._held = HeldTensors([t for t in scan.tensors if not (t.sites or t.free_rows)])
@@ -169,41 +165,28 @@ class ProtectedStep:
             self.project(())
             self._is_open = False
 
-    def put_off(self, backlogs: Tensors, *, nearest: bool) -> None:
-        """Note weights whose step has left something for `settle`."""
-        self._backlogs |= backlogs
-        self._settles_to_nearest = nearest
-
     @torch.no_grad()
     def settle(self, *, for_checkpoint: bool = False, may_be_alone: bool = False) -> None:
         """Restore the weights whose steps have put that off, and decay them.
 
-        A weight whose W M was changed since then is left as it is, so that `verify` finds it. A
-        checkpoint holds the decay that is left, and half weights' anchors, so it needs neither.
+        A weight whose W M was changed since then is left as it is, so that `verify` finds it.
         With `may_be_alone`, nothing is done unless all replicas come, since they must stay equal.
         """
-        backlogs = {own: Backlog.read(stored) for own, stored in self._backlogs.items()}
-        if for_checkpoint:
-            owed = [own for own, b in backlogs.items() if b.leak and own.tensor.itemsize > 2]
-        else:
-            owed = [own for own, b in backlogs.items() if b.leak or b.decay != 1]
-        if not (owed := list(filter(self._fits_its_anchor, owed))):
+        backlogs = self.backlogs
+        owed = [t for t in backlogs.owed(for_checkpoint=for_checkpoint) if self._fits_its_anchor(t)]
+        if not owed:
             return
-        occasion = f"{for_checkpoint} {crc32(repr([backlogs[own] for own in owed]).encode())}"
+        occasion = f"{for_checkpoint} {backlogs.checksum(owed)}"
         if may_be_alone and not self.protected.processes.all_come(occasion, _SECONDS_TO_MEET):
             return
         # Averaged weights may have been swapped in, and the decay is not theirs.
         is_untouched = self._tracker.is_untouched(self._watched_values())
         decays = not for_checkpoint and (is_untouched or self.scan.is_sharded)
-        now, nearest = self._take_anchors(set(owed), {}), self._settles_to_nearest
+        now = self._take_anchors(set(owed), {})
         weights = {t: t.placement.master for t in owed if not self._has_moved(t, now[t])}
         for own in weights:
-            backlog = backlogs[own]._replace(roundings=1, leak=0.0)
-            if decays and backlog.decay != 1:
-                seed = own.placement.seed(f"{own.name} {backlog.step}")
-                scale_rounded(local_values(own).detach(), backlog.decay, None if nearest else seed)
-            (backlog._replace(decay=1.0) if decays else backlog).write(self._backlogs[own])
-        self._restore(weights, self.anchors, nearest)
+            backlogs.clear(own, decays=decays)
+        self._restore(weights, self.anchors, backlogs.rounds_to_nearest)
         if is_untouched:
             self._tracker.resample(self._watched_values())
 
@@ -319,6 +302,7 @@ class ProtectedStep:
         return self.anchors is not before
 
     def will_wait_for(self, device: torch.device) -> bool:
+        """Return whether a `wait` is still to come that lets this device finish its copies."""
         return bool(self._unread and self._unread[0].device == device)
 
     @torch.no_grad()
@@ -407,7 +391,7 @@ class ProtectedStep:
 
     def _drop_anchors(self, tensors: Container[ProtectedTensor]) -> None:
         self.anchors = {own: parts for own, parts in self.anchors.items() if own not in tensors}
-        self._backlogs = {own: b for own, b in self._backlogs.items() if own not in tensors}
+        self.backlogs.forget(tensors)
         first = self._tracker.first_anchors
         self._tracker.first_anchors = {t: parts for t, parts in first.items() if t not in tensors}
 
@@ -426,10 +410,7 @@ class ProtectedStep:
         return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
 
     def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
-        leak = Backlog.read(self._backlogs[own]).leak if own in self._backlogs else 0.0
-        # The leak is only an estimate, so what it may have added is taken generously.
-        leak = leak and 3 * leak + PRODUCT_TOLERANCES[matmul_precision()]
-        return has_moved(local_values(own), self.anchors[own], now, leak)
+        return has_moved(local_values(own), self.anchors[own], now, self.backlogs.largest_leak(own))
 
     def _is_resized(self) -> bool:
         return any(len(table) != rows for table, rows in self._embeddings)

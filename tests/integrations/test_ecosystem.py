@@ -126,26 +126,8 @@ def test_accelerates_wrapped_optimiser():
 
 
 def test_lightning():
-    import lightning
-
     scene = Scene().record()
-
-    class Learner(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = scene.model.train()
-
-        def training_step(self, batch):
-            return (self.model(batch[0]) - batch[1]).square().mean()
-
-        def configure_optimizers(self):
-            optimizer = torch.optim.AdamW(self.parameters(), 1e-2)
-            scene.gpm.attach(optimizer)
-            return optimizer
-
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    fitter = lightning.Trainer(max_steps=40, accelerator="cpu", gradient_clip_val=1.0, **quiet)
-    fitter.fit(Learner(), torch.utils.data.DataLoader([(scene.new, scene.labels)] * 40, None))
+    scene.fit_with_lightning(lambda _: scene.attached(), 40, max_steps=40, gradient_clip_val=1.0)
     scene.assert_protected_and_learning()
 
 

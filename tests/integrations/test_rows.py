@@ -80,24 +80,8 @@ def test_new_tokens_of_a_tied_embedding_take_adamws_rule():
 
 
 def test_lightning_with_accumulation_and_clipping():
-    import lightning
-
     scene = Scene().record()
-
-    class Learner(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.model = scene.model.train()
-
-        def training_step(self, batch):
-            return (self.model(batch[0]) - batch[1]).square().mean()
-
-        def configure_optimizers(self):
-            return RowAdamW(self.parameters(), scene.gpm, 1e-2)
-
-    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    options |= {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "accelerator": "cpu"}
-    loader = torch.utils.data.DataLoader([(scene.new, scene.labels)] * 60, batch_size=None)
-    lightning.Trainer(max_epochs=1, **options).fit(Learner(), loader)
+    options = {"max_epochs": 1, "accumulate_grad_batches": 2, "gradient_clip_val": 0.1}
+    scene.fit_with_lightning(lambda weights: RowAdamW(weights, scene.gpm, 1e-2), 60, **options)
     scene.assert_protected_and_learning()
     assert scene.gpm.describe().count("fused with RowAdamW") == 3

@@ -58,6 +58,21 @@ class Scene:
             for optimizer in optimizers:
                 optimizer.step()
 
+    def fit_with_lightning(self, make, batches, **options):
+        import lightning
+
+        class Learner(lightning.LightningModule):
+            def training_step(self, batch):
+                return (self.model(batch[0]) - batch[1]).square().mean()
+
+            def configure_optimizers(self):
+                return make(self.parameters())
+
+        (learner := Learner()).model = self.model.train()
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        loader = torch.utils.data.DataLoader([(self.new, self.labels)] * batches, None)
+        lightning.Trainer(accelerator="cpu", **quiet, **options).fit(learner, loader)
+
     def attached(self, make=lambda parameters: optim.AdamW(parameters, 1e-2)):
         optimizer = make(self.model.parameters())
         self.gpm.attach(optimizer)

@@ -77,8 +77,7 @@ def choose_adamw_config(
 ) -> Config:
     """Return the whole step's configuration. Unless it must be `exact`, it may use TF32."""
     block_k = rank_block(rank, dtype) if aligned else 64
-    # Elsewhere the products are a small part of the time, and keep their accuracy.
-    tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64
+    tf32 = not exact and _gains_from_tf32(dtype, aligned, block_k)
     if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
         halves = Tiling(64, 16, 8 if transposed else 4, 2)
         tiling = Tiling(32, 16, 4, 2) if dtype == torch.float32 else halves
@@ -94,7 +93,7 @@ def choose_row_config(
 ) -> Config:
     """Do as `choose_adamw_config` for the step by rows."""
     block_k = max(rank_block(rank, dtype), 16 if aligned else 64)
-    tf32 = not exact and dtype == torch.float32 and aligned and block_k >= 64
+    tf32 = not exact and _gains_from_tf32(dtype, aligned, block_k)
     line, is_wide = 128 // dtype.itemsize, block_k == WIDEST_BLOCK
     if not aligned:
         tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
@@ -106,6 +105,11 @@ def choose_row_config(
         tiling = Tiling(64, line, 4, 3)
     config = Config(dtype, transposed, aligned, block_k, True, tiling, "row_adamw", tf32)
     return _tuned(config, arch)
+
+
+def _gains_from_tf32(dtype: torch.dtype, aligned: bool, block_k: int) -> bool:
+    """Return whether the products are a large part of the time. Others keep their accuracy."""
+    return dtype == torch.float32 and aligned and block_k >= 64
 
 
 def _tuned(config: Config, arch: int) -> Config:
