@@ -134,12 +134,14 @@ def test_a_lower_precision_may_round_the_gradient_but_not_the_weights(
     layer, group = form.layer(target, shape, torch.float32, dim, gap=1), USUAL._replace(lr=1e-5)
     layer.step += 700
     layer.exp_avg.copy_(reference.project(layer.exp_avg.cpu(), layer.basis))
-    weight, *averages = layer.expected(group)
+    weight, average, squares = layer.expected(group)
     stepper([layer], precision)([group])
     assert relative(layer.results()[0] - weight, weight) <= BOUNDS[torch.float32]
     assert layer.drift() <= 1e-6
-    for result, wanted in zip(layer.results()[1:], averages, strict=True):
-        assert relative(result - wanted, wanted) <= 0.1 * BOUNDS[torch.bfloat16]  # 0.1 is 1 − beta1
+    # A projection errs by a share of the whole gradient, however little of it is left.
+    share = 0.1 * torch.finfo(torch.bfloat16).eps  # 0.1 is 1 − beta1
+    assert relative(layer.results()[1] - average, layer.g.cpu()) <= share
+    assert relative(layer.results()[2] - squares, squares) <= share
 
 
 @each_target
