@@ -82,6 +82,7 @@ class TorchBackend(Backend):
         """Return the basis times its headroom, and behind it the basis divided by its headroom.
 
         `alpha` cannot take the place of either, since BLAS may apply it where it overflows.
+        On a CPU, two more parts of a half-precision basis hold the second one in fp32.
         """
         (width, rank), dtype = basis.shape, self.pack_key(problem)
         scale, is_half = basis_divisor(width, dtype), dtype.itemsize == 2
@@ -90,9 +91,12 @@ class TorchBackend(Backend):
         has_both = is_half or on_cpu or basis.numel() <= _SMALL_TEMPORARY
         # cuBLAS has its fast kernels only for rows of a multiple of 16 bytes. A CPU takes pairs.
         padding = -rank % (2 if on_cpu else 8) if is_half else 0
-        packed = basis.new_zeros((1 + has_both, width, rank + padding), dtype=dtype)
+        parts = 4 if is_half and on_cpu else 1 + has_both
+        packed = basis.new_zeros((parts, width, rank + padding), dtype=dtype)
         for copy, factor in zip(packed, (scale, 1 / scale), strict=False):
             copy[:, :rank] = wide * factor
+        if parts == 4:
+            _unrounded(packed)[:, :rank] = wide / scale
         return packed
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
@@ -122,7 +126,9 @@ class _Layer:
         (layout, dtype, _, rank, self._mode), packed, anchors = job
         count, width, stride, transposed = layout
         self._view = (count, width), (1, stride) if transposed else (stride, 1)
-        self._grown, self._shrunk = packed[0].T, packed[1] if len(packed) == 2 else None
+        self._grown, self._shrunk = packed[0].T, packed[1] if len(packed) > 1 else None
+        if len(packed) == 4 and anchors is not None:
+            self._shrunk = _unrounded(packed)  # A restore would take the rounding for drift.
         self._widens = dtype != packed.dtype
         self._narrows = packed.itemsize == 2 and (anchors is not None or dtype == torch.float16)
         if packed.dtype == torch.float16:
@@ -189,6 +195,10 @@ class _Layer:
         excess = self._powers.take(torch.bucketize(peak, self._limits))
         narrow = torch.div(sums, excess, out=torch.empty_like(sums, dtype=torch.float16))
         return narrow, self._grown * excess
+
+
+def _unrounded(packed: Tensor) -> Tensor:
+    return packed[2:].view(torch.float32).view(packed.shape[1:])
 
 
 def _slice_length(count: int, most: int) -> int:

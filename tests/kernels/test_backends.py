@@ -104,6 +104,8 @@ def test_a_step_allocates_nothing_of_the_size_of_a_gradient(large, backend, dtyp
     g = view(large[0].to(dtype, copy=True))
     projector = Projector([large[1]], dims=g.shape.index(1024), backend=backend)
     anchors = projector.anchors([g])
+    # The projection may pack a form of the basis of its own, once. A few vectors are enough for it.
+    projector.project_([g.narrow(1 - g.shape.index(1024), 0, 32)])
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         projector.project_([g])
         projector.restore_([g], anchors)

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.host
         (torch.float32, 700, "medium", "complement", "complement"),
         (torch.half, 460, "medium", "complement", "complement"),
         (torch.bfloat16, 16, "highest", None, None),
-        (torch.bfloat16, 300, "highest", None, "W M in bf16"),
+        (torch.bfloat16, 300, "highest", None, None),
+        (torch.bfloat16, 700, "highest", "complement", "complement"),
     ],
     ids=str,
 )

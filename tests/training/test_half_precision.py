@@ -11,6 +11,8 @@ from support.scene import ThreeSteps
 from torch import nn, optim
 
 from gpm_fast import GPM, AdamW, GPMWarning, reference
+from gpm_fast._backends import pytorch
+from gpm_fast._backends.cpu.launcher import CpuBackend
 from gpm_fast._projection.rounding import Noise
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
@@ -133,6 +135,20 @@ def test_rounding_does_not_feed_on_itself(options):
     learner = Learner(lr=1e-7, **options)
     learner.train(200)
     assert relative(learner.layer.weight.float() - learner.start, learner.start) < 6e-3
+
+
+@pytest.mark.parametrize(
+    ("backend", "isa"),
+    [("torch", ""), *(("cpu", isa) for isa in CpuBackend(torch.device("cpu")).instruction_sets)],
+)
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True}], ids=str)
+def test_the_rounding_of_the_basis_is_not_taken_for_drift(monkeypatch, backend, isa, options):
+    """Measured by a basis in bf16, W M misses its anchor, and the weights move by 0.3%."""
+    monkeypatch.setattr(pytorch, "matrix_unit_dtypes", lambda _: (torch.bfloat16,))
+    monkeypatch.setenv("GPM_FAST_CPU_ISA", isa)
+    learner = Learner(lr=0.0, backend=backend, **options)
+    learner.train(50)
+    assert torch.equal(learner.layer.weight.float(), learner.start)
 
 
 def test_the_noise_of_slices_is_the_references():

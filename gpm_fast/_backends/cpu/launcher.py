@@ -15,9 +15,11 @@ from gpm_fast._backends.interface import (
     GramJob,
     Job,
     Launch,
+    Mode,
     Problem,
     UpdateJob,
     UpdateLaunch,
+    grouped,
     headroom,
     load_native,
 )
@@ -50,21 +52,26 @@ class CpuBackend(Backend):
         return headroom(problem.layout.width)
 
     def pack_key(self, problem: Problem) -> Hashable:
-        return problem.layout.transposed, problem.dtype == torch.bfloat16
+        return problem.layout.transposed, self._build_for(problem)
 
     def pack(self, basis: Tensor, problem: Problem) -> Tensor:
         # Always a copy, which is aligned and has no lazy negation.
         source = basis.new_empty(basis.shape, dtype=torch.float32).copy_(basis)
-        packed = source.new_empty(_native().packed_floats(self.isa, _basis_shape(problem)))
-        _native().pack(self.isa, _basis_shape(problem), source.data_ptr(), packed.data_ptr())
+        build, shape = self._build_for(problem), _basis_shape(problem)
+        packed = source.new_empty(_native().packed_floats(build, shape))
+        _native().pack(build, shape, source.data_ptr(), packed.data_ptr())
         return packed
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
-        table = list(map(_job_row, jobs))
+        calls = [
+            (isa, positions, [_job_row(jobs[at]) for at in positions])
+            for isa, positions in grouped(jobs, self._isa_for).items()
+        ]
 
         def launch(tensors: Sequence[Tensor]) -> None:
-            addresses = [tensor.data_ptr() for tensor in tensors]
-            _native().run(self.isa, table, addresses, torch.get_num_threads())
+            for isa, positions, table in calls:
+                addresses = [tensors[at].data_ptr() for at in positions]
+                _native().run(isa, table, addresses, torch.get_num_threads())
 
         return launch
 
@@ -77,32 +84,21 @@ class CpuBackend(Backend):
         cost = 0.5 if self._uses_bf16_products(problem, kind.precision) else 1.0
         restored = rank if kind.rule.always_restores else 0
         fused = 2 * rank * cost + restored * (1 + cost)
-        separate = 2 * (projected + restored) * (cost if problem.dtype == torch.bfloat16 else 1.0)
+        separate = 2 * projected * (cost if problem.dtype == torch.bfloat16 else 1.0) + 2 * restored
         if fused <= separate + _COST_OF_SEPARATE_PASSES:
             return None
-        if projected < rank:
-            return f"a separate projection needs only the complement, of rank {projected}"
-        return f"at rank {rank} a separate restore is faster, since it sums W M in bf16"
+        return f"a separate projection needs only the complement, of rank {projected}"
 
     def update_eps(self, problem: Problem, kind: UpdateKind) -> float:
         uses_bf16 = self._uses_bf16_products(problem, kind.precision)
         return torch.finfo(torch.bfloat16 if uses_bf16 else torch.float32).eps
 
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
-        def packed_for(dtype: torch.dtype, job: Job) -> Tensor:
-            """Return the job's basis in the form that matrices of `dtype` get."""
-            if (build := self._build(dtype)) == self._build(job.problem.dtype):
-                return job.packed
-            if build not in (others := vars(job.packed)):  # There it lives as long as the job.
-                others[build] = self.pack(self._unpack(job), job.problem._replace(dtype=dtype))
-            return others[build]  # type: ignore[no-any-return]
-
         table = []
         for job, *numbers in jobs:
-            exact = job._replace(packed=packed_for(torch.float32, job))
             uses_bf16 = self._uses_bf16_products(job.problem, kind.precision)
-            rounded = packed_for(torch.bfloat16, job).data_ptr() if uses_bf16 else 0
-            table.append((_job_row(exact), rounded, *numbers))
+            rounded = self._in_bf16(job).data_ptr() if uses_bf16 else 0
+            table.append((_job_row(job), rounded, *numbers))
 
         def launch(update: Update) -> None:
             operands = (update.weights, update.gradients, update.state[0], update.state[-1])
@@ -120,7 +116,7 @@ class CpuBackend(Backend):
         _native().add_gram(self.isa, *job.as_numbers(), torch.get_num_threads())
 
     def describe(self, problem: Problem) -> str:
-        return f"cpu (fused C++, {self._build(problem.dtype)})"
+        return f"cpu (fused C++, {self._build_for(problem)})"
 
     def describe_update(self, problem: Problem, kind: UpdateKind) -> str:
         uses_bf16 = self._uses_bf16_products(problem, kind.precision)
@@ -130,17 +126,30 @@ class CpuBackend(Backend):
         """Return the instruction set whose kernels take matrices of `dtype`."""
         return str(_native().serving(self.isa, _DTYPE_CODES[dtype]))
 
+    def _isa_for(self, problem: Problem) -> str:
+        """Keep W M from a basis in bf16, whose rounding a restore would take for drift."""
+        is_anchored = problem.mode in (Mode.ANCHOR, Mode.RESTORE)
+        return self._build(torch.float32) if is_anchored else self.isa
+
+    def _build_for(self, problem: Problem) -> str:
+        return str(_native().serving(self._isa_for(problem), _DTYPE_CODES[problem.dtype]))
+
     def _uses_bf16_products(self, problem: Problem, precision: str) -> bool:
         is_allowed = problem.dtype == torch.bfloat16 or (
             problem.dtype == torch.float32 and precision != "highest"
         )
         return is_allowed and self._build(torch.bfloat16) != self._build(torch.float32)
 
-    def _unpack(self, job: Job) -> Tensor:
-        basis = job.packed.new_empty(job.problem.layout.width, job.problem.rank)
-        shape = _basis_shape(job.problem)
-        _native().unpack(self.isa, shape, job.packed.data_ptr(), basis.data_ptr())
-        return basis
+    def _in_bf16(self, restore: Job) -> Tensor:
+        """Return a restore's basis in the form that the bf16 products read."""
+        problem, packed, _ = restore
+        if "in_bf16" not in (others := vars(packed)):  # There it lives as long as the job.
+            basis = packed.new_empty(problem.layout.width, problem.rank)
+            shape = _basis_shape(problem)
+            _native().unpack(self._isa_for(problem), shape, packed.data_ptr(), basis.data_ptr())
+            projection = problem._replace(dtype=torch.bfloat16, mode=Mode.REMOVE)
+            others["in_bf16"] = self.pack(basis, projection)
+        return others["in_bf16"]  # type: ignore[no-any-return]
 
 
 def _job_row(job: Job) -> tuple[object, ...]:
