@@ -190,6 +190,7 @@ def test_a_write_to_a_wgmma_in_flight_is_found_across_turns(write, left_in_fligh
 
 
 @pytest.mark.compiles
+@pytest.mark.longest
 @pytest.mark.parametrize("version", ["installed", "oldest"])
 def test_every_configuration_compiles_once_and_to_the_intended_code(version):
     if not (find_spec("triton") if version == "installed" else any(EXTRA.glob("triton-3.6*"))):
