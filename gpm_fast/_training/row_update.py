@@ -121,7 +121,7 @@ class RowUpdate(FusedUpdate):
 
         The norms reach the host by the step's one wait. Each step takes other vectors.
         """
-        ratios, sizes = [], []
+        samples, sizes = [], []
         for own, gradient in gradients.items():
             placement = own.placement
             values, rows = map(
@@ -131,13 +131,13 @@ class RowUpdate(FusedUpdate):
             size = min(length := rows.shape[axis], _SAMPLED_VECTORS)
             first = counts[own] * size % (length - size + 1)
             norms = torch.linalg.vector_norm(values.narrow(axis, first, size), 2, inputs, True)
-            ratios.append((norms.flatten(), rows.narrow(axis, first, size).flatten()))
+            samples.append((norms.flatten(), rows.narrow(axis, first, size).flatten()))
             sizes.append(norms.numel())
-        if not ratios:
+        if not samples:
             return torch.zeros(0, device="cpu"), sizes
-        device = ratios[0][0].device
+        device = samples[0][0].device
         norms, moments = (
-            torch.cat([t.to(device) for t in own]) for own in zip(*ratios, strict=True)
+            torch.cat([t.to(device) for t in own]) for own in zip(*samples, strict=True)
         )
         # A vector that has never had a gradient gives 0 / 0.
         each = (norms * moments.rsqrt()).nan_to_num_(0.0, 1e9).split(sizes)
