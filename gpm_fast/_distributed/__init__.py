@@ -1,1 +1,1 @@
-"""Process groups and DTensors. Nothing here knows a model."""
+"""Process groups, DTensors and flat shards. Nothing here knows a kind of layer."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from gpm_fast._distributed.group import Group, Processes
 from gpm_fast._torch_compat import local_tensor
@@ -22,11 +23,13 @@ class Split:
 
     width: int
     indices: Tensor  # These are this process's entries.
-    groups: tuple[Group, ...]
+    groups: tuple["Group | None", ...]
+    # So many of the cut vectors, before and after its own, have no entry in this process.
+    absent: tuple[int, int] = (0, 0)
 
 
 Term = tuple[Split, Tensor]
-"""This process's part of a sum over the processes of a split."""
+"""This process's part of a sum over the processes of a split. A matrix has a row for a vector."""
 
 
 def are_alike(one: Split | None, other: Split | None) -> bool:
@@ -91,13 +94,23 @@ def joined_columns(own: Tensor, split: Split) -> Tensor:
 def sum_terms_(terms: Sequence[Term]) -> None:
     """Replace each term by its sum, with one all-reduce for each process group."""
     for group in dict.fromkeys(group for split, _ in terms for group in split.groups):
-        members = [values for split, values in terms if group in split.groups]
-        dtype = reduce(torch.promote_types, (values.dtype for values in members))
-        flat = torch.cat([values.flatten().to(members[0].device, dtype) for values in members])
+        members = [(split, values) for split, values in terms if group in split.groups]
+        sent = [_with_absent_vectors(*term) for term in members]
+        dtype = reduce(torch.promote_types, (values.dtype for values in sent))
+        flat = torch.cat([values.flatten().to(sent[0].device, dtype) for values in sent])
         if len(flat):
             Processes(group).sum_(flat)
-        for values, total in zip(members, flat.split([m.numel() for m in members]), strict=True):
-            values.copy_(total.view_as(values))
+        totals = flat.split([values.numel() for values in sent])
+        for (split, values), like, total in zip(members, sent, totals, strict=True):
+            total = total.view_as(like)
+            values.copy_(
+                total if like is values else total.narrow(-2, split.absent[0], values.size(-2))
+            )
+
+
+def _with_absent_vectors(split: Split, values: Tensor) -> Tensor:
+    needs_zeros = values.ndim > 1 and any(split.absent)
+    return functional.pad(values, (0, 0, *split.absent)) if needs_zeros else values
 
 
 def axis_indices(tensor: Any) -> list[Tensor]:
@@ -107,7 +120,7 @@ def axis_indices(tensor: Any) -> list[Tensor]:
 
 
 def is_partial(tensor: Any) -> bool:
-    return any(placement.is_partial() for placement in tensor.placements)
+    return any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
 
 
 def _split(

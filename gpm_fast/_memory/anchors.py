@@ -23,10 +23,11 @@ _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
 
 def _keeps_anchor(site: Site, basis: Tensor, scan: ModelScan) -> bool:
     """Return whether a site's anchor is kept. Merging an adapter would outdate its base layer's."""
-    is_half = site.is_projected and site.weight.dtype in HALF_TOLERANCES
+    is_half = site.weight.dtype in HALF_TOLERANCES and not site.placement.is_flat
     # Outside a stack, a layer at k = 0 has no anchor, and one at k = d is restored exactly.
     is_rounded = site.part.member is not None or 0 < basis.shape[1] < len(basis)
-    return is_half and is_rounded and not scan.structure.adapted.get(site.weight)
+    is_adapted = scan.structure.adapted.get(site.weight)
+    return site.is_projected and is_half and is_rounded and not is_adapted
 
 
 def for_step(

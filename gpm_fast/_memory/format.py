@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.group import checksum
 from gpm_fast._linalg import orthonormalize
 from gpm_fast._memory import seal
@@ -71,7 +72,7 @@ def _count_parameters(scan: ModelScan) -> ParameterCounts:
     for parameter, treatment in treatments.items():
         # A 4-bit weight's own shape is that of its packed bytes.
         shape = getattr(getattr(parameter, "quant_state", None), "shape", None)
-        size = prod(shape or parameter.shape)
+        size = prod(shape or shape_of(parameter))
         counts["all"][treatment] += size
         counts["trainable"][treatment] += size * parameter.requires_grad
     return counts

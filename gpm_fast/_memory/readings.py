@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.precision import full_precision
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._linalg import padded, to_fp64
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, margin, tolerance
 from gpm_fast._model.layers.parts import Region
 from gpm_fast._model.peft import active_deltas
-from gpm_fast._model.placement import placement_of, reshard
 from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sharding import placement_of, reshard
 
 SHAPE = (16, 4)  # These are the columns of L, and of ω or R.
 _ELEMENTS_AT_ONCE = 1 << 20  # This bounds the copy in fp64.
@@ -54,7 +55,7 @@ class Subject(NamedTuple):
 
     @property
     def columns(self) -> int:
-        return self.region.width(self.tensor) if self.tensor.ndim > 1 or self.bases else 1
+        return self.region.width(self.tensor) if shape_of(self.tensor)[1:] or self.bases else 1
 
     @property
     def rows(self) -> int:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._distributed.dtensor import is_dtensor, local_part
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._memory.readings import Reading, Subject, drift, read
 from gpm_fast._memory.tolerances import tolerance_of_values
 from gpm_fast._model.layers.parts import Region, is_plain
 from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.peft import adapted_slot, is_adapter_name
 from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import Reason, Site, stacked
 from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
@@ -102,9 +103,9 @@ class Seal(dict[str, Reading]):
             name, then = subject.name, self[subject.name]
             drifts[name], has_drifted = drift(subject, then, now, adapters)
             if has_drifted and not subject.is_opaque:
-                now = now._replace(
-                    tolerance=max(now.tolerance, tolerance_of_values(local_part(subject.tensor)))
-                )
+                placement = placement_of(subject.tensor)
+                of_values = tolerance_of_values(placement.local(placement.master))
+                now = now._replace(tolerance=max(now.tolerance, of_values))
                 _, has_drifted = drift(subject, then, now, adapters)
             tolerances[name] = now.tolerance
             drifted += [name] * has_drifted
@@ -182,7 +183,7 @@ def lost(seal: Iterable[str], model: nn.Module, layers: Iterable[str]) -> list[s
 def _as_sealed(subject: Subject, then: Reading) -> Subject:
     """Leave out columns that a held tensor has gained, as a bias for new tokens does."""
     has_grown = subject.columns > then.columns and not (subject.bases or subject.adapted)
-    if has_grown and not is_dtensor(subject.tensor):
+    if has_grown and not placement_of(subject.tensor).is_sharded:
         return subject._replace(tensor=subject.tensor.detach()[..., : then.columns])
     return subject
 
@@ -197,7 +198,7 @@ def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[Subject
         if site.is_opaque:
             module: Any = site.modules[0]
             shape = (
-                getattr(module, "out_features", None) or site.weight.numel() // site.width,
+                getattr(module, "out_features", None) or site.placement.shape.numel() // site.width,
                 site.width,
             )
             blank = torch.zeros((), device="meta").expand(shape[:: 1 if site.region.dim else -1])
@@ -215,11 +216,11 @@ def _subjects(scan: ModelScan, bases: Mapping[Site, Tensor]) -> Iterator[Subject
 def _held_subjects(scan: ModelScan) -> Iterator[Subject]:
     has_site = {site.weight for site in scan.sites}
     for own in scan.tensors:
-        name, tensor = own.name, own.tensor
-        is_all_free = own.free_rows and len(own.free_rows) == len(tensor)
+        name, tensor, shape = own.name, own.tensor, shape_of(own.tensor)
+        is_all_free = own.free_rows and len(own.free_rows) == shape[0]
         if own.sites or own.reason is Reason.OPAQUE or is_all_free:
             continue
-        region = Region(max(1, tensor.ndim - 1))
+        region = Region(max(1, len(shape) - 1))
         if tensor.is_meta:  # An empty reading shows later that the seal has yet to cover it.
             yield Subject(name + _ADAPTERS, tensor, region, is_opaque=True)
         elif is_plain(tensor):

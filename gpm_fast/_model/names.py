@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from gpm_fast._distributed import deepspeed
 from gpm_fast._model import peft
 from gpm_fast._torch_compat import children
 
@@ -21,6 +22,7 @@ _WRAPPED_CHILD = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    **deepspeed.WRAPPED_CHILD,
     **peft.WRAPPED_CHILD,
 }
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gpm_fast._model.layers.parts import Region, is_a
-from gpm_fast._model.placement import Slot, placement_of
+from gpm_fast._model.placement import Slot
+from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import Adapter, Reason, Site
 
 WRAPPED_CHILD = {
@@ -99,13 +100,17 @@ def active_deltas(layer: Any) -> Iterator[Tensor]:
 
 
 def _gathered(layer: Any, name: str) -> Any:
-    """Return a stand-in with whole A and B if they are for experts, which shards may cut in two."""
-    if vars(layer).get("num_experts", 1) == 1:
+    """Return a stand-in with whole A and B if their shards are flat, or may cut an expert's."""
+    is_embedding = name in layer.lora_embedding_A
+    sides = [f"lora_{'embedding_' * is_embedding}{letter}" for letter in "AB"]
+    held = [getattr(layer, side)[name] for side in sides]
+    placements = [placement_of(getattr(own, "weight", own)) for own in held]
+    if vars(layer).get("num_experts", 1) == 1 and not placements[0].is_flat:
         return layer
     stand_in = copy.copy(layer)
-    for side in ("lora_A", "lora_B"):
-        whole = placement_of(getattr(layer, side)[name].weight).whole()
-        vars(stand_in)[side] = {name: SimpleNamespace(weight=whole)}
+    for side, placement in zip(sides, placements, strict=True):
+        whole = placement.whole()
+        vars(stand_in)[side] = {name: whole if is_embedding else SimpleNamespace(weight=whole)}
     return stand_in
 
 
@@ -146,7 +151,7 @@ def _paired(bases: Sequence[Site], downs: Sequence[Site], ups: Sequence[Site]) -
         return [Adapter(bases[0], down, up)] if bases[0].width == down.width else []
     if bases[0].part.route_to_experts is None or bases[0].width != down.width:
         return []  # Only for experts does PEFT give each member its own rows of A.
-    rank, found = len(down.weight) // len(bases), []
+    rank, found = down.placement.shape[0] // len(bases), []
     for member, base in enumerate(bases):
         region = Region(1, (member * rank, (member + 1) * rank))
         part = down.part._replace(region=region, name=str(member), member=member)

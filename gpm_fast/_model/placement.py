@@ -1,21 +1,19 @@
 """`Placement`: where a tensor's values lie, and this process's pieces of them as matrices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from zlib import crc32
 
 import torch
 from torch import Tensor, nn
 
-from gpm_fast._distributed.dtensor import Split, as_shard, axis_indices, is_dtensor, local_part
+from gpm_fast._distributed import deepspeed
+from gpm_fast._distributed.dtensor import Split, as_shard, axis_indices, local_part
+from gpm_fast._distributed.flat import Copies
 from gpm_fast._model.layers.parts import Region
-from gpm_fast._torch_compat import fsdp_modules, fsdp_shards
 
 Slot = tuple[nn.Module, str]
 """A module, and the name of one of its own tensors."""
-
-Copies = list[tuple[Tensor, Tensor]]
-"""Tensors that form no matrix where they lie, each with the copy that stands in for it."""
 
 
 class Piece(NamedTuple):
@@ -24,6 +22,8 @@ class Piece(NamedTuple):
     region: int  # This is a position among the regions.
     rows: Tensor  # These are its vectors' places among the region's.
     split: Split | None  # It is None if the vectors are whole.
+    dim: int
+    note: str = ""  # It tells apart the pieces of one region.
 
 
 class Placement:
@@ -33,26 +33,52 @@ class Placement:
     """
 
     is_sharded = False
+    is_flat = False  # The master is then flat, is in fp32 if it trains, and has other weights too.
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor: Any = tensor
         self.master = tensor  # The optimiser updates this, from its `.grad`.
 
+    @property
+    def shape(self) -> torch.Size:
+        return deepspeed.shape_of(self.tensor)
+
     def local(self, tensor: Tensor) -> Tensor:
         """Return this process's values."""
         return tensor
+
+    def block(self, tensor: Tensor, copies: Copies) -> Tensor:
+        """Return the entries at `indices`. If that takes a copy, `copies` gains what to write."""
+        return self.local(tensor).detach()
+
+    def within(self, tensor: Tensor, region: Region) -> Tensor:
+        """Return the part of the `block` that lies in a region."""
+        if not region.rows:
+            return self.block(tensor, [])
+        first, end = torch.searchsorted(self.indices()[0], torch.tensor(region.rows, device="cpu"))
+        return self.block(tensor, [])[first:end]
 
     def whole(self) -> Tensor:
         """Return all the values. Every process that holds a part must call this."""
         return self.master.detach()
 
+    def assign(self, values: Tensor) -> None:
+        """Take this process's part of new values for the whole tensor."""
+        for axis, indices in enumerate(self.indices()):
+            values = values.index_select(axis, indices)
+        self.local(self.master).detach().copy_(values)
+
     def indices(self) -> list[Tensor]:
         """Return, for each axis, where this process's entries lie along the whole, ascending."""
-        return [torch.arange(size, device="cpu") for size in self.tensor.shape]
+        return [torch.arange(size, device="cpu") for size in self.shape]
 
     def split(self, region: Region) -> Split | None:
         """Return how the processes share a region's input axis, if they do."""
         return None
+
+    def may_cut(self, members: Sequence[Region]) -> bool:
+        """Return whether some member of a stack may lie on several processes."""
+        return False
 
     def holders(self) -> Split | None:
         """Return a split over all the processes that hold different parts, for sums over them."""
@@ -81,7 +107,7 @@ class Placement:
 
     def pieces(self, regions: Sequence[Region]) -> list[Piece]:
         """Describe what `matrices` returns. The regions share the first axis among them."""
-        return [Piece(at, self._places(r)[0], self.split(r)) for at, r in enumerate(regions)]
+        return [Piece(n, self._places(r)[0], self.split(r), r.dim) for n, r in enumerate(regions)]
 
     def matrices(self, tensor: Tensor, regions: Sequence[Region], copies: Copies) -> list[Any]:
         """Return a matrix for each piece. For channels-last, `copies` gains what to write back."""
@@ -89,12 +115,7 @@ class Placement:
 
     def vectors(self, region: Region) -> tuple[Tensor, Tensor, Tensor]:
         """Return this process's part of a region as rows, their places, and its places along d."""
-        values, (rows, columns) = self.local(self.tensor).detach(), self._places(region)
-        if region.rows:
-            first, end = torch.searchsorted(
-                self.indices()[0], torch.tensor(region.rows, device="cpu")
-            )
-            values = values[first:end]
+        values, (rows, columns) = self.within(self.master, region), self._places(region)
         across = [axis for axis in region.axes(values) if axis < values.ndim]
         order = [*(axis for axis in range(values.ndim) if axis not in across), *across]
         return values.permute(order).reshape(len(rows), len(columns)), rows, columns
@@ -137,6 +158,9 @@ class DTensorPlacement(Placement):
 
     def split(self, region: Region) -> Split | None:
         return as_shard("a weight", self.tensor, region.axes(self.tensor)).split
+
+    def may_cut(self, members: Sequence[Region]) -> bool:
+        return len(self.tensor) > len(members) or bool(self.split(members[0]))
 
     def holders(self) -> Split | None:
         groups = tuple(map(self.tensor.device_mesh.get_group, self._cutting_axes()))
@@ -185,50 +209,6 @@ class DTensorPlacement(Placement):
         return [axis for axis, cut in enumerate(self.tensor.placements) if not cut.is_replicate()]
 
 
-def placement_of(tensor: Tensor) -> Placement:
-    return (DTensorPlacement if is_dtensor(tensor) else Placement)(tensor)
-
-
 def write_back(copies: Copies) -> None:
     for original, copy in copies:
         original.copy_(copy.reshape(original.shape))
-
-
-def sharded_parameters(model: nn.Module) -> dict[Slot, nn.Parameter]:
-    """Return the shards that an optimiser holds, which FSDP2 swaps for whole weights in a call.
-
-    Resharding would be simpler, but a report printed on one process would then hang the next call.
-    """
-    return {slot: shard for module in fsdp_modules(model) for slot, shard in fsdp_shards(module)}
-
-
-def own_parameters(model: nn.Module) -> list[nn.Parameter]:
-    shards = sharded_parameters(model)
-    return [
-        shards.get((module, name), parameter)
-        for module in model.modules()
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-    ]
-
-
-def reshard(model: nn.Module) -> None:
-    for module in fsdp_modules(model):
-        module.reshard()
-
-
-class StandIns:
-    """Maps the whole weights that FSDP2 swaps in for a call back to the optimiser's shards."""
-
-    def __init__(self, slots: Mapping[Slot, nn.Parameter]) -> None:
-        self._slots = slots
-        self._known: dict[int, tuple[Tensor, Tensor]] = {}  # kept alive, so that no id is reused
-
-    def original(self, operand: object) -> object:
-        if not self._slots or not isinstance(operand, nn.Parameter):
-            return operand
-        if id(operand) not in self._known:
-            self._known[id(operand)] = (operand, operand)
-            for slot, shard in self._slots.items():
-                now = getattr(*slot)
-                self._known[id(now)] = (now, shard)
-        return self._known[id(operand)][1]

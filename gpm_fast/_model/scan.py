@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from gpm_fast._distributed.deepspeed import shape_of
+from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._model import peft
 from gpm_fast._model.layers import parts_of
 from gpm_fast._model.layers.experts import router_parts, router_shape
 from gpm_fast._model.layers.parts import is_opaque, is_plain
 from gpm_fast._model.names import covers, joined, named_modules
-from gpm_fast._model.placement import Placement, Slot, placement_of, sharded_parameters
+from gpm_fast._model.placement import Placement, Slot
+from gpm_fast._model.sharding import placement_of, sharded_parameters
 from gpm_fast._model.sites import Adapter, ProtectedTensor, Reason, Site, Use, sites_of
 from gpm_fast._model.tokens import Modules, Tokens, find_tokens
 from gpm_fast._torch_compat import has_running_statistics, persistent_buffers
@@ -63,7 +66,10 @@ class ModelScan:
     def identity(self) -> object:
         """Return a value that is equal for two scans that found the very same objects."""
         # Offloading makes new parameters at every call.
-        objects = [(t.slot or t.tensor.is_meta or id(t.tensor), t.modules) for t in self.tensors]
+        objects = [
+            (t.slot or t.tensor.is_meta or (id(t.tensor), id(t.placement.master)), t.modules)
+            for t in self.tensors
+        ]
         forms = [(t.name, t.free_rows, [s.region for s in t.sites]) for t in self.tensors]
         return self.site_names(), objects, forms
 
@@ -87,8 +93,15 @@ def fingerprint(model: nn.Module) -> object:
     )
 
 
-def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
-    """Walk over a model's modules. `classify` says how to protect what this finds."""
+def scan_model(
+    model: nn.Module,
+    exclude: Sequence[str] = (),
+    masters: Mapping[Tensor, FlatShard] = MappingProxyType({}),
+) -> Structure:
+    """Walk over a model's modules. `classify` says how to protect what this finds.
+
+    `masters` has the parameters that an optimiser updates through master copies.
+    """
     shards, modules = sharded_parameters(model), list(named_modules(model))
     owners: defaultdict[Tensor, Owners] = defaultdict(dict)
     buffers, norms = Owners(), {}
@@ -110,7 +123,9 @@ def scan_model(model: nn.Module, exclude: Sequence[str] = ()) -> Structure:
             norms[path] = module
     excluded = {next(iter(own)): p for p, own in owners.items() if _is_excluded(own, exclude)}
     parameters = {
-        placement_of(p): own for p, own in owners.items() if excluded.keys().isdisjoint(own)
+        placement_of(parameter, masters.get(parameter)): own
+        for parameter, own in owners.items()
+        if excluded.keys().isdisjoint(own)
     }
     buffers = {name: slot for name, slot in buffers.items() if not _is_covered(name, exclude)}
     adapted: defaultdict[Any, list[nn.Module]] = defaultdict(list)
@@ -250,7 +265,7 @@ def _why_held(
         return "not a plain floating-point weight"
     if is_opaque(uses[0][0].module, weight):
         return Reason.OPAQUE
-    if weight.ndim <= uses[0][0].part.region.dim or weight.numel() == 0:
+    if len(shape := shape_of(weight)) <= uses[0][0].part.region.dim or shape.numel() == 0:
         return "not a matrix"
     if any(use.name in bypassed for own in uses for use in own):
         return "used without calling its module"

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._model import peft
 from gpm_fast._model.names import check_patterns, covers, named_modules
 from gpm_fast._model.placement import Slot
@@ -28,7 +29,7 @@ class Tokens(NamedTuple):
 
     def sizes(self) -> dict[str, int]:
         """Return each embedding's number of rows now, which a resize changes in place."""
-        return {name: len(weight) for name, weight in self.tables.items()}
+        return {name: shape_of(weight)[0] for name, weight in self.tables.items()}
 
 
 def named_rows(model: nn.Module, new_tokens: NewTokens) -> dict[str, tuple[int, ...]]:
@@ -47,11 +48,11 @@ def named_rows(model: nn.Module, new_tokens: NewTokens) -> dict[str, tuple[int, 
     else:
         return {}
     for name, ids in found.items():
-        if outside := [i for i in ids if not 0 <= i < len(tables[name].weight)]:
+        size = shape_of(tables[name].weight)[0]
+        if outside := [i for i in ids if not 0 <= i < size]:
             raise ValueError(
-                f"new_tokens has id {outside[0]}, but {name or 'the model'} has "
-                f"{len(tables[name].weight)} rows; rows that are added later learn without being "
-                "named"
+                f"new_tokens has id {outside[0]}, but {name or 'the model'} has {size} rows; rows "
+                "that are added later learn without being named"
             )
     return {name: tuple(sorted(set(ids))) for name, ids in found.items() if ids}
 
@@ -94,7 +95,7 @@ def find_tokens(
             learning.append(replace(table, reason=reason, free_rows=tuple(sorted(rows)), head=head))
 
     for table, paths in embeddings.items():
-        size = len(table.tensor)
+        size = table.placement.shape[0]
         own = {i for path in paths.values() for i in named.get(path, ()) if i < size}
         for module in paths:
             if ids := sorted(own.union(peft.trained_tokens(wrappers.get(module)))):
@@ -107,7 +108,7 @@ def find_tokens(
     for deltas in dict.fromkeys(copies.values()):
         heads = [site for site in sites if any(copies.get(m) is deltas for m in site.modules)]
         for table in (held[deltas, key] for key in deltas if (deltas, key) in held):
-            set_free(table, range(len(table.tensor)), heads)
+            set_free(table, range(table.placement.shape[0]), heads)
 
     free = defaultdict[Tensor, set[int]](set, {t.tensor: set(t.free_rows) for t in learning})
     for base, layer in wrappers.items():

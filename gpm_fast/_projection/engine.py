@@ -63,7 +63,8 @@ class Engine:
         for label, basis, dim, device, split, seed in specs:
             if device not in self._choosers:
                 self._choosers[device] = Chooser(backend, device)
-            key = (device, not split, basis.data_ptr(), basis.dtype, basis.shape, basis.stride())
+            is_apart = bool(split) and 2 * basis.shape[1] > len(basis)  # It has no complement.
+            key = (device, is_apart, basis.data_ptr(), basis.dtype, basis.shape, basis.stride())
             if key not in known:
                 known[key] = PackedBasis(label, basis, device, may_complement=not split)
                 self._bases[label] = known[key]
@@ -146,7 +147,8 @@ class Engine:
             processes, processes.each(lambda: {n: describe_basis(b.basis) for n, b in bases})
         )
         if choosers := list(self._choosers.values()):
-            offers = processes.each(choosers[0].offer)
+            # Under offload there are two devices, and only the host's knows its instructions.
+            offers = processes.each(self._choosers.get(torch.device("cpu"), choosers[0]).offer)
             processes.each(lambda: [chooser.accept(offers) for chooser in choosers])  # type: ignore[func-returns-value]
         work = sorted((b for b in self._bases.values() if b.needs_kernel), key=lambda b: -b.width)
         for first in range(0, len(work), processes.size):
@@ -191,8 +193,8 @@ class Engine:
     ) -> None:
         for at, new in entries.items():
             anchor = anchors.entries[at]
-            # A half weight is restored only to within its rounding.
-            if new.dtype.itemsize == 2 or not restored:
+            # A half weight is restored only to within its rounding, and of terms only their sum.
+            if new.dtype.itemsize == 2 or anchor.is_term or not restored:
                 new.values.copy_(anchor.values * (anchor.unit / new.unit))
             anchor.route, anchor.values, anchors.plans = new.route, new.values, PlanCache()
             anchors.provisional.pop(at, None)

@@ -56,6 +56,8 @@ class Layer:
                 f"{self.label}: tensor has {split.width} entries along dim {self.dim} but its "
                 f"basis has {self.basis.width} rows; is dim right?"
             )
+        if len(split.indices) == split.width and not self.basis.prefers_complement:
+            return self
         if self._part is None or not are_alike(self._part[0], split):
             rows = self.basis.rows(split.indices)
             self._part = (split, Layer(self.label, rows, self.dim, self.chooser, self.seed))

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.names import unwrapped
-from gpm_fast._model.placement import own_parameters
+from gpm_fast._model.sharding import is_sharded
 from gpm_fast._recording.hooks import Recording
 
 Forward = Callable[[Any], object]
@@ -39,7 +38,7 @@ def run_batches(
         )
     is_quiet = bar is None or processes.index > 0
     with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
-        if processes.are_several and any(map(is_dtensor, own_parameters(model))):
+        if processes.are_several and is_sharded(model):
             counts = [_run(model, _in_lockstep(processes, progress, recording), forward)]
         else:
             counts = processes.each(lambda: _run(model, progress, forward))

@@ -1,5 +1,6 @@
 """The hooks that turn each layer's inputs into samples while the model runs."""
 
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -14,14 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from gpm_fast._bases.samples import check_mask
+from gpm_fast._distributed import deepspeed
 from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model import peft
 from gpm_fast._model.layers.parts import Part, first_input
 from gpm_fast._model.layers.standard import quantized_weight
 from gpm_fast._model.names import check_setting, setting_for
-from gpm_fast._model.placement import StandIns, reshard, sharded_parameters
 from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sharding import StandIns, reshard, sharded_parameters
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
 from gpm_fast._recording.padding import Hook, Padding
@@ -30,7 +32,7 @@ Mask = Tensor | Mapping[str, Tensor | None] | None
 Sink = Callable[[Site, Tensor, Tensor | None], None]
 
 _UNFOLDED_ELEMENTS = 1 << 22
-_PRODUCTS = ("linear", "mm", "matmul", "__matmul__")
+_PRODUCTS = ("linear", "addmm", "mm", "matmul", "__matmul__")
 _LOOKUPS = ("embedding", "__getitem__", "index_select", "index_copy")
 _MET_NEW_TOKEN = (
     "the recorded data has tokens whose rows are named to learn, so its outputs will change as "
@@ -41,8 +43,8 @@ _HIDDEN_HEAD = (
     "that head an nn.Linear with the same weight"
 )
 _ALL_MUST_RECORD = (
-    "every process of the group must record, and under FSDP2 make equally many forward calls, "
-    "which consolidate() sees to"
+    "every process of the group must record, and with sharded weights make equally many forward "
+    "calls, which consolidate() sees to"
 )
 
 
@@ -307,8 +309,11 @@ class Observer(TorchFunctionMode):
             return result
         if isinstance(result, Tensor) or _holds_tensors(result):  # It is no shape or dtype.
             name = getattr(func, "__name__", "")
-            if self._routers and name in _PRODUCTS and len(args) > 1 and args[1].ndim == 2:
-                self._see_product(name, *args[:2])
+            if deepspeed.is_its_own_read(name, sys._getframe(1)):
+                return result
+            factors = args[name == "addmm" :][:2]
+            if self._routers and name in _PRODUCTS and len(factors) > 1 and factors[1].ndim == 2:
+                self._see_product(name, *factors)
             for operand in _operands(name, args, kwargs or {}):
                 self._padding.note_read(operand)
                 self._see_read(name, operand)
@@ -331,6 +336,7 @@ def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterato
 def _running_together(processes: Processes, scan: ModelScan) -> Iterator[None]:
     """Let each process run the model on its own data, and raise any one's error in all."""
     with ExitStack() as stack:
+        stack.enter_context(deepspeed.calls_without_backward(scan.model))
         # Each process has running statistics of its own, and DDP would later pick the first's.
         for buffer in (
             b for norm in scan.structure.norms.values() for b in norm.buffers(recurse=False)

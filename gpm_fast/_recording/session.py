@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import LayerRequest, Outcome
 from gpm_fast._bases.settings import check_weight
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._distributed.group import (
     Description,
@@ -203,12 +204,13 @@ def _warn_of_model(
         warn(CoverageWarning, f"{some(labels)}: {cause}")
     stuck, held, learning = {site.weight for site in bypassed}, 0, 0
     for own in (own for own in scan.tensors if not own.slot):
-        size = own.tensor.numel() * own.tensor.requires_grad
+        size = own.placement.shape.numel() * own.tensor.requires_grad
         if own.free_rows or (own.sites and own.tensor not in stuck):
             learning += size
         elif own.reason is not Reason.UNRECORDED or own.tensor in stuck:
             held += size
-    learning += sum(p.numel() for p in scan.structure.excluded.values() if p.requires_grad)
+    excluded = scan.structure.excluded.values()
+    learning += sum(shape_of(p).numel() for p in excluded if p.requires_grad)
     awaits_adapters = not scan.adapters and any(site.is_opaque for site in scan.sites)
     if held > learning and not awaits_adapters:
         warn(

@@ -15,6 +15,7 @@ from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.checks import extent, fits_storage
 from gpm_fast._projection.plan import Anchor
 from gpm_fast._torch_compat import memory_view
+from gpm_fast._warnings import DriftWarning, some, warn
 
 AnchorsByTensor = Mapping[ProtectedTensor, Sequence[Anchor]]
 
@@ -51,7 +52,8 @@ class ChangeTracker:
         groups: defaultdict[object, list[int]] = defaultdict(list)
         for at, tensor in enumerate(tensors):
             shared = (tensor.device, tensor.dtype, tensor.data_ptr() % tensor.itemsize)
-            groups[shared if _has_addresses(tensor) else at].append(at)
+            apart = at if tensor.numel() else tensor.device  # Under ZeRO, most may be empty.
+            groups[shared if _has_addresses(tensor) else apart].append(at)
         self._gathers = [
             _addressed([tensors[at] for at in group], np.array(group) < self._weights)
             for group in groups.values()
@@ -121,8 +123,10 @@ def sample_of(tensor: Tensor) -> Tensor:
     return memory.take(offsets[0])
 
 
-def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak: float) -> bool:
-    """Return whether more than rounding lies between two anchors of a tensor with these values.
+def moved_parts(
+    values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak: float
+) -> list[bool]:
+    """Return, for each part of a tensor, whether more than rounding lies between two anchors.
 
     W M may be nearly 0, so it counts as at least as large as random directions would make it.
     `leak` is the relative drift that steps without a restore may have left.
@@ -130,7 +134,7 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak
     energy, verdicts = torch.linalg.vector_norm(values.detach()).float() ** 2, []
     for then, now in zip(old, new, strict=True):
         if then.shape != now.shape:
-            return True
+            return [True] * len(new)
         pair = torch.stack([now.values * now.unit, then.values * then.unit]).float()
         sum_terms_([(now.split, pair)] if now.split and now.is_term else [])
         sums = [(pair[0] - pair[1]).square().sum(), pair[1].square().sum(), energy]
@@ -141,7 +145,25 @@ def has_moved(values: Tensor, old: Sequence[Anchor], new: Sequence[Anchor], leak
         verdicts.append(
             is_beyond_rounding(change**0.5 - leak * size, size, now.dtype, int(numbers))
         )
-    return any(verdicts)
+    return verdicts
+
+
+def warn_of_repeats(
+    tensors: Sequence[ProtectedTensor], without_copy: Sequence[ProtectedTensor]
+) -> None:
+    message = (
+        f"{some([own.name for own in tensors])}: changed again and again outside the optimiser's "
+        "step, and so are the protected outputs. If your code decays, clamps, prunes or updates "
+        "weights, call gpm.restore_weights() after it"
+    )
+    if any(own.slot for own in tensors):
+        message += (
+            ". A buffer is likely updated by its module's forward call, as in a codebook or a "
+            "quantisation observer: turn that off, or exclude it"
+        )
+    if large := [own.name for own in without_copy]:
+        message += f". GPM keeps no copy of {some(large)}, so your code must leave it alone"
+    warn(DriftWarning, message)
 
 
 def _places_of(tensors: Sequence[Tensor]) -> object:
@@ -167,8 +189,8 @@ def _addressed(tensors: Sequence[Tensor], is_varied: np.ndarray) -> tuple[Tensor
         size = int(np.max(found)) + 1
         memory = memory_view(start, size, memory.dtype, memory.device)
     else:
-        memory = memory if _has_values(memory) else torch.zeros(1, device="cpu")
-        found = [_offsets((memory.numel(),), (1,))]
+        memory = memory if _has_values(memory) else torch.zeros(1, device=memory.device)
+        found = [_offsets((memory.numel(),), (1,))] * len(tensors)
     offsets = np.stack(found, axis=1)
     return memory, _upload(np.where(is_varied[:, None], offsets, offsets[0]), memory.device)
 

@@ -17,14 +17,15 @@ from gpm_fast._backends.rule import Hyperparameters, Rule, Update, UpdateKind
 from gpm_fast._memory.migrate import take_optimizer_anchors
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
 from gpm_fast._model.layers.parts import is_plain
-from gpm_fast._model.placement import placement_of
+from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.layer import Route
 from gpm_fast._projection.rounding import Noise, slices_of, store_rounded
 from gpm_fast._training.adamw import ADAMW
+from gpm_fast._training.description import Fusion
 from gpm_fast._training.optimizers import OptimizerInfo
 from gpm_fast._training.protections import Tensors
-from gpm_fast._training.step import Fusion, ProtectedStep
+from gpm_fast._training.step import ProtectedStep
 
 Closure = Callable[[], Any]
 States = Mapping[ProtectedTensor, dict[str, Any]]

@@ -33,8 +33,9 @@ from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
 from gpm_fast._recording.session import RecordingSession, Request
+from gpm_fast._training.attachments import Attachments
 from gpm_fast._training.gradient_stats import GradientStats
-from gpm_fast._training.optimizer_hooks import Attachment, Attachments
+from gpm_fast._training.optimizer_hooks import Attachment
 from gpm_fast._training.protected_model import ProtectedModel
 from gpm_fast._training.step import ProtectedStep
 from gpm_fast._warnings import CoverageWarning, warn
@@ -190,6 +191,7 @@ class GPM:
     def project_gradients(self) -> None:
         """Begin a step: project the gradients, and drop those of what is held still."""
         if self._protected.memory.recordings:
+            self._step.leave_masters("project_gradients")
             self._attachments.note_manual_call(restores=False)
             self._step.follow_model()
             self._step.begin()
@@ -199,6 +201,7 @@ class GPM:
     def restore_weights(self) -> None:
         """End a step: undo what the update, or your own code, did to all that is protected."""
         if self._protected.memory.recordings:
+            self._step.leave_masters("restore_weights")
             self._attachments.note_manual_call(restores=True)
             self._step.restore_all()
 

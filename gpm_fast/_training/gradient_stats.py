@@ -21,11 +21,10 @@ class GradientStats:
         found = {}
         for own, gradient in gradients.items():
             # The members of a stack share one name, and so one figure.
-            regions = {site.stack_name: site.region for site in own.sites}
-            parts = own.placement.matrices(gradient, [*regions.values()], []) if regions else []
-            for name, part in zip(regions, parts, strict=True):
+            for name, site in {site.stack_name: site for site in own.sites}.items():
                 if name not in self.measured:
-                    values = getattr(part, "local", part)
+                    rows = site.region.rows if site.part.member is None else None
+                    values = own.placement.within(gradient, site.region._replace(rows=rows))
                     dtype = torch.promote_types(values.dtype, torch.float32)
                     found[name] = torch.linalg.vector_norm(values, dtype=dtype)
         return found

@@ -13,7 +13,6 @@ from torch import Tensor
 from gpm_fast import reference
 from gpm_fast._distributed.group import Processes
 from gpm_fast._linalg import to_fp64
-from gpm_fast._model.placement import Placement
 from gpm_fast._model.sites import Adapter, ProtectedTensor, Site
 from gpm_fast._warnings import CoverageWarning, warn
 
@@ -104,11 +103,5 @@ def _up_basis(members: Sequence[Adapter], bases: Sequence[Tensor], processes: Pr
         orthogonal, span = torch.cat(downs).cpu(), span[:, :0].clone()
     orthogonal, span = processes.from_process(0, (orthogonal, span))  # Replicas need equal bits.
     if orthogonal is not None:
-        _assign(first.placement, orthogonal.reshape(weight.shape))
+        first.placement.assign(orthogonal.reshape(first.placement.shape))
     return span.to(torch.promote_types(weight.dtype, torch.float32)).to(up.basis_device)
-
-
-def _assign(placement: Placement, values: Tensor) -> None:
-    for axis, indices in enumerate(placement.indices()):
-        values = values.index_select(axis, indices)
-    placement.local(placement.master).detach().copy_(values)

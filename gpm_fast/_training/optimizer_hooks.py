@@ -1,41 +1,46 @@
-"""The hooks around optimisers' steps. They protect attached ones, and warn of the others."""
+"""The hooks around optimisers' steps. They protect attached ones, and notice the others."""
 
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import cache, partial
 from itertools import chain
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, ref
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet, ref
 
 from torch import Tensor, nn
 from torch.compiler import disable
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gpm_fast._memory.memory import Memory
+from gpm_fast._distributed import deepspeed
+from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
-from gpm_fast._model.names import covers, joined, named_modules
-from gpm_fast._model.placement import own_parameters, sharded_parameters
 from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sharding import own_parameters
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import adamw, optimizers
+from gpm_fast._training.description import Fusion
 from gpm_fast._training.fused import Closure, FusedUpdate, OutdatedPlanError, Takeover
 from gpm_fast._training.optimizers import OptimizerInfo, held_optimizers, parameters_of
 from gpm_fast._training.row_adamw import RowAdamW
 from gpm_fast._training.row_update import RowUpdate
-from gpm_fast._training.step import Fusion, ProtectedStep, Selection
-from gpm_fast._warnings import CoverageWarning, DriftWarning, GPMWarning, some, warn
+from gpm_fast._training.step import ProtectedStep, Selection
+from gpm_fast._warnings import CoverageWarning, GPMWarning, some, warn
+
+if TYPE_CHECKING:
+    from gpm_fast._training.attachments import Attachments
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_watches: WeakSet["Attachments"] = WeakSet()
+all_attachments: WeakSet["Attachments"] = WeakSet()
 
 
 class Attachment:
     """What `GPM.attach` returns."""
 
-    def __init__(self, attachments: "Attachments", optimizer: Optimizer) -> None:
-        self._attachments, self._step = attachments, attachments.step
+    def __init__(
+        self, attachments: "Attachments", optimizer: Optimizer, masters: Mapping[Tensor, FlatShard]
+    ) -> None:
+        self._attachments, self._step, self._masters = attachments, attachments.step, masters
         self._optimizer, self._info = ref(optimizer), OptimizerInfo.of(optimizer)
         self._ids = _parameter_ids(optimizer)
         self._prepared_for: ModelScan | None = None  # The warnings at attach were for this scan.
@@ -70,6 +75,15 @@ class Attachment:
         eager = disable(hook)
         self._hooks[eager] = register(eager)
 
+    def _parameters(self, optimizer: Optimizer) -> list[Tensor]:
+        """Return the model's parameters that the optimiser trains, itself or through masters."""
+        return list(self._masters) or parameters_of(optimizer)
+
+    def _held_masters(self) -> list[Tensor]:
+        """Return the parameters whose masters no later optimiser has taken over."""
+        now = self._step.protected.masters
+        return [p for p, own in self._masters.items() if p in now and now[p].flat is own.flat]
+
     def _selection(self, without: Container[object] = ()) -> Selection:
         """Return the optimiser's protected parameters, as the step's present scan lists them."""
         if self._selected[0] is not self._step.scan:
@@ -79,7 +93,7 @@ class Attachment:
     def _prepare_for_scan(self) -> None:
         """Do what the optimiser needs once for each new memory or scan."""
         if self._prepared_for is not self._step.scan and (optimizer := self._optimizer()):
-            self._unrecorded = _warn_if_nothing_can_learn(optimizer, self._step)
+            self._unrecorded = _warn_if_nothing_can_learn(self._parameters(optimizer), self._step)
             self._prepared_for = self._step.scan
             self._align_second_copies()
 
@@ -143,7 +157,7 @@ class Attachment:
         """Check the optimiser, and follow any change in its parameters, the model or the memory."""
         step, protected = self._step, self._step.protected
         optimizers.check_fp16_eps(optimizer)
-        if (ids := _parameter_ids(optimizer)) != self._ids:
+        if not self._masters and (ids := _parameter_ids(optimizer)) != self._ids:
             optimizers.check_holds_model(optimizer, protected.model)  # A wrapper may swap them.
             step.update()
             self._ids, self._selected = ids, (None, ())
@@ -154,10 +168,11 @@ class Attachment:
         if isinstance(optimizer, RowAdamW):
             step.before_projection = optimizer._note_energies
         if any(weight.requires_grad for weight in self._unrecorded):
-            self._unrecorded = _warn_if_nothing_can_learn(optimizer, step)
+            self._unrecorded = _warn_if_nothing_can_learn(self._parameters(optimizer), step)
         if step.scan is not self._stepped:
+            self._check_masters(optimizer)
             self._prepare_for_scan()
-            _warn_of_foreign_parameters(optimizer, protected.model)
+            _warn_of_foreign_parameters(self._parameters(optimizer), protected.model)
             if self._recordings != protected.memory.recordings and isinstance(optimizer, LBFGS):
                 optimizer.state.clear()  # Its history would move parameters that have no gradient.
             for own in self._selection():  # An earlier optimiser may have served them.
@@ -165,12 +180,23 @@ class Attachment:
             self._stepped, self._recordings = step.scan, protected.memory.recordings
             self._fused = None
 
+    def _check_masters(self, optimizer: Optimizer) -> None:
+        """Refuse a step on another copy of the weights than the one that is now protected."""
+        trained = set(self._parameters(optimizer))
+        for own in (own for own in self._step.select() if own.tensor in trained):
+            updated = self._masters[own.tensor].flat if self._masters else own.tensor
+            if own.placement.master is not updated:
+                raise RuntimeError(
+                    f"the optimiser updates another copy of {own.name} than GPM protects; attach "
+                    f"the optimiser that trains it last, and {deepspeed.HOW_TO_ATTACH}"
+                )
+
     def _is_observed(self, optimizer: Optimizer) -> bool:
         """Return whether other code may see the gradients, or change the weights, within a step."""
         return self._step.stats.is_enabled or self._has_other_hooks(optimizer)
 
     def _has_other_hooks(self, optimizer: Optimizer) -> bool:
-        return optimizers.has_other_hooks(optimizer, [*self._hooks, _global_hook()])
+        return optimizers.has_other_hooks(optimizer, [*self._hooks, global_hook()])
 
     def _fused_update(self, optimizer: Optimizer, info: OptimizerInfo) -> FusedUpdate:
         if self._fused is None or self._fused.subspaces is not self._step.subspaces:
@@ -234,129 +260,15 @@ class Attachment:
                     optimizer.state.setdefault(own.placement.master, {})
 
 
-class Attachments:
-    """The optimisers that one `GPM` has attached, and whether its loop restores by hand."""
-
-    def __init__(self, step: ProtectedStep) -> None:
-        self.step = step
-        self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
-        self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
-        self._projections = self._restores = 0  # The user's own loop has made this many.
-        self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
-        _watches.add(self)
-        if step.protected.memory.recordings:
-            _global_hook()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Attach a copy to nothing."""
-        return Attachments, (self.step,)
-
-    def attach(self, optimizer: Optimizer) -> Attachment:
-        optimizer, protected = optimizers.stepping_optimizer(optimizer), self.step.protected
-        optimizers.check_holds_model(optimizer, protected.model)
-        optimizers.check_fp16_eps(optimizer)
-        self.step.settle()
-        self.step.update()
-        protected.check_equal_recordings()
-        if protected.memory.recordings:
-            self.step.prepare()
-        if optimizer not in self._attached:
-            self._warn_of_other_gpms(optimizer)
-            self._attached[optimizer] = Attachment(self, optimizer)
-        if protected.memory.recordings:
-            self._attached[optimizer]._prepare_for_scan()
-        return self._attached[optimizer]
-
-    def remove(self, attachment: Attachment) -> None:
-        for optimizer in [own for own, known in self._attached.items() if known is attachment]:
-            del self._attached[optimizer]
-            self._dismissed |= [optimizer, *held_optimizers(optimizer)]
-            if not self._attached:
-                self.step.release()
-
-    def replace_memory(self, memory: Memory, *, is_loaded: bool = False) -> None:
-        """Give the step a new memory, and prepare the attached optimisers for it."""
-        if memory.recordings:
-            _global_hook()
-        self.step.replace_memory(memory, is_loaded=is_loaded)
-        self._projections = self._restores = 0
-        self._at_last_step.clear()
-        if self._attached and memory.recordings:
-            # Under DDP's Join a process may never reach the next step, so they agree now.
-            self.step.protected.check_equal_recordings()
-            if not self.step.scan.adapters:  # Adapters are not prepared until they train.
-                self.step.prepare()
-            for attachment in self._attached.values():
-                attachment._align_second_copies()
-
-    def forecast_fusion(self) -> None:
-        for attachment in self._attached.values():
-            attachment._forecast_fusion()
-
-    @contextmanager
-    def projecting_by_hand(self) -> Iterator[None]:
-        """Let the rule by rows see the gradients before and after the user's loop projects them."""
-        with ExitStack() as stack:
-            for optimizer in (own for own in self._attached if isinstance(own, RowAdamW)):
-                stack.enter_context(optimizer._projecting_by_hand())
-            yield
-
-    def note_manual_call(self, *, restores: bool) -> None:
-        """Note that the user's loop projects or restores by itself."""
-        self._projections += not restores
-        self._restores += restores
-
-    def _warn_of_other_gpms(self, optimizer: Optimizer) -> None:
-        others = [watch for watch in _watches if optimizer in watch._attached]
-        trained = set(parameters_of(optimizer))
-        if any(trained & self._protected() & other._protected() for other in others):
-            warn(
-                DriftWarning,
-                "the optimiser is already attached to another GPM of the same layers, and each "
-                "will undo the other's restore; record all tasks with one GPM, or remove() the "
-                "other's handle",
-            )
-
-    def _see_unattached_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._dismissed or optimizers.is_state_init_step(optimizer):
-            return
-        projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
-        unrestored = unrestored + 1 if restores == self._restores else 0
-        self._at_last_step[optimizer] = (self._projections, self._restores, unrestored)
-        # This step's restore is still to come, and an interrupt may have cost the last one.
-        may_go_on = unrestored <= 2 or optimizers.is_plain_fp32_sgd(optimizer)
-        if not unrestored or (projections != self._projections and may_go_on):
-            return
-        self._dismissed.add(optimizer)
-        protected = self._protected()
-        if any(p.requires_grad and p in protected for p in parameters_of(optimizer)):
-            warn(
-                DriftWarning,
-                f"this {type(optimizer).__name__} changes a model that a GPM protects, but is not "
-                "attached to it, so nothing is protected; call gpm.attach(optimizer) for every new "
-                "optimiser and for a copy of one, or gpm.restore_weights() after each step",
-            )
-
-    def _protected(self) -> set[Tensor]:
-        model, exclude = self.step.protected.model, self.step.protected.exclude
-        shards = sharded_parameters(model)
-        return {
-            shards.get((module, name), parameter)
-            for path, module in named_modules(model)
-            for name, parameter in module.named_parameters(recurse=False)
-            if not any(covers(pattern, joined(path, name)) for pattern in exclude)
-        }
-
-
 @cache
-def _global_hook() -> object:
+def global_hook() -> object:
     """Install the hook that sees every optimiser's step, once, and return it."""
     register_optimizer_step_pre_hook(hook := disable(_see_step))
     return hook
 
 
 def _see_step(optimizer: Optimizer, *_: object) -> None:
-    watches = [watch for watch in _watches if watch.step.protected.memory.recordings]
+    watches = [watch for watch in all_attachments if watch.step.protected.memory.recordings]
     if any(optimizer in watch._attached for watch in watches):
         return
     if not any(optimizer in held_optimizers(o) for watch in watches for o in watch._attached):
@@ -384,9 +296,9 @@ def _parameter_ids(optimizer: Optimizer) -> list[list[int]]:
     return [list(map(id, group["params"])) for group in optimizer.param_groups]
 
 
-def _warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
+def _warn_of_foreign_parameters(parameters: Sequence[Tensor], model: nn.Module) -> None:
     known = set(own_parameters(model))
-    if foreign := [p for p in parameters_of(optimizer) if p.requires_grad and p not in known]:
+    if foreign := [p for p in parameters if p.requires_grad and p not in known]:
         warn(
             CoverageWarning,
             f"the optimiser also trains {len(foreign)} parameters that are not in GPM's model, "
@@ -396,13 +308,13 @@ def _warn_of_foreign_parameters(optimizer: Optimizer, model: nn.Module) -> None:
         )
 
 
-def _warn_if_nothing_can_learn(optimizer: Optimizer, step: ProtectedStep) -> list[Tensor]:
+def _warn_if_nothing_can_learn(parameters: Sequence[Tensor], step: ProtectedStep) -> list[Tensor]:
     """Warn of layers that train with no basis, and of an optimiser that can move nothing.
 
     Return the optimiser's frozen weights that have no basis.
     """
     scan, memory = step.scan, step.protected.memory
-    trained = {p for p in parameters_of(optimizer) if p.requires_grad}
+    trained = {p for p in parameters if p.requires_grad}
     owners = [(site, site) for site in scan.sites if site.is_projected]
     owners += [(site, adapter.base) for adapter in scan.adapters for site in adapter[1:]]
     entries = [(base, site, memory.entry(base)) for site, base in owners if site.weight in trained]
@@ -420,5 +332,5 @@ def _warn_if_nothing_can_learn(optimizer: Optimizer, step: ProtectedStep) -> lis
             "nothing in the optimiser can move: each of its parameters is frozen, held still or "
             "in a full layer; gpm.report() says why, and exclude= frees one",
         )
-    frozen = set(parameters_of(optimizer)) - trained
+    frozen = set(parameters) - trained
     return [s.weight for s, base in owners if s.weight in frozen and not memory.entry(base).history]

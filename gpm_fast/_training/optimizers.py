@@ -9,9 +9,9 @@ from torch.optim import Optimizer
 
 from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._backends.rule import Rule
+from gpm_fast._distributed import deepspeed
 from gpm_fast._distributed.dtensor import local_part
-from gpm_fast._model.layers.parts import is_a
-from gpm_fast._model.placement import own_parameters
+from gpm_fast._model.sharding import own_parameters
 from gpm_fast._torch_compat import (
     GLOBAL_STEP_HOOKS,
     fires_step_hooks,
@@ -22,15 +22,6 @@ from gpm_fast._training.adamw import rule_of
 
 _DIVIDING = (optim.Adagrad, optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop)
 _LEAST_FP16_EPS = 1e-4
-_WAY_OUT = "use DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard) instead"
-_DEEPSPEED = (
-    "DeepSpeed's ZeRO stages and its fp16 and bf16 optimisers step on flat master copies of the "
-    f"weights, which GPM's hooks cannot protect; {_WAY_OUT}"
-)
-_FSDP1 = (
-    "FullyShardedDataParallel (FSDP1) steps on flat shards of the weights, which GPM's hooks "
-    f"cannot protect; {_WAY_OUT}"
-)
 
 
 class OptimizerInfo(NamedTuple):
@@ -123,10 +114,11 @@ def is_state_init_step(optimizer: Optimizer) -> bool:
 def check_model(model: nn.Module) -> None:
     """Refuse a wrapped model by the marks on its parameters, which show inside a wrapper too."""
     marks = {mark for parameter in model.parameters() for mark in vars(parameter)}
-    if is_a(model, "DeepSpeedEngine") or marks & {"ds_id", "_hp_mapping"}:
-        raise ValueError(_DEEPSPEED)
     if marks & {"_is_flat_param", "_fsdp_flattened"}:
-        raise ValueError(_FSDP1)
+        raise ValueError(
+            "FullyShardedDataParallel (FSDP1) takes the weights out of their modules, where GPM "
+            "cannot follow them; use FSDP2 (torch.distributed.fsdp.fully_shard) or DeepSpeed's ZeRO"
+        )
     if "_st_info" in marks:
         raise ValueError(
             "DDP around tensor parallelism makes new parameters in every forward call, which GPM "
@@ -146,16 +138,16 @@ def check_holds_model(optimizer: Optimizer, model: nn.Module) -> None:
         found = "other tensors in place of some of this model's weights"
     else:
         return
-    raise ValueError(
-        f"the optimiser holds {found}, so its steps cannot be protected; was it made for another "
-        "model, before fully_shard or reshard(), or for master copies of the weights? Give it the "
-        "model's own, and use autocast or FSDP2's MixedPrecisionPolicy for low precision"
+    cure = (
+        "was it made for another model, before fully_shard or reshard(), or for master copies of "
+        "the weights? Give it the model's own, and use autocast or FSDP2's MixedPrecisionPolicy "
+        "for low precision"
     )
+    cure = deepspeed.HOW_TO_ATTACH if deepspeed.manages(model) else cure
+    raise ValueError(f"the optimiser holds {found}, so its steps cannot be protected; {cure}")
 
 
 def _check_kind(optimizer: object) -> None:
-    if any(kind.__module__.startswith("deepspeed.runtime.") for kind in type(optimizer).__mro__):
-        raise ValueError(_DEEPSPEED)
     if steps_during_backward(optimizer):
         raise ValueError(
             "with overlap_with_ddp=True the weights change during the backward pass, before GPM's "

@@ -1,10 +1,11 @@
 """`ProtectedModel`: a model and its memory, kept in line as the model changes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from torch import Tensor, nn
 
+from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._distributed.group import Description, Group, Processes, SharedGroup, check_alike
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Comparison, Seal
@@ -23,6 +24,10 @@ class ProtectedModel:
         self._new_tokens = named_rows(model, new_tokens)
         self.scan = classify(scan_model(model, exclude), new_tokens=self._new_tokens)
         self.memory = Memory()
+        self.masters: Mapping[Tensor, FlatShard] = {}  # Attached optimisers step on these copies.
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"masters": {}}  # A copy is attached to nothing.
 
     @property
     def processes(self) -> Processes:
@@ -37,7 +42,7 @@ class ProtectedModel:
         """
         memory, structure = new or self.memory, self.scan.structure
         if not new or structure.fingerprint != fingerprint(self.model):
-            structure = scan_model(self.model, self.exclude)
+            structure = scan_model(self.model, self.exclude, self.masters)
         facts = (memory.bypassed, memory.recorded(), memory.embedding_sizes, self._new_tokens)
         scan = classify(structure, *facts)
         return scan, memory.following(self.scan.sites, scan.sites)
@@ -55,6 +60,10 @@ class ProtectedModel:
         tables, sizes = self.scan.tokens.tables, self.memory.embedding_sizes
         cut = {name: min(first_row, sizes[name]) for name in sizes if tables.get(name) is embedding}
         return replace(self.memory, embedding_sizes={**sizes, **cut})
+
+    def release_masters(self, parameters: Iterable[Tensor]) -> None:
+        released = set(parameters)
+        self.masters = {p: shard for p, shard in self.masters.items() if p not in released}
 
     def set_seal(self, seal: Seal) -> None:
         self.memory = replace(self.memory, seal=seal)

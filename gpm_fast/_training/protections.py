@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpm_fast._backends.select import requested_backend
-from gpm_fast._distributed.dtensor import Term
+from gpm_fast._distributed.dtensor import Split, Term
+from gpm_fast._distributed.flat import Copies
 from gpm_fast._model.layers.parts import is_plain
-from gpm_fast._model.placement import Copies, write_back
+from gpm_fast._model.placement import write_back
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.engine import Anchors, Engine, LayerSpec
 from gpm_fast._projection.plan import Anchor
@@ -33,6 +35,7 @@ class Protection(ABC):
     """Protects its `tensors`, and passes over any others in a call. The step keeps the anchors."""
 
     tensors: Sequence[ProtectedTensor]
+    splits: Mapping[ProtectedTensor, Split] = MappingProxyType({})  # These need messages.
 
     @abstractmethod
     def project(self, gradients: Tensors) -> None:
@@ -77,9 +80,9 @@ class Subspaces(Protection):
     def engine(self) -> Engine:
         specs = []
         for (own, piece), basis in zip(self._pieces, self._bases, strict=True):
-            site = own.sites[piece.region]
-            place = (site.region.dim, own.tensor.device, piece.split)
-            specs.append(LayerSpec(site.label, basis, *place, own.placement.seed(site.label)))
+            label = own.sites[piece.region].label + piece.note
+            place = (piece.dim, own.placement.master.device, piece.split)
+            specs.append(LayerSpec(label, basis, *place, own.placement.seed(label)))
         return Engine(specs, self._backend, has_parameters=True)
 
     def project(self, gradients: Tensors, extra: Sequence[Term] = ()) -> None:
@@ -93,7 +96,7 @@ class Subspaces(Protection):
         weights = {own: own.placement.master for own in self.tensors if own in wanted}
         found: dict[ProtectedTensor, list[Anchor]] = {own: [] for own in weights}
         for at, anchor in self.engine.anchor(self.matrices(weights, [])).items():
-            own, (region, rows, split) = self._pieces[at]
+            own, (region, rows, split, *_) = self._pieces[at]
             found[own].append(anchor)
             if anchor.route and (whole := known.get(own.sites[region])) is not None:
                 # Of the terms of a split weight's anchor, the first takes it all.
@@ -114,7 +117,7 @@ class Subspaces(Protection):
             if own.sites[0].part.member is None or requested_backend(self._backend):
                 yield from ((own, layer.heading, layer.describe()) for layer in layers)
             else:  # The largest member with a kernel stands for its stack.
-                heading = stack_heading(own, [layer.basis.rank for layer in layers])
+                heading = stack_heading(own, [self.bases[site].shape[1] for site in own.sites])
                 largest = max(layers, key=lambda x: (x.basis.needs_kernel, x.basis.rank))
                 yield own, heading, largest.describe().replace(largest.heading, heading, 1)
 
@@ -150,11 +153,15 @@ class HeldAnchor(Anchor):
 
 
 class HeldTensors(Protection):
-    """Buffers, and parameters that get no gradient. Only `restore_weights` restores them."""
+    """Buffers, and parameters that get no gradient. Only `restore_weights` restores them.
+
+    An optimiser cannot pass over a part of a flat master, so that is put back after each update.
+    """
 
     def __init__(self, tensors: Sequence[ProtectedTensor]) -> None:
         self._parameters = [own for own in tensors if not own.slot]
         self.tensors = [t for t in tensors if is_plain(t.tensor) and not t.tensor.is_meta]
+        self._before_update: dict[ProtectedTensor, Tensor] = {}
         self._copied, room = set(), _COPIED_BYTES
         for size, at in sorted((local_values(t).nbytes, at) for at, t in enumerate(self.tensors)):
             if (room := room - size) >= 0:
@@ -165,7 +172,17 @@ class HeldTensors(Protection):
 
     def project(self, gradients: Tensors) -> None:
         for own in gradients.keys() & self._parameters:
-            own.placement.master.grad = None
+            if own.placement.is_flat:
+                own.placement.local(gradients[own]).zero_()
+                self._before_update[own] = local_values(own).clone()
+            else:
+                own.placement.master.grad = None
+
+    def put_back(self) -> None:
+        """Undo what decay and old momentum have done to parts of flat masters."""
+        while self._before_update:
+            own, values = self._before_update.popitem()
+            local_values(own).copy_(values)
 
     def anchor(self, wanted: Container[ProtectedTensor], known: Bases) -> AnchorsByTensor:
         found = {}

@@ -18,8 +18,8 @@ from gpm_fast import reference
 from gpm_fast._backends.rule import Hyperparameters, Rule, Update
 from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._model.layers.parts import Region
-from gpm_fast._model.placement import placement_of
 from gpm_fast._model.scan import classify, scan_model
+from gpm_fast._model.sharding import placement_of
 from gpm_fast._projection.rounding import Noise, slices_of, store_rounded
 from gpm_fast._training.adamw import RULES, AdamW
 from gpm_fast._training.backlog import Backlog

@@ -4,25 +4,27 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from copy import copy
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gpm_fast._backends.precision import is_capturing, matmul_precision
 from gpm_fast._backends.select import requested_backend
+from gpm_fast._distributed import deepspeed
 from gpm_fast._distributed.dtensor import Term
 from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Seal, reading_names
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
 from gpm_fast._model.scan import ModelScan, fingerprint
+from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.plan import Anchor
 from gpm_fast._training import lora
 from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlogs
 from gpm_fast._training.batched import NewRows, Stack
-from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, has_moved
+from gpm_fast._training.changes import AnchorsByTensor, ChangeTracker, moved_parts, warn_of_repeats
+from gpm_fast._training.description import Fusion, describe_step
 from gpm_fast._training.gradient_stats import GradientStats
 from gpm_fast._training.module_hooks import ModuleHooks
 from gpm_fast._training.optimizers import check_model
@@ -35,20 +37,11 @@ from gpm_fast._training.protections import (
     Tensors,
     local_values,
 )
-from gpm_fast._warnings import DriftWarning, some, warn
 
 Selection = Sequence[ProtectedTensor]
 """The parameters that an update may move."""
 
 _SECONDS_TO_MEET = 2.0  # A replica that would settle waits so long for the others.
-
-
-class Fusion(NamedTuple):
-    """How an attached optimiser's step serves a weight, for `describe`."""
-
-    optimizer: str
-    reason: str
-    kernel: str = ""  # It is empty for three separate steps.
 
 
 class ProtectedStep:
@@ -102,7 +95,9 @@ class ProtectedStep:
         self.subspaces, self._is_synchronized = Subspaces(served, bases, self._backend), False
         self._protections = [self.subspaces, *batched, self._held]
         self._watched = [own for protection in self._protections for own in protection.tensors]
-        self._weights = {t: t.tensor.device for p in self._protections[:-1] for t in p.tensors}
+        splits = (p.splits.get(own) for p in self._protections for own in p.tensors)
+        self._splits = [(at, split) for at, split in enumerate(splits) if split]
+        self._weights = {t: _device(t) for p in self._protections[:-1] for t in p.tensors}
         self._unread: tuple[Tensor, Selection, Callable[[], bool]] | None = None  # See `wait`.
         self.fusions: dict[ProtectedTensor, Fusion] = {}
         self._drop_anchors({own for own in self.scan.tensors if own.sites or own.free_rows})
@@ -123,7 +118,9 @@ class ProtectedStep:
                 self._start(scan, memory)
             protected.scan, protected.memory = scan, replace(memory, seal=seal)
             self._fingerprint, self._precision = scan.structure.fingerprint, ""
-            self._embeddings = [(table, len(table)) for table in scan.tokens.tables.values()]
+            # A flat shard's parameter is empty between calls, and cannot be resized in place.
+            tables = (t for t in scan.tokens.tables.values() if not placement_of(t).is_flat)
+            self._embeddings = [(table, len(table)) for table in tables]
             self._is_verified = reseal or (self._is_verified and not seal.in_other_form(scan))
             self._hooks.install(scan if memory.recordings else None)
         except BaseException:
@@ -146,6 +143,13 @@ class ProtectedStep:
     def follow_model(self) -> None:
         """Scan the model again if a module or a tensor has been added, removed or replaced."""
         if fingerprint(self.protected.model) != self._fingerprint:
+            self.update()
+
+    def leave_masters(self, call: str) -> None:
+        """Turn to the model's own weights, for a loop that projects or restores by hand."""
+        deepspeed.check_unmanaged(self.protected.model, call)
+        if self.protected.masters:
+            self.protected.masters = {}
             self.update()
 
     def reanchor(self) -> None:
@@ -183,7 +187,7 @@ class ProtectedStep:
         is_untouched = self._tracker.is_untouched(self._watched_values())
         decays = not for_checkpoint and (is_untouched or self.scan.is_sharded)
         now = self._take_anchors(set(owed), {})
-        weights = {t: t.placement.master for t in owed if not self._has_moved(t, now[t])}
+        weights = {t: t.placement.master for t in owed if not any(self._moved(t, now[t]))}
         for own in weights:
             backlogs.clear(own, decays=decays)
         self._restore(weights, self.anchors, backlogs.rounds_to_nearest)
@@ -280,8 +284,7 @@ class ProtectedStep:
             self._has_prepared_adapters = True
             changes, lacks_anchors = self._find_changes()
             # A split weight's anchor is a sum over processes, so all must renew it if one does.
-            splits = enumerate(map(self.subspaces.splits.get, self.subspaces.tensors))
-            terms = [(split, changes[at]) for at, split in splits if split]
+            terms = [(split, changes[at]) for at, split in self._splits]
             self.project_gradients(selection, terms)
         self._unread = changes, selection, is_state_init
         if waits or lacks_anchors or self._is_open:
@@ -318,10 +321,18 @@ class ProtectedStep:
         if before:
             self.stats.note(before, self.stats.norms(gradients))
 
-    def restore(self, selection: Selection, *, rarely: bool = False, nearest: bool = False) -> None:
-        """Close a step. With `rarely` the update only rounds W M, so few steps need a restore.
+    def restore(
+        self,
+        selection: Selection,
+        *,
+        rarely: bool = False,
+        nearest: bool = False,
+        closes: bool = True,
+    ) -> None:
+        """Restore after an update, which `closes` the step unless others are to follow.
 
-        Half-precision weights are rounded stochastically, unless `nearest` is set.
+        With `rarely` the update only rounds W M, so few steps need a restore. Half-precision
+        weights are rounded stochastically, unless `nearest` is set.
         """
         if not rarely or (self._tracker.steps + 1) % MOST_UNRESTORED_STEPS == 0:
             weights = _trainable(filter(self._weights.__contains__, selection))
@@ -332,6 +343,9 @@ class ProtectedStep:
                     "updated"
                 )
             self._restore(weights, self.anchors, nearest)
+        self._held.put_back()
+        if not closes:
+            return
         self._tracker.after_step(self._watched_values())
         self._is_open = self._is_under_way = False
         self.before_projection = None
@@ -364,22 +378,10 @@ class ProtectedStep:
         self._restore({own: copy for own, copy in targets.items() if own in wanted}, own_anchors)
 
     def describe(self) -> str:
-        """Return a line for each layer, after a verdict if an attached optimiser trains any."""
-        step, lines, are_fused = self, [], dict[ProtectedTensor, bool]()
+        step = self
         if self._fingerprint is None:
             (step := copy(self))._start(*self.protected.current())
-        for own, heading, line in (found for p in step._protections for found in p.describe()):
-            if fusion := self.fusions.get(own):
-                optimizer, reason, kernel = fusion
-                line += f"; not fused, so {optimizer} takes three steps: {reason}"
-                line = f"{heading} {kernel}, fused with {optimizer}; {reason}" if kernel else line
-                are_fused |= {own: bool(kernel)} if own.tensor.requires_grad else {}
-            lines.append(line)
-        if are_fused:
-            fused, count = sum(are_fused.values()), len(are_fused)
-            share = "all" if fused == count else f"{fused} of the" if fused else "none of the"
-            lines.insert(0, f"The whole step is fused for {share} {count} protected weights.")
-        return "\n".join(lines)
+        return describe_step(step._protections, self.fusions)
 
     def kept_tensors(self) -> Iterator[Tensor]:
         """Yield what the step keeps alive, for the report."""
@@ -395,7 +397,9 @@ class ProtectedStep:
         first = self._tracker.first_anchors
         self._tracker.first_anchors = {t: parts for t, parts in first.items() if t not in tensors}
 
-    def _take_anchors(self, tensors: Container[ProtectedTensor], known: Bases) -> AnchorsByTensor:
+    def _take_anchors(
+        self, tensors: Container[ProtectedTensor], known: Bases
+    ) -> dict[ProtectedTensor, Sequence[Anchor]]:
         return {t: a for p in self._protections for t, a in p.anchor(tensors, known).items()}
 
     def _restore(self, targets: Tensors, to: AnchorsByTensor, nearest: bool = False) -> None:
@@ -409,8 +413,9 @@ class ProtectedStep:
         is_alike &= self._weights[own] == values.device
         return is_alike and own in self.anchors and self._hooks.loaded.isdisjoint(own.modules)
 
-    def _has_moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> bool:
-        return has_moved(local_values(own), self.anchors[own], now, self.backlogs.largest_leak(own))
+    def _moved(self, own: ProtectedTensor, now: Sequence[Anchor]) -> list[bool]:
+        leak = self.backlogs.largest_leak(own)
+        return moved_parts(local_values(own), self.anchors[own], now, leak)
 
     def _is_resized(self) -> bool:
         return any(len(table) != rows for table, rows in self._embeddings)
@@ -426,7 +431,7 @@ class ProtectedStep:
         if not (values := self._watched_values()):
             return torch.zeros(0), False
         if self._tracker.follow(values):
-            if any(own.tensor.device != device for own, device in self._weights.items()):
+            if any(_device(own) != device for own, device in self._weights.items()):
                 self._build()
                 self.prepare()
                 self._tracker.follow(values)
@@ -457,8 +462,13 @@ class ProtectedStep:
             self.protected.memory = anchors.with_anchors(self.protected.memory, kept)
         zeros = lora.anchors_of_new(missing, self.scan.adapters, self._bases, self._up_bases)
         new = self._take_anchors({*missing, *changed}, kept | zeros)
-        old = self.anchors
-        moved = {t: old[t] for t in changed if self._has_moved(t, new[t])}
+        old, moved = self.anchors, {}
+        for own in changed:
+            if any(verdicts := self._moved(own, new[own])):
+                # Terms add up only if all are renewed together, so each follows its shared verdict.
+                parts = zip(old[own], new[own], verdicts, strict=True)
+                new[own] = [a if a.is_term and not has_moved else b for a, b, has_moved in parts]
+                moved[own] = old[own]
         if renewed := [*missing, *moved]:
             self.anchors = {**old, **{own: new[own] for own in renewed}}
         downs, restarted = lora.changed_adapters(moved, self.scan.adapters)
@@ -469,7 +479,7 @@ class ProtectedStep:
             self.anchors = {own: parts for own, parts in self.anchors.items() if own not in downs}
             self._has_prepared_adapters = False
         if not had_repeats and (repeated := self._tracker.repeated_changes()):
-            _warn_of_repeats(repeated, [own for own in repeated if not self._held.has_copy(own)])
+            warn_of_repeats(repeated, [own for own in repeated if not self._held.has_copy(own)])
         # After the update, nothing would show that the weights had been cast to half and back.
         samples = dict(zip(self._weights, self._tracker.samples.cpu(), strict=False))
         wide = (samples[t] for t in renewed if t in samples and t.tensor.itemsize > 2)
@@ -478,21 +488,9 @@ class ProtectedStep:
             self.protected.compare_with_seal()
 
 
+def _device(own: ProtectedTensor) -> torch.device:
+    return own.placement.master.device
+
+
 def _trainable(tensors: Iterable[ProtectedTensor]) -> dict[ProtectedTensor, Tensor]:
     return {t: w for t in tensors if (w := t.placement.master).requires_grad or w.grad is not None}
-
-
-def _warn_of_repeats(tensors: Selection, without_copy: Selection) -> None:
-    message = (
-        f"{some([own.name for own in tensors])}: changed again and again outside the optimiser's "
-        "step, and so are the protected outputs. If your code decays, clamps, prunes or updates "
-        "weights, call gpm.restore_weights() after it"
-    )
-    if any(own.slot for own in tensors):
-        message += (
-            ". A buffer is likely updated by its module's forward call, as in a codebook or a "
-            "quantisation observer: turn that off, or exclude it"
-        )
-    if large := [own.name for own in without_copy]:
-        message += f". GPM keeps no copy of {some(large)}, so your code must leave it alone"
-    warn(DriftWarning, message)

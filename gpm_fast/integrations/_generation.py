@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from gpm_fast._bases.settings import check_count
-from gpm_fast._distributed.group import Processes
+from gpm_fast._distributed import deepspeed
+from gpm_fast._distributed.group import Processes, is_distributed
 from gpm_fast._model.names import unwrapped
+from gpm_fast._model.sharding import is_sharded
 from gpm_fast._recording.batches import input_device
 from gpm_fast._recording.hooks import evaluating
 from gpm_fast.integrations._examples import (
@@ -82,6 +84,8 @@ class TextSampler:
                 f"model is a {type(model).__name__}; expected a causal language model, such as "
                 "AutoModelForCausalLM gives; for another, record real text with text_batches"
             )
+        # A sharded model's calls are collectives, whatever each process has been asked to write.
+        self._lockstep = Processes(None) if is_distributed() and is_sharded(self._model) else None
         self._device, config = input_device(self._model), self._model.config.get_text_config()
         eos = self._model.generation_config.eos_token_id
         eos = [inner.eos_token_id, *(eos if isinstance(eos, list) else [eos])]
@@ -102,7 +106,12 @@ class TextSampler:
     ) -> list[Batch]:
         """Continue one prompt after another until there are `tokens` tokens."""
         sequences, count, seeded = list[Tokens](), 0, _seeded(self._device, seed)
-        with evaluating(self._model), seeded, token_bar("generating", tokens, progress) as bar:
+        with (
+            deepspeed.calls_without_backward(self._model),
+            evaluating(self._model),
+            seeded,
+            token_bar("generating", tokens, progress) as bar,
+        ):
             if prompts is None:
                 starts = self._own_prompts(min(batch_size, ceil(tokens / max_new_tokens)))
             else:
@@ -116,10 +125,17 @@ class TextSampler:
                 sequences += (written := self._continued(rows, max_new_tokens))
                 count += sum(map(len, written))
                 bar.update(min(count, tokens) - bar.n)
+            while self._lockstep and any(self._lockstep.each(lambda: False)):
+                self._generated([[self._pad]], 1)
         return padded_batches(within_budget(sequences, tokens), self._pad)
 
     def _continued(self, prompts: Sequence[Tokens], new_tokens: int) -> list[Tokens]:
         """Return each prompt with its continuation, up to and including the first eos token."""
+        if self._lockstep:
+            self._lockstep.each(lambda: True)
+        return self._generated(prompts, new_tokens)
+
+    def _generated(self, prompts: Sequence[Tokens], new_tokens: int) -> list[Tokens]:
         if self._max_positions:
             prompts = [prompt[: self._max_positions - 1] for prompt in prompts]
             new_tokens = min(new_tokens, self._max_positions - max(map(len, prompts)))
@@ -130,6 +146,7 @@ class TextSampler:
         rows = self._model.generate(
             **{key: tensor.to(self._device) for key, tensor in batch.items()},
             **options | {"max_new_tokens": new_tokens},
+            synced_gpus=bool(self._lockstep),
             logits_processor=LogitsProcessorList([_checked_logits]),
         )[:, batch["input_ids"].shape[1] :]
         sequences = []

@@ -1,15 +1,21 @@
 """The memory file between world sizes, beside other checkpoints; and what is refused."""
 
-import os
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers as hf
-from support import ROOT, models, relative, run, same_bits
-from support.ranks import assert_same_on_all_ranks, mesh_of, on_ranks, parallel, run_on_ranks, whole
+from support import ROOT, models, relative, same_bits
+from support.ranks import (
+    as_under_torchrun,
+    assert_same_on_all_ranks,
+    mesh_of,
+    on_ranks,
+    parallel,
+    run_on_ranks,
+    torchrun,
+    whole,
+)
 from support.sharded import adamw, assert_promise, build, own_tokens, step
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -87,10 +93,8 @@ def test_a_failed_save_is_raised_on_each_rank_and_a_missing_load_is_noticed(tmp_
 def test_the_trainers_callback_under_ddp(tmp_path):
     from gpm_fast.integrations.transformers import GPMCallback
 
-    rank = str(dist.get_rank())
-    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
-    model, old = build("llama"), own_tokens((int(rank), 2), 1, 0)
+    as_under_torchrun()
+    model, old = build("llama"), own_tokens((dist.get_rank(), 2), 1, 0)
     gpm, kept = models.recorded(model, old), models.evaluate(model, old)
     data = [{"input_ids": row, "labels": row} for row in own_tokens((0, 1), 16, 5)]
 
@@ -133,7 +137,7 @@ def test_fsdp1_is_refused(original):
     early = GPM(inner)
     model = FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=original)
     for gpm in (early, GPM(model)):
-        with pytest.raises(ValueError, match=r"FSDP1.*flat.*use DistributedDataParallel or FSDP2"):
+        with pytest.raises(ValueError, match=r"FSDP1.*use FSDP2.*or DeepSpeed"):
             gpm.attach(adamw(model))
 
 
@@ -172,24 +176,9 @@ def test_ddp_around_tensor_parallelism_is_refused():
         GPM(model).attach(adamw(model))
 
 
-def test_deepspeed_is_refused_by_its_optimiser_or_by_its_marks():
-    model = nn.Linear(4, 4)
-    zero = type(
-        "DeepSpeedZeroOptimizer", (), {"__module__": "deepspeed.runtime.zero.stage_1_and_2"}
-    )
-    with pytest.raises(ValueError, match=r"DeepSpeed.*master copies.*FSDP2"):
-        GPM(model).attach(zero())
-    model.weight.ds_id = 0
-    with pytest.raises(ValueError, match=r"DeepSpeed.*master copies.*FSDP2"):
-        GPM(model).attach(adamw(model))
-
-
 @pytest.mark.slow
 def test_the_example_under_torchrun(tmp_path):
-    torchrun = ["timeout", 240, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    example = [ROOT / "examples/train_sharded.py", "--save", tmp_path / "memory"]
-    out = run(*torchrun, *loopback, *example, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    out = torchrun(ROOT / "examples/train_sharded.py", "--save", tmp_path / "memory")
     first, _, last = (line.partition(":")[2].split() for line in out.stdout.splitlines()[-3:])
     assert float(last[0]) < float(first[0]) + 0.02 < 0.1
     assert max(map(float, last)) < 1.5

@@ -5,6 +5,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -24,13 +25,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpm_fast import CapacityWarning, CoverageWarning, DriftWarning, PrivacyWarning
-from support import same_bits
+from support import run, same_bits
 
+os.environ["DS_ACCELERATOR"] = "cpu"
 _SECONDS = 150
 _FORKS = multiprocessing.get_context("forkserver")  # so that the imports are paid for once
 _FORKS.set_forkserver_preload(
     [
-        *("gpm_fast", "peft", "pytest", "torch._dynamo", "torch.distributed.fsdp"),
+        *("deepspeed", "gpm_fast", "peft", "pytest", "torch._dynamo", "torch.distributed.fsdp"),
         *("torch.distributed.checkpoint", "transformers.trainer"),
         *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "mixtral")),
     ]
@@ -85,6 +87,19 @@ def _rank(rank, world, folder, module, name):
         (folder / f"failure{rank}").write_text(f"rank {rank}: {traceback.format_exc()}")
         os._exit(1)
     os._exit(0)
+
+
+def torchrun(*program):
+    launch = ["timeout", 240, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return run(*launch, *loopback, *program, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+
+
+def as_under_torchrun():
+    """Sets what libraries read in place of the process group that a test already has."""
+    rank, world = map(str, (dist.get_rank(), dist.get_world_size()))
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world)
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", OMP_NUM_THREADS="1")
 
 
 def mesh_of(*shape):

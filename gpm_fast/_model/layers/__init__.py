@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._model.layers.experts import expert_parts
 from gpm_fast._model.layers.parts import Inputs, Part, Region, behaves_as, first_input
 from gpm_fast._model.layers.standard import attention_parts, convolution_parts, dense_parts
@@ -46,9 +47,10 @@ def parts_of(module: nn.Module) -> list[Part]:
 
 def _checked(module: nn.Module, part: Part) -> Part:
     weight = dict(module.named_parameters(remove_duplicate=False)).get(part.weight)
-    if weight is None or not -weight.ndim <= part.region.dim < weight.ndim:
+    axes = 0 if weight is None else len(shape_of(weight))
+    if not -axes <= part.region.dim < axes:
         raise ValueError(
             f"{part.kind} is registered with weight={part.weight!r} and dim={part.region.dim}, "
             "but has no such parameter or axis"
         )
-    return part._replace(region=Region(part.region.dim % weight.ndim))
+    return part._replace(region=Region(part.region.dim % axes))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._model.layers.parts import Part, Region, first_input, is_opaque
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
@@ -14,7 +15,7 @@ _INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 def expert_parts(module: nn.Module) -> list[Part]:
     if not _are_experts(module):
         return []
-    dim, count = 1 if module.is_transposed else 2, len(module.get_parameter("down_proj"))
+    dim, count = 1 if module.is_transposed else 2, shape_of(module.get_parameter("down_proj"))[0]
     return [
         Part(
             "Experts",
@@ -35,14 +36,14 @@ def router_shape(module: nn.Module) -> tuple[int, int] | None:
     """Return the shape of the weight that would route to this module, if it holds experts."""
     if not _are_experts(module):
         return None
-    weight = module.get_parameter(_up_name(module))
-    return len(weight), weight.shape[1 if module.is_transposed else 2]
+    shape = shape_of(module.get_parameter(_up_name(module)))
+    return shape[0], shape[1 if module.is_transposed else 2]
 
 
 def router_parts(module: nn.Module, shapes: Container[object]) -> list[Part]:
     """Return a part for a weight of a router's shape. Only a recording shows that it is one."""
     weight = dict(module.named_parameters(recurse=False)).get("weight")
-    if weight is None or isinstance(module, nn.Embedding) or tuple(weight.shape) not in shapes:
+    if weight is None or isinstance(module, nn.Embedding) or tuple(shape_of(weight)) not in shapes:
         return []
     return [Part("Router", "weight", Region(1), None, is_held_until_recorded=True)]
 
@@ -53,7 +54,9 @@ def _are_experts(module: nn.Module) -> bool:
         return False
     own = dict(module.named_parameters(recurse=False))
     weights = [own.get(name) for name in (_up_name(module), "down_proj")]
-    is_plain = all(w is not None and w.ndim == 3 and not is_opaque(module, w) for w in weights)
+    is_plain = all(
+        w is not None and len(shape_of(w)) == 3 and not is_opaque(module, w) for w in weights
+    )
     return is_plain and not getattr(module, "_is_expert_parallel", False)
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.dtensor import local_part
 from gpm_fast._projection.checks import FLOAT_DTYPES
 
@@ -30,17 +31,19 @@ class Region(NamedTuple):
 
     def axes(self, weight: Tensor) -> range:
         """Return the axes that together form the one of length d."""
-        return range(self.dim, weight.ndim if self.flattens else self.dim + 1)
+        return range(self.dim, len(shape_of(weight)) if self.flattens else self.dim + 1)
 
     def shape(self, weight: Tensor) -> tuple[int, ...]:
-        return (self.rows[1] - self.rows[0], *weight.shape[1:]) if self.rows else weight.shape
+        whole = shape_of(weight)
+        return (self.rows[1] - self.rows[0], *whole[1:]) if self.rows else whole
 
     def shape_of_vectors(self, weight: Tensor) -> tuple[int, ...]:
         """Return the shape that has one number for each vector of the whole weight."""
         return tuple(1 if axis in self.axes(weight) else n for axis, n in enumerate(weight.shape))
 
     def width(self, weight: Tensor) -> int:
-        return math.prod(weight.shape[self.dim :]) if self.flattens else weight.shape[self.dim]
+        whole = shape_of(weight)
+        return math.prod(whole[self.dim :]) if self.flattens else whole[self.dim]
 
     def count(self, weight: Tensor) -> int:
         """Return the number of vectors."""
