@@ -1,26 +1,23 @@
 """Calculate what GPM costs each process for a Hugging Face model, without loading it."""
 
 import json
-import math
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections import Counter
-from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import accumulate, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpm_fast._bases.budget import Budget, MethodChoice
-from gpm_fast._bases.settings import DEFAULT_MEMORY_BUDGET, METHODS
+from gpm_fast._bases.settings import METHODS
 from gpm_fast._cli import positive, require
+from gpm_fast._cli.costs import Mesh, Shape, costs
 from gpm_fast._model.scan import classify, scan_model
 from gpm_fast._model.sites import Site
 from gpm_fast._utils import format_bytes, format_table
 
-_FP32 = 4
 # These are the endings of older class names, each with the Auto classes that may now serve it.
 _ANY_LANGUAGE_MODEL = ("ForSeq2SeqLM", "ForCausalLM", "ForMaskedLM")
 _AUTO_CLASSES = {
@@ -30,90 +27,6 @@ _AUTO_CLASSES = {
     "Model": ("",),
 }
 _ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
-
-
-class Mesh(NamedTuple):
-    """The number of processes along each axis of parallelism."""
-
-    ddp: int = 1
-    fsdp: int = 1
-    tp: int = 1
-
-    def __str__(self) -> str:
-        return ",".join(f"{axis}={n}" for axis, n in self._asdict().items() if n > 1) or "ddp=1"
-
-
-class Shape(NamedTuple):
-    """The sizes of a layer that has a basis."""
-
-    outputs: int  # 0 for a tied head, which is only recorded
-    width: int
-    source: Hashable  # equal for layers that read the same tensor
-    fsdp_splits: str  # "outputs" or "width"
-    tp_splits: str | None
-
-
-class Costs(NamedTuple):
-    """Costs in bytes, except `operations` and `all_reduces`. The last four are for one step."""
-
-    whole_bases: int
-    packed_bases: int
-    anchors: int
-    recording: int
-    operations: int
-    memory_traffic: int
-    all_reduces: int
-    all_reduced: int
-
-
-def costs(
-    shapes: Sequence[Shape], ranks: Sequence[int], mesh: Mesh, itemsize: int, method: str
-) -> Costs:
-    """Return what GPM costs the busiest process of the mesh."""
-    packed: dict[Hashable, int] = {}
-    splitting: set[str] = set()
-    anchors = operations = traffic = reduced = 0
-    for shape, k in zip(shapes, ranks, strict=True):
-        if not shape.outputs:
-            continue
-        sizes, split_by = {"outputs": shape.outputs, "width": shape.width}, set()
-        for axis, side in (("tp", shape.tp_splits), ("fsdp", shape.fsdp_splits)):
-            if side and (parts := getattr(mesh, axis)) > 1:
-                sizes[side] = math.ceil(sizes[side] / parts)
-                split_by |= {axis} if side == "width" else set()
-        m, d = sizes.values()
-        if k == shape.width:  # No kernel runs: the gradient is cleared and the weight copied back.
-            anchors, traffic = anchors + m * d * itemsize, traffic + 4 * m * d * itemsize
-            continue
-        projecting = k if split_by else min(k, d - k)
-        packed[shape.source, d] = d * (k if projecting == k else d) * itemsize
-        passes = 3 if split_by else 2  # A split layer is read once more, before the all-reduce.
-        anchors += m * k * _FP32
-        operations += 2 * passes * m * d * (projecting + k)
-        traffic += (2 * passes * m + projecting + k) * d * itemsize + m * k * _FP32
-        reduced += 2 * len(split_by) * m * k * _FP32
-        splitting |= split_by
-    whole = {shape.source: shape.width * k * _FP32 for shape, k in zip(shapes, ranks, strict=True)}
-    recording = _recording_bytes(shapes, ranks, math.prod(mesh), method)
-    step = (operations, traffic, 2 * len(splitting), reduced)
-    return Costs(sum(whole.values()), sum(packed.values()), anchors, recording, *step)
-
-
-def _recording_bytes(shapes: Sequence[Shape], ranks: Sequence[int], world: int, method: str) -> int:
-    """Return a first task's peak: its statistics, one round's messages and one eigenproblem."""
-    wanted = {
-        s.source: MethodChoice(method, s.width, k) for s, k in zip(shapes, ranks, strict=True)
-    }
-    budget = Budget((wanted[shape.source] for shape in shapes), DEFAULT_MEMORY_BUDGET)
-    plans = [  # Only a single process counts sharing toward the budget.
-        budget.resolve(wanted[source]) if world > 1 else budget.take(wanted[source], readers)
-        for source, readers in Counter(shape.source for shape in shapes).items()
-    ]
-    kept = sum(p.kept_bytes for p in plans) + sum(p.shared_bytes for p in set(plans))
-    messages = sorted((8 * p.width * (p.width if p.uses_gram else p.columns), p) for p in plans)
-    copied = [size for size, p in messages if p.method == "incremental" and not p.uses_gram]
-    sent = messages[-1][0] + sum(copied[-world:]) if world > 1 else 0
-    return kept + sent + max(plan.finishing_bytes for plan in plans)
 
 
 class ModelShapes(NamedTuple):
@@ -140,19 +53,21 @@ def model_shapes(source: str) -> ModelShapes:
     if not any(site.is_projected for site in sites):
         raise ValueError(f"{source} has no layer that can be projected")
     inputs = _observed_inputs(model, sites)  # These stay alive, so that no id is reused.
+    *starts, parameters = accumulate((p.numel() for p in model.parameters()), initial=0)
+    offsets = dict(zip(model.parameters(), starts, strict=True))
     shapes = [
         Shape(
-            site.region.count(site.weight) * site.is_projected,
-            site.width,
+            site,
             (tuple(map(id, inputs.get(site, ()))) or site.name, site.uses[0].part.name),
-            "width" if site.region.dim == 0 else "outputs",
             _tp_splits(model.tp_plan or {}, site.name),
+            offsets[site.weight],
+            parameters,
         )
         for site in sites
     ]
     text = config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
-    return ModelShapes(shapes, model.num_parameters(), bool(inputs), type(model).__name__, heads)
+    return ModelShapes(shapes, parameters, bool(inputs), type(model).__name__, heads)
 
 
 def _model_of(config: Any) -> Any:
@@ -200,8 +115,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     many: dict[str, Any] = {"action": "extend", "nargs": "+"}
     add("--rank", type=positive, default=[], metavar="K", help="of every basis", **many)
     add("--share", type=_share, default=[], help="each basis's rank, as a share of d", **many)
-    add("--mesh", type=_mesh, help="such as ddp=2,fsdp=4,tp=8; default: one process", **many)
-    add("--dtype", choices=_ITEMSIZES, default="float32", help="of the optimiser's weights")
+    add("--mesh", type=_mesh, help="such as ddp=2,fsdp=4,tp=8, or zero3=64; default: one", **many)
+    add("--offload", action="store_true", help="ZeRO keeps the optimiser on the CPU")
+    add("--dtype", choices=_ITEMSIZES, default="float32", help="of the weights, without ZeRO")
     add("--method", choices=METHODS, default="auto", help="of recording")
     add("--json", action="store_true", help="print it as JSON")
 
@@ -216,15 +132,18 @@ def run(arguments: Namespace) -> None:
         raise ValueError(f"{arguments.config} has no tensor-parallel plan; leave tp out of --mesh")
     if uneven := [mesh.tp for mesh in meshes if heads % mesh.tp]:
         raise ValueError(f"tp={uneven[0]} does not divide the model's {heads} key-value heads")
+    if arguments.offload and not all(mesh.zero for mesh in meshes):
+        raise ValueError("--offload is for ZeRO; give it a --mesh such as zero2=8")
     sizes = {str(k): [min(k, shape.width) for shape in shapes] for k in arguments.rank}
     sizes |= {f"{s:g} d": [max(1, round(s * x.width)) for x in shapes] for s in arguments.share}
-    rows = [
-        (str(mesh), label, costs(shapes, ranks, mesh, itemsize, arguments.method))
-        for mesh in meshes
-        for label, ranks in sizes.items()
-    ]
+    rows = []
+    for mesh, (label, ranks) in product(meshes, sizes.items()):
+        found = costs(shapes, ranks, mesh, itemsize, arguments.method)._asdict()
+        if arguments.offload:
+            found["host_operations"] = costs(shapes, ranks, Mesh(), 4, arguments.method).operations
+        rows.append((str(mesh), label, found))
     if arguments.json:
-        print(json.dumps([{"mesh": m, "k": k, **c._asdict()} for m, k, c in rows], indent=1))
+        print(json.dumps([{"mesh": m, "k": k, **c} for m, k, c in rows], indent=1))
         return
     projected = sum(shape.outputs * shape.width for shape in shapes) / parameters
     print(
@@ -235,16 +154,25 @@ def run(arguments: Namespace) -> None:
         print(
             "The model does not run without weights, so no layers are counted as sharing a basis."
         )
-    header = ["mesh", "k", *(n.replace("all_", "all-").replace("_", " ") for n in Costs._fields)]
+    header = ["mesh", "k", *(n.replace("all_", "all-").replace("_", " ") for n in rows[0][2])]
     print(format_table(header, ([mesh, k, *_cells(found)] for mesh, k, found in rows)))
-    print("The last four columns are for one step: a projection and a restore.")
+    notes = ["The columns from operations on are for one step: a projection and a restore."]
+    if any(mesh.zero for mesh in meshes):
+        notes += ["ZeRO steps in fp32, with those all-reduces for each group or sub-group."]
+    if arguments.offload:
+        notes += [
+            "Under offload, the host has the packed bases, the anchors and the step's work. Host "
+            "operations are those of all processes together, since they share its cores."
+        ]
+    print(*notes, sep="\n")
 
 
-def _cells(found: Costs) -> list[str]:
-    cells = {name: format_bytes(value) for name, value in found._asdict().items()}
-    cells["operations"] = cells["operations"].replace("B", "FLOP")
-    cells["all_reduces"] = str(found.all_reduces)
-    return list(cells.values())
+def _cells(found: dict[str, int]) -> list[str]:
+    cells = {
+        name: format_bytes(value).replace("B", "FLOP" if name.endswith("operations") else "B")
+        for name, value in found.items()
+    }
+    return list((cells | {"all_reduces": str(found["all_reduces"])}).values())
 
 
 def _share(text: str) -> float:
@@ -258,5 +186,7 @@ def _mesh(text: str) -> Mesh:
     pairs = [part.strip().partition("=") for part in text.split(",")]
     axes = [axis for axis, _, _ in pairs]
     if len(set(axes) & set(Mesh._fields)) != len(axes):
-        raise ArgumentTypeError(f"{text!r} is not like ddp=2,fsdp=4,tp=8, with each at most once")
+        raise ArgumentTypeError(f"{text!r} is not like zero3=8 or ddp=2,fsdp=4,tp=8, each once")
+    if axes[1:] and any(axis.startswith("zero") for axis in axes):
+        raise ArgumentTypeError(f"{text!r} is not served: a stage of ZeRO takes all processes")
     return Mesh(**{axis: positive(size) for axis, _, size in pairs})

@@ -4,8 +4,9 @@ import json
 import re
 
 import pytest
+import torch
 import torch.distributed as dist
-from support import ROOT, models
+from support import ROOT, models, zero
 from support.ranks import parallel, run_on_ranks
 from support.sharded import adamw, build, own_tokens, step
 
@@ -21,20 +22,29 @@ def tiny(name):
     return models.llama(tie_word_embeddings=True) if name == "llama" else build(name)
 
 
+def spies():
+    packed, anchors, pack, anchor = [], [], TorchBackend.pack, Engine.anchor
+    TorchBackend.pack = lambda *given: packed.append(pack(*given)) or packed[-1]
+    Engine.anchor = lambda *given: anchors.append(anchor(*given)) or anchors[-1]
+    return packed, anchors
+
+
+def bytes_of(anchors):
+    return sum(one.values.nbytes for taken in anchors for one in taken.values())
+
+
 def compare_with_a_run(name, layout, rank, plan):
     model, place = parallel(tiny(name), layout)
     gpm, optimizer = GPM(model, threshold=1.0, max_rank=rank, backend="torch"), adamw(model)
     gpm.consolidate([own_tokens(place, 60, 0)], progress=False)
     gpm.attach(optimizer)
-    packed, anchors, pack, anchor = [], [], TorchBackend.pack, Engine.anchor
-    TorchBackend.pack = lambda *given: packed.append(pack(*given)) or packed[-1]
-    Engine.anchor = lambda *given: anchors.append(anchor(*given)) or anchors[-1]
+    packed, anchors = spies()
     sent = step(model, optimizer, own_tokens(place, 2, 0))
     change_flags = gpm.describe().count("of the basis's rows")
     measured = {
         "whole_bases": gpm.report().bytes_stored,
         "packed_bases": sum(copies[0].nbytes for copies in packed),
-        "anchors": sum(one.values.nbytes for taken in anchors for one in taken.values()),
+        "anchors": bytes_of(anchors),
         "all_reduces": sent["allreduce_"],
         "all_reduced": 4 * (sent["numbers"] - change_flags),
     }
@@ -51,6 +61,50 @@ def test_the_plan_is_what_a_run_holds_and_sends(name, layout, mesh, rank, tmp_pa
     assert main(["plan", str(tmp_path), f"--rank={rank}", "--mesh", mesh, "--json"]) == 0
     [plan] = json.loads(capsys.readouterr().out)
     run_on_ranks(4, compare_with_a_run, name=name, layout=layout, rank=rank, plan=plan)
+
+
+def compare_with_zero(name, stage, rank, plan):
+    model = zero.uneven_llama(tie_word_embeddings=True) if name == "llama" else build(name)
+    engine = zero.engine_of(model, stage, optimizer=adamw(model))
+    gpm = GPM(model, threshold=1.0, max_rank=rank, backend="torch")
+    gpm.consolidate([zero.tokens(dist.get_rank(), 0, 60)], progress=False)
+    gpm.attach(engine.optimizer)
+    packed, anchors = spies()
+    zero.train(engine, 2)
+    [sent] = zero.messages_of_a_step(engine)
+    change_flags = gpm.describe().count("(cut)")
+    held = torch.tensor([sum(copies[0].nbytes for copies in packed), bytes_of(anchors)])
+    dist.all_reduce(held, dist.ReduceOp.MAX)
+    measured = dict(zip(["packed_bases", "anchors"], held.tolist(), strict=True))
+    measured["all_reduces"] = sent["allreduce_"]
+    measured["all_reduced"] = 4 * (sent["numbers"] - change_flags)
+    assert measured == {key: plan[key] for key in measured}, (measured, plan)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "rank"), [("llama", 1, 7), ("llama", 3, 20), ("gpt2", 2, 7), ("gpt2", 3, 7)]
+)
+@pytest.mark.slow
+def test_the_plan_is_what_zero_holds_and_sends(name, stage, rank, tmp_path, capsys):
+    model = zero.uneven_llama(tie_word_embeddings=True) if name == "llama" else build(name)
+    model.save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), f"--rank={rank}", f"--mesh=zero{stage}=4", "--json"]) == 0
+    [plan] = json.loads(capsys.readouterr().out)
+    run_on_ranks(4, compare_with_zero, name=name, stage=stage, rank=rank, plan=plan)
+
+
+def test_the_hosts_work_under_offload(capsys):
+    llama = str(ROOT / "examples/configs/llama-3-8b.json")
+    options = ["--rank=128", "--mesh", "zero2=8", "zero3=8", "--offload", "--dtype=bfloat16"]
+    assert main(["plan", llama, *options, "--json"]) == 0
+    projected = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) + 128256 * 4096
+    second, third = json.loads(capsys.readouterr().out)
+    assert second["host_operations"] == third["host_operations"] == 8 * 128 * projected
+    assert third["operations"] == 128 * projected < second["operations"]
+    assert (second["all_reduces"], third["all_reduces"]) == (2, 0)
+    assert main(["plan", llama, "--rank=128", "--mesh=zero2=1", "--offload"]) == 0
+    cost = re.search(r"\nzero2=1 .* (\S+ TFLOP)\n", capsys.readouterr().out)[1]
+    assert cost in (ROOT / "docs/distributed.md").read_text()
 
 
 def test_operations_and_recording_by_hand(tmp_path, capsys):
@@ -104,6 +158,7 @@ def test_bad_input(tmp_path, capsys):
         "has no Lama, nor a llama model": [tmp_path / "odd.json", "--rank=4"],
         "does not divide the model's 8": [llama, "--share=1e-2", "--mesh=tp=3"],
         "give the bases' size": [tmp_path],
+        "--offload is for ZeRO": [tmp_path, "--rank=4", "--mesh=fsdp=2", "--offload"],
         "there is no file": [tmp_path / "absent.json", "--rank=4"],
         "gives no model": [tmp_path / "cut.json", "--rank=4"],
         "no tensor-parallel plan": [tmp_path, "--rank=4", "--mesh=tp=2"],
@@ -111,7 +166,8 @@ def test_bad_input(tmp_path, capsys):
     for words, arguments in cases.items():
         assert main(["plan", *map(str, arguments)]) == 1
         assert words in capsys.readouterr().err
-    for flag in ("--mesh=pp=2", "--mesh=tp=2,tp=2", "--mesh=tp=0", "--share=1.5", "--share=nan"):
+    meshes = [f"--mesh={mesh}" for mesh in ("pp=2", "tp=2,tp=2", "tp=0", "zero3=2,tp=2")]
+    for flag in (*meshes, "--share=1.5", "--share=nan"):
         with pytest.raises(SystemExit):
             main(["plan", str(tmp_path), "--rank=4", flag])
         assert "is not" in capsys.readouterr().err
