@@ -5,9 +5,11 @@
 Each line of the file is {"messages": [...]}, and the last message is the answer to learn. GPM
 records only text that the model generates. Every method gets its own best learning rate. The mode
 "full" trains the model as it loads, which is mostly in bf16, and "fp32" is there to compare.
+
+Under torchrun, `--deepspeed examples/configs/zero3.json` trains with ZeRO.
 """
 
-import copy
+import os
 import tempfile
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -16,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PrinterCallback
@@ -29,6 +33,7 @@ Batches = list[dict[str, torch.Tensor]]
 RATES = [1e-6, 3e-6, 1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1]
 FIRST_RATES = {"full": 3e-4, "fp32": 3e-4, "QLoRA": 3e-3}
 IGNORED = -100
+ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 
 
 def parse() -> Namespace:
@@ -46,17 +51,18 @@ def parse() -> Namespace:
     add("--checked", type=int, default=1024, help="tokens of each old text to measure on")
     add("--max-rank", type=int, default=128)
     add("--rows", action="store_true", help="train the protected runs with gpm_fast.RowAdamW")
+    add("--deepspeed", metavar="CONFIG", help="a DeepSpeed configuration, under torchrun")
     return parser.parse_args()
 
 
-def load(name: str, mode: str) -> Any:
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+def load(name: str, mode: str, *, for_deepspeed: bool = False) -> Any:
     four_bits = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
     )
-    options = {"quantization_config": four_bits} if mode == "QLoRA" else {}
+    options: dict[str, Any] = {"quantization_config": four_bits} if mode == "QLoRA" else {}
+    options |= {} if for_deepspeed else {"device_map": {"": ACCELERATOR or "cpu"}}
     model = AutoModelForCausalLM.from_pretrained(
-        name, dtype=torch.float32 if mode == "fp32" else "auto", device_map={"": device}, **options
+        name, dtype=torch.float32 if mode == "fp32" else "auto", **options
     )
     for module in model.modules():
         # In eval mode on some CPUs, bitsandbytes would repack a weight so that it cannot train.
@@ -65,14 +71,25 @@ def load(name: str, mode: str) -> Any:
     return model
 
 
+def deepspeed_on_cpus() -> dict[str, Any]:
+    """Return the Trainer's settings for DeepSpeed without a GPU, which it does not expect."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be built first.
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    AcceleratorState._reset_state(reset_partial_state=True)  # Each Trainer needs its own.
+    PartialState(backend="gloo")
+    return {"use_cpu": False, "accelerator_config": {"use_configured_state": True}}
+
+
 def train(
-    model: Any,
-    tokenizer: Any,
-    chats: Any,
-    rate: float,
-    options: Namespace,
-    **protection: Any,
-) -> Any:
+    mode: str, protect: Batches | None, rate: float, tokenizer: Any, chats: Any, options: Namespace
+) -> tuple[Any, list[str]]:
+    """Return the trained model, and what GPM says of its step."""
+    devices: dict[str, Any] = {"use_cpu": not ACCELERATOR}
+    if options.deepspeed and not ACCELERATOR:
+        devices = deepspeed_on_cpus()
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     with tempfile.TemporaryDirectory() as folder:
         arguments = SFTConfig(
@@ -80,24 +97,33 @@ def train(
             max_steps=options.steps,
             per_device_train_batch_size=options.batch,
             learning_rate=rate,
-            use_cpu=model.device.type == "cpu",
-            bf16=model.dtype == torch.bfloat16,
+            bf16=mode != "fp32" and options.is_bf16,
             activation_checkpointing=False,
             pad_to_multiple_of=None,
             save_strategy="no",
             disable_tqdm=True,
+            deepspeed=options.deepspeed,
+            **devices,
         )
+        # After a configuration of stage 3, the model loads in pieces.
+        model = load(options.model, mode, for_deepspeed=bool(options.deepspeed))
+        gpm = gpm_fast.GPM(model, max_rank=options.max_rank)
+        protection: dict[str, Any] = {}
+        if protect:
+            protection["callbacks"] = [GPMCallback(gpm, protect=protect)]
+        if protect and options.rows:
+            protection["optimizer_cls_and_kwargs"] = gpm_fast.RowAdamW, {"gpm": gpm, "lr": rate}
         trainer = SFTTrainer(
             model,
             arguments,
             train_dataset=chats,
             processing_class=tokenizer,
-            peft_config=lora if getattr(model, "is_quantized", False) else None,
+            peft_config=lora if mode == "QLoRA" else None,
             **protection,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-    return trainer
+    return trainer.model, gpm.describe().splitlines()[:1] if protect else []
 
 
 def answers(tokenizer: Any, chats: Any) -> Batches:
@@ -160,36 +186,31 @@ def row(name: str, rate: object, cells: list[Any]) -> str:
 def compare(
     mode: str, tokenizer: Any, chats: Any, own: Batches, tests: list[Batches], options: Namespace
 ) -> list[str]:
-    """Return the rows of one mode: before training, plain, and with GPM."""
-    start = load(options.model, mode)
+    """Return the rows of one mode: plain, and with GPM."""
 
     def run(name: str, rate: float) -> list[float]:
-        model = copy.deepcopy(start)
-        gpm = gpm_fast.GPM(model, max_rank=options.max_rank)
-        protection: dict[str, Any] = {}
-        if name == "GPM":
-            protection["callbacks"] = [GPMCallback(gpm, protect=own)]
-        if name == "GPM" and options.rows:
-            protection["optimizer_cls_and_kwargs"] = gpm_fast.RowAdamW, {"gpm": gpm, "lr": rate}
-        trainer = train(model, tokenizer, chats, rate, options, **protection)
-        losses = [loss(trainer.model, batches) for batches in tests]
-        verdict = gpm.describe().splitlines()[:1] if protection else []
-        print(row(f"{mode}, {name}", rate, losses), *verdict, sep="  ", flush=True)
+        protect = own if name == "GPM" else None
+        model, verdict = train(mode, protect, rate, tokenizer, chats, options)
+        losses = [loss(model, batches) for batches in tests]
+        show(row(f"{mode}, {name}", rate, losses), *verdict, sep="  ")
         return losses
 
-    plain, protected = (
-        row(
-            f"{mode}, {name}",
-            *best_rate(partial(run, name), sorted(options.rates), FIRST_RATES[mode]),
-        )
+    rates, first = sorted(options.rates), FIRST_RATES[mode]
+    return [
+        row(f"{mode}, {name}", *best_rate(partial(run, name), rates, first))
         for name in ("plain", "GPM")
-    )
-    before = row(f"{mode}, before", "-", [loss(start, batches) for batches in tests])
-    return [before, plain, protected]
+    ]
+
+
+def show(*cells: str, sep: str = " ") -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(*cells, sep=sep, flush=True)
 
 
 def main() -> None:
     options = parse()
+    if ACCELERATOR:
+        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", "0")))
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     chats = Dataset.from_json(str(options.chats))
     if "messages" not in chats.column_names or len(chats) <= options.held_out:
@@ -207,15 +228,17 @@ def main() -> None:
     write = partial(generated_batches, writer, tokenizer, max_new_tokens=64)
     own = write(tokens=options.recorded, batch_size=64)
     tests["own text"] = labelled(write(tokens=options.checked, seed=1))
+    options.is_bf16 = writer.dtype == torch.bfloat16
     del write, writer
 
-    print(header := row("held-out loss", "rate", list(tests)), flush=True)
-    best = [
-        line
-        for mode in options.modes
-        for line in compare(mode, tokenizer, chats["train"], own, list(tests.values()), options)
-    ]
-    print("\nEach at the rate with the lowest loss on the new answers:", header, *best, sep="\n")
+    show(header := row("held-out loss", "rate", list(tests)))
+    texts, before, best = list(tests.values()), {}, []
+    for mode in options.modes:  # These come first, while a model still loads whole.
+        before[mode] = list(map(partial(loss, load(options.model, mode)), texts))
+    for mode in options.modes:
+        best.append(row(f"{mode}, before", "-", before[mode]))
+        best += compare(mode, tokenizer, chats["train"], own, texts, options)
+    show("\nEach at the rate with the lowest loss on the new answers:", header, *best, sep="\n")
 
 
 if __name__ == "__main__":
