@@ -107,6 +107,16 @@ def test_the_speed_page_gives_the_times_of_the_files_that_it_links():
         assert speed_up == f"{peer / row['seconds']:.2f}"
 
 
+def test_the_costs_under_zero_are_those_of_their_file():
+    rows = json.loads(text_of("bench/results/zero-step.json"))["rows"]
+    for stage, times in rows.items():
+        (plain, *protected), cells = times.values(), [stage]
+        for part, seconds in plain.items():
+            cells += [f"{seconds:.2f}", ", ".join(f"{t[part] / seconds:.2f}×" for t in protected)]
+        assert f"| {' | '.join(cells)} |" in text_of("docs/speed.md")
+    assert list(rows) == ["1", "2", "3"]
+
+
 def test_the_losses_on_chats_are_those_of_their_file():
     rows = json.loads(text_of("bench/results/chats.json"))["rows"]
     columns = ("new answers", "us_inaugural.txt", "own text")
