@@ -4,8 +4,11 @@ Its documented getters and setters mix up the weights under `round_robin_gradien
 weights. So this reads its internals, and `FlatAttachment` proves what it finds by the values.
 """
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from itertools import chain
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
@@ -68,14 +71,23 @@ def check_unmanaged(model: nn.Module, call: str) -> None:
         )
 
 
-def updates_any(optimizer: Optimizer, parameters: Iterable[Any]) -> bool:
-    """Return whether ZeRO calls this optimiser for a master copy of one of the parameters."""
-    flats = {id(flat) for group in optimizer.param_groups for flat in group["params"]}
+def is_initializing() -> bool:
+    """Return whether the caller is within `deepspeed.initialize`, which may step to make state."""
+    return any(frame.f_code.co_name == "__init__" for frame in _own_frames())
+
+
+def updates_any(optimizer: Optimizer, parameters: Container[Tensor]) -> bool:
+    """Return whether DeepSpeed is calling this optimiser for a master copy of a parameter.
+
+    Stage 0 leaves no mark on the weights or the optimiser, so only the call stack can tell.
+    """
+    callers = (frame.f_locals.get("self") for frame in _own_frames())
     return any(
-        getattr(getattr(p, "_z3_optimizer", None), "optimizer", None) is optimizer
-        or (getattr(p, "_hp_mapping", None) and id(p._hp_mapping.hp_fragment._base) in flats)
-        for p in parameters
-        if p.requires_grad
+        weight in parameters
+        for caller in callers
+        if getattr(caller, "optimizer", None) is optimizer
+        for name in ("fp16_groups", *_STAGES_1_AND_2.values())
+        for weight in chain(*vars(caller).get(name, ()))
     )
 
 
@@ -149,7 +161,15 @@ def calls_without_backward(model: nn.Module) -> Iterator[None]:
 
 def is_its_own_read(function: str, caller: FrameType) -> bool:
     """Return whether stage 3 reads a weight's `.data` or the like, to gather or release it."""
-    return function == "__get__" and caller.f_globals.get("__name__", "").startswith("deepspeed.")
+    return function == "__get__" and _is_own(caller)
+
+
+def _is_own(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("deepspeed.")
+
+
+def _own_frames() -> Iterator[FrameType]:
+    return (frame for frame, _ in walk_stack(sys._getframe()) if _is_own(frame))
 
 
 def _shard(flat: Tensor, at: int, partition: Partition, group: Any) -> FlatShard:

@@ -115,6 +115,8 @@ class Attachments:
     def _see_unattached_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._dismissed or optimizers.is_state_init_step(optimizer):
             return
+        if deepspeed.is_initializing():
+            return
         projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
         unrestored = unrestored + 1 if restores == self._restores else 0
         self._at_last_step[optimizer] = (self._projections, self._restores, unrestored)

@@ -149,6 +149,17 @@ def test_what_is_not_attached_as_deepspeed_needs_it_says_how(stage):
 
 
 @on_ranks(2)
+def test_stage_0_in_half_precision_warns_at_its_first_real_step():
+    gpm = recorded(model := uneven_llama().bfloat16())
+    train(engine_of(uneven_llama(), 0, BF16), 1)
+    engine = engine_of(model, 0, BF16)  # It takes a step to make the optimiser's state.
+    with pytest.warns(DriftWarning, match="not attached to it"):
+        train(engine, 1)
+    with pytest.warns(DriftWarning, match="drifted"):
+        gpm.verify()
+
+
+@on_ranks(2)
 def test_row_adamw_is_refused():
     gpm = recorded(model := uneven_llama())
     engine = engine_of(model, 2, optimizer=RowAdamW(model.parameters(), gpm))
