@@ -28,6 +28,7 @@ class Attachments:
         self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
         self._projections = self._restores = 0  # The user's own loop has made this many.
+        self.reanchorings = 0
         self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
         all_attachments.add(self)
         if step.protected.memory.recordings:
@@ -96,6 +97,11 @@ class Attachments:
             for optimizer in (own for own in self._attached if isinstance(own, RowAdamW)):
                 stack.enter_context(optimizer._projecting_by_hand())
             yield
+
+    def reanchor(self) -> None:
+        self.note_manual_call(restores=True)
+        self.reanchorings += 1
+        self.step.reanchor()
 
     def note_manual_call(self, *, restores: bool) -> None:
         """Note that the user's loop projects or restores by itself."""

@@ -35,7 +35,8 @@ class FlatAttachment(Attachment):
         self._flats = frozenset(id(shard.flat) for shard in masters.values())
         self._waiting: Set[int] = set()  # The present step has yet to update these masters.
         self._of_call: Selection = ()
-        self._has_moved = self._is_proven = False
+        self._has_moved = False
+        self._last_proof = (self._has_moved, attachments.reanchorings)
 
     def _forecast_fusion(self) -> None:
         unfused = Fusion(type(self._optimizer()).__name__, "ZeRO steps on flat master weights")
@@ -53,9 +54,10 @@ class FlatAttachment(Attachment):
         else:
             self._waiting = set()
             self._begin(optimizer, is_state_init=bool)
-            if self._has_moved and not self._is_proven:
-                Processes(None).each(lambda: _prove(self._masters, step.protected, "after a step"))
-                self._is_proven = True
+            # A change by hand may have reached only one of a weight's two copies.
+            if (now := (self._has_moved, self._attachments.reanchorings)) != self._last_proof:
+                Processes(None).each(lambda: _prove(self._masters, step.protected, "at a step"))
+                self._last_proof = now
             self._of_call = step.select(call)
             step.project(self._of_call)
         self._waiting = (self._waiting or self._flats) - call
@@ -87,7 +89,10 @@ def proven_masters(zero: Any, protected: ProtectedModel) -> Mapping[Tensor, Flat
 
 def _prove(masters: Mapping[Tensor, FlatShard], protected: ProtectedModel, when: str) -> None:
     """Check the layout by its values: each master's piece, once cast, must be the model's."""
+    excluded = set(protected.scan.structure.excluded.values())
     for parameter, master in masters.items():
+        if parameter in excluded:
+            continue
         own = deepspeed.model_shard(parameter)
         used = own.values() if own else master.part_of(parameter)
         cast = master.values().to(used)
@@ -95,7 +100,8 @@ def _prove(masters: Mapping[Tensor, FlatShard], protected: ProtectedModel, when:
             names = {id(p): name for name, p in protected.model.named_parameters()}
             raise ValueError(
                 f"{names.get(id(parameter), 'a weight')} differs {when} from what GPM takes for "
-                "DeepSpeed's master copy of it, so it cannot be protected. Change weights before "
-                "deepspeed.initialize, or by load_checkpoint; if you did, this version or setting "
-                "of DeepSpeed has a layout that GPM does not know"
+                "DeepSpeed's master copy of it, so it cannot be protected. If your code changes "
+                "it after deepspeed.initialize, change both copies, as load_checkpoint does, or "
+                "exclude it; otherwise this version or setting of DeepSpeed has a layout that GPM "
+                "does not know"
             )

@@ -207,8 +207,7 @@ class GPM:
 
     def reanchor(self) -> None:
         """Accept the weights as they now are, so that no restore undoes a change made by hand."""
-        self._attachments.note_manual_call(restores=True)
-        self._step.reanchor()
+        self._attachments.reanchor()
 
     def verify(self) -> dict[str, float]:
         """Return how far each protected layer, held parameter and buffer has drifted.

@@ -56,8 +56,43 @@ def test_a_cast_that_comes_before_the_restore_fails_the_proof_after_the_first_re
     for rate in (0.0, 0.0, 1e-2):  # The first steps of a warm-up show nothing.
         outer.set_lr(rate)
         train(engine, 1)
-    with pytest.raises(ValueError, match="weight differs after a step"):
+    with pytest.raises(ValueError, match="weight differs at a step"):
         train(engine, 1)
+
+
+@on_ranks(2)
+def test_the_proof_passes_over_what_is_excluded():
+    engine = engine_of(model := uneven_llama(), 2)
+    model.model.embed_tokens.max_norm = 0.1  # Each call changes the model's copy alone.
+    gpm = models.recorded(model, old_tokens(dist.get_rank()), exclude="model.embed_tokens")
+    gpm.attach(engine.optimizer)
+    train(engine, 3)
+    assert max(gpm.verify().values()) < 1e-5
+
+
+@on_ranks(2)
+def test_a_change_that_reanchor_accepts_must_be_made_to_both_copies():
+    from deepspeed.utils import safe_set_full_fp32_param
+
+    def change_master(weight, values):
+        safe_set_full_fp32_param(weight, values)
+
+    def change_model(weight, values):
+        weight.detach().copy_(values)
+
+    for changes in ([change_master], [change_model], [change_master, change_model]):
+        engine = engine_of(model := uneven_llama(), 2)
+        (gpm := recorded(model)).attach(engine.optimizer)
+        train(engine, 2)
+        doubled = 2 * model.lm_head.weight.detach()
+        for change in changes:
+            change(model.lm_head.weight, doubled)
+        gpm.reanchor()
+        if len(changes) == 1:
+            with pytest.raises(ValueError, match=r"lm_head.weight differs at a step.*both copies"):
+                train(engine, 1)
+    train(engine, 2)
+    assert max(gpm.verify().values()) < 1e-5
 
 
 @on_ranks(2)
