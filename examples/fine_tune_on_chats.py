@@ -50,6 +50,7 @@ def parse() -> Namespace:
     add("--recorded", type=int, default=4096, help="tokens to generate and record")
     add("--checked", type=int, default=1024, help="tokens of each old text to measure on")
     add("--max-rank", type=int, default=128)
+    add = parser.add_mutually_exclusive_group().add_argument  # ZeRO's flat shards cut the rows.
     add("--rows", action="store_true", help="train the protected runs with gpm_fast.RowAdamW")
     add("--deepspeed", metavar="CONFIG", help="a DeepSpeed configuration, under torchrun")
     return parser.parse_args()
