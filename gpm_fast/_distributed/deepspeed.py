@@ -1,4 +1,4 @@
-"""All that the package knows of DeepSpeed. It is never imported.
+"""All that the package knows of DeepSpeed, which it never imports.
 
 Its documented getters and setters mix up the weights under `round_robin_gradients`, and send whole
 weights. So this reads its internals, and `FlatAttachment` proves what it finds by the values.
@@ -60,6 +60,8 @@ def overwrite(parameter: Any, values: Tensor) -> None:
 
 def manages(model: nn.Module) -> bool:
     """Return whether ZeRO has partitioned the model's weights, or their master copies."""
+    if "deepspeed" not in sys.modules:  # A loop that projects by hand asks twice in each step.
+        return False
     return any(hasattr(p, "ds_id") or getattr(p, "_hp_mapping", None) for p in model.parameters())
 
 
@@ -135,7 +137,7 @@ def master_shards(zero: Any) -> dict[Tensor, FlatShard]:
 def cast_only_after_steps(optimizer: Any) -> None:
     """Stop `DeepSpeedCPUAdam` from writing the GPU's copy in its step, before the restore."""
     if hasattr(optimizer, "copy_supported"):
-        optimizer.copy_supported = bool
+        optimizer.copy_supported = lambda: False
 
 
 @contextmanager

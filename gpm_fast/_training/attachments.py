@@ -28,7 +28,7 @@ class Attachments:
         self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
         self._projections = self._restores = 0  # The user's own loop has made this many.
-        self.reanchorings = 0
+        self.reanchorings = 0  # After each, ZeRO's master weights are compared with the model's.
         self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
         all_attachments.add(self)
         if step.protected.memory.recordings:
@@ -120,8 +120,6 @@ class Attachments:
 
     def _see_unattached_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._dismissed or optimizers.is_state_init_step(optimizer):
-            return
-        if deepspeed.is_initializing():
             return
         projections, restores, unrestored = self._at_last_step.get(optimizer, (0, 0, 0))
         unrestored = unrestored + 1 if restores == self._restores else 0

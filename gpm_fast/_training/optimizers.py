@@ -105,6 +105,8 @@ def is_plain_fp32_sgd(optimizer: Optimizer) -> bool:
 
 def is_state_init_step(optimizer: Optimizer) -> bool:
     """Return whether a step only makes the optimiser's state, as a checkpoint loader has it do."""
+    if deepspeed.is_initializing():
+        return True
     if any(float(group.get("lr") or 0) for group in optimizer.param_groups):
         return False
     gradients = (p.grad for p in parameters_of(optimizer) if p.grad is not None)

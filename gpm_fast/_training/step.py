@@ -146,7 +146,7 @@ class ProtectedStep:
             self.update()
 
     def leave_masters(self, call: str) -> None:
-        """Turn to the model's own weights, for a loop that projects or restores by hand."""
+        """Protect the model's weights instead of ZeRO's master copies, or refuse a call by hand."""
         deepspeed.check_unmanaged(self.protected.model, call)
         if self.protected.masters:
             self.protected.masters = {}
