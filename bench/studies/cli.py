@@ -20,7 +20,7 @@ COMMANDS = {
     "facts-waves": "studies.facts.waves",
     "mnist": "studies.mnist.study",
     "mnist-long": "studies.mnist.long",
-    "bank": "studies.bank.study",
+    "intents": "studies.intents.study",
     "language": "studies.language.study",
 }
 

@@ -17,8 +17,8 @@ import pytest
 import torch
 import transformers
 from studies import cli, texts
-from studies.bank import data as bank_data
-from studies.bank.study import TRIALS
+from studies.intents import data as intents_data
+from studies.intents.study import TRIALS
 from studies.language import run as language_run
 from studies.language import study as language
 from studies.language.model import Llama
@@ -36,11 +36,11 @@ TINY = {
     "mnist": "--seeds 0 1 --tasks 3 --epochs 1 --first 0.5 0.95 --second 0.99 "
     "--head 0.99 --samples 200 --start-samples 200",
     "mnist-long": "--seeds 0 --tasks 6 --batch 50 --samples 200 --others 0.5",
-    "bank": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",
+    "intents": "--seeds 0 --waves 2 --intents 3 --examples 10 --validation 3 --epochs 1 --trials 2",
     "language": "--blocks 1 --context 16 --batch 2 --steps 4 --recorded 16 --held-out 2 "
     "--max-rank 16 --lora-rank 2 --seeds 1 2",
 }
-STUDIES = ["mnist", "bank", "language"]
+STUDIES = ["mnist", "intents", "language"]
 
 
 def write_digits(folder):
@@ -83,7 +83,7 @@ def data(tmp_path_factory):
     for name, first in ((language_run.RECORDED, 0), (language_run.TESTED, 0), ("gsm8k_test", 12)):
         text = " ".join(chance.choices(WORDS[first:][:4], k=400))
         (folder / f"{name}.txt").write_text(text)
-    write_model(folder / "bank", transformers.BertModel)
+    write_model(folder / "intents", transformers.BertModel)
     write_model(folder / "language", transformers.LlamaForCausalLM, initializer_range=0.1)
     return folder
 
@@ -147,9 +147,9 @@ def test_missing_data_is_one_line_and_nothing_is_written(study, tmp_path):
         ("mnist", mnist_data.FILES[1], gzip.compress(b"x" * 99), "not an idx1 file"),
         ("mnist", mnist_data.FILES[1], gzip.compress(b"\0\0\x08\x01\0\0\0\x05ab"), "do not fill"),
         ("mnist", mnist_data.FILES[1], gzip.compress(b"\0\0\x08\x01\0\0\0\x01\0"), "one digit"),
-        ("bank", "train.csv", b"question,label\na,b\n", "row 1 lacks"),
-        ("bank", "test.csv", b"text,category\na,i0\n", "1 intents, too few"),
-        ("bank", "bank/config.json", b"{", "cannot load the model"),
+        ("intents", "train.csv", b"question,label\na,b\n", "row 1 lacks"),
+        ("intents", "test.csv", b"text,category\na,i0\n", "1 intents, too few"),
+        ("intents", "intents/config.json", b"{", "cannot load the model"),
         ("language", "gsm8k_test.txt", b"\xff", "can't decode"),
         ("language", "gsm8k_test.txt", b"w1 w2", "has 2 tokens"),
     ],
@@ -229,15 +229,15 @@ def test_the_dense_contender_takes_the_same_steps_as_gpm(data):
     torch.testing.assert_close(dense.state_dict(), learner.model.state_dict(), atol=1e-6, rtol=0)
 
 
-def test_the_banks_splits_share_no_question(data):
-    for wave in bank_data.load(data, waves=2, intents=3, validation=3).waves:
+def test_the_intents_splits_share_no_question(data):
+    for wave in intents_data.load(data, waves=2, intents=3, validation=3).waves:
         for train, validation, test in wave:
             assert len({*train, *validation, *test}) == len(train) + len(validation) + len(test)
 
 
-def test_the_banks_methods_get_equal_trials_and_keep_what_they_should(finished):
+def test_the_intents_methods_get_equal_trials_and_keep_what_they_should(finished):
     assert {len(set(recipes)) for recipes in TRIALS.values()} == {4}
-    summary = summary_of(finished("bank"))
+    summary = summary_of(finished("intents"))
     rows = summary["test"]
     for name, row in rows.items():
         tried = [trial for trial in summary["validation"] if trial["method"] == name]

@@ -2,7 +2,7 @@
 
 from matplotlib.figure import Figure
 
-from studies.bank.run import MODES
+from studies.intents.run import MODES
 from studies.store import Result
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize
 
-from studies.bank.data import Question, batches, intents_of, padded
+from studies.intents.data import Question, batches, intents_of, padded
 
 COSINE_SCALE = 20.0
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import gpm_fast
-from studies.bank.data import Question, batches, intents_of, padded
-from studies.bank.learner import Plain, cosine_logits
+from studies.intents.data import Question, batches, intents_of, padded
+from studies.intents.learner import Plain, cosine_logits
 
 FISHER_SAMPLES = 64
 

@@ -28,12 +28,12 @@ class Intent(NamedTuple):
     test: list[str]
 
 
-class Bank(NamedTuple):
+class Corpus(NamedTuple):
     waves: list[list[Intent]]
     digest: str
 
 
-def load(folder: Path, waves: int, intents: int, validation: int) -> Bank:
+def load(folder: Path, waves: int, intents: int, validation: int) -> Corpus:
     """The same waves and held-out questions for every seed."""
     paths = [folder / "train.csv", folder / "test.csv"]
     known, test = map(_texts_by_intent, paths)
@@ -50,7 +50,7 @@ def load(folder: Path, waves: int, intents: int, validation: int) -> Bank:
             )
         shuffler.shuffle(texts)
         chosen.append(Intent(texts[validation:], texts[:validation], test[name]))
-    return Bank([chosen[wave * intents :][:intents] for wave in range(waves)], digest(paths))
+    return Corpus([chosen[wave * intents :][:intents] for wave in range(waves)], digest(paths))
 
 
 def questions(tokenizer: Any, texts: Sequence[list[str]], first_intent: int) -> list[Question]:

@@ -8,11 +8,11 @@ from statistics import fmean
 
 from transformers import AutoModel
 
-from studies.bank import data, plot
-from studies.bank.learner import Recipe
-from studies.bank.methods import METHODS
-from studies.bank.run import MODES, Settings, run
 from studies.inputs import option, positive
+from studies.intents import data, plot
+from studies.intents.learner import Recipe
+from studies.intents.methods import METHODS
+from studies.intents.run import MODES, Settings, run
 from studies.pretrained import load_pretrained
 from studies.store import Result, Store
 from studies.tables import over_seeds, plus_minus, print_table
@@ -44,16 +44,16 @@ class Options:
 
 
 def main(folder: Path, options: Options, store: Store) -> None:
-    bank = data.load(folder, options.waves, options.intents, options.validation)
+    corpus = data.load(folder, options.waves, options.intents, options.validation)
     encoder, tokenizer = load_pretrained(AutoModel, options.model)
     encoder.pooler = None
     # As GPM holds them still, no method trains the embeddings. Eval mode turns dropout off.
     encoder.eval().embeddings.requires_grad_(False)
-    compute = partial(run, bank, encoder, tokenizer)
+    compute = partial(run, corpus, encoder, tokenizer)
     sizes = {key: value for key, value in asdict(options).items() if key not in ("seeds", "trials")}
 
     trials = [
-        Settings(bank.digest, **sizes, recipe=recipe, seed=options.seeds[0], split="validation")
+        Settings(corpus.digest, **sizes, recipe=recipe, seed=options.seeds[0], split="validation")
         for recipes in TRIALS.values()
         for recipe in recipes[: options.trials]
     ]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from studies.bank.data import Bank, Question, batches, intents_of, questions
-from studies.bank.learner import Plain, Recipe
-from studies.bank.methods import METHODS
+from studies.intents.data import Corpus, Question, batches, intents_of, questions
+from studies.intents.learner import Plain, Recipe
+from studies.intents.methods import METHODS
 from studies.store import Result
 from studies.tables import forgetting_scores
 
@@ -33,14 +33,14 @@ class Settings:
     split: str
 
 
-def run(bank: Bank, encoder: Any, tokenizer: Any, settings: Settings) -> Result:
+def run(corpus: Corpus, encoder: Any, tokenizer: Any, settings: Settings) -> Result:
     torch.manual_seed(settings.seed)
     sampler, recipe = random.Random(settings.seed), settings.recipe
     learner = METHODS[recipe.method](
         copy.deepcopy(encoder), recipe, settings.epochs, settings.batch
     )
     held_out, learnt, seconds = [], [], 0.0
-    for index, wave in enumerate(tqdm(bank.waves, recipe.method, unit="wave", leave=False)):
+    for index, wave in enumerate(tqdm(corpus.waves, recipe.method, unit="wave", leave=False)):
         first = index * settings.intents
         drawn = [sampler.sample(i.train, min(settings.examples, len(i.train))) for i in wave]
         asked, start = questions(tokenizer, drawn, first), time.process_time()
