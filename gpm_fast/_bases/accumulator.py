@@ -37,7 +37,7 @@ from gpm_fast._linalg import orthonormalize, precise_device, to_fp64
 from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_dense, check_orthonormal
 
 _FP32_ROUNDING = 1e-7  # Rounding to fp32 leaves a basis this far from orthonormal.
-_PANEL_ROWS = 256
+PANEL_ROWS = 256
 _FP32_NOISE = 1e-6  # Sums in fp32 may invent directions with less than this share of the energy.
 _STREAMING = "the streaming method's width"
 
@@ -57,6 +57,7 @@ class Outcome(NamedTuple):
     share: float = 0.0  # These samples' part of all weight so far; 0 if they had no energy.
     is_rebalanced: bool = False  # Old columns were turned or dropped.
     distinct_samples: int = 0  # Nearly exact up to d, and a lower bound after that.
+    examples_needed: int = 0  # It is set if a private recording's noise has left little.
 
 
 class LayerRequest(NamedTuple):
@@ -109,7 +110,7 @@ class Accumulator:
     def fork(self) -> "Accumulator":
         """Return a copy that takes other samples from here on."""
         other = copy.copy(self)
-        with _plain_modes(self._device):
+        with plain_modes(self._device):
             other._statistics = self._statistics and self._statistics.fork()
         other._waiting = list(self._waiting)
         return other
@@ -123,7 +124,7 @@ class Accumulator:
             )
         dtype = torch.promote_types(self.dtype, samples.dtype)
         if samples.numel():
-            with _plain_modes(samples.device):
+            with plain_modes(samples.device):
                 rows, peaks = rows_and_peaks(self.label, samples, mask)
                 self._buffer_or_flush(rows, peaks, dtype)
                 self._tally = self._tally.with_rows(rows, peaks, mask)
@@ -133,7 +134,7 @@ class Accumulator:
         """Add the only batch there is, which a sketch may therefore read twice."""
         self.add(samples)
         if type(self._statistics) is Sketch:
-            with _plain_modes(self._device):
+            with plain_modes(self._device):
                 self._statistics = self._statistics.for_second_pass()
             self._tally = Tally()
             self.add(samples)
@@ -144,13 +145,13 @@ class Accumulator:
     def export(self, dtype: torch.dtype) -> list[Tensor]:
         """Return what another process's `absorb` takes. `dtype` is the widest of all processes."""
         self.dtype, device = dtype, precise_device(self._old.device)
-        with _plain_modes(device):
+        with plain_modes(device):
             statistics = self._flushed(device, dtype)
             return [*self._tally.export(device), *statistics.export()]
 
     def absorb(self, exported: Sequence[Tensor]) -> None:
         """Add the samples that another accumulator has exported."""
-        with _plain_modes(self._device):
+        with plain_modes(self._device):
             statistics = self._flushed(exported[0].device, self.dtype)
             self._tally, rest = self._tally.with_exported(exported)
             statistics.absorb(rest)
@@ -160,7 +161,7 @@ class Accumulator:
         old, choice = self._old.to(self.dtype, copy=True).to(self._device), self.choice
         samples, energies = self.count(), self._old_energies.clone()
         weight = min(max(self._settings.weight, 1 / WIDEST_WEIGHT), WIDEST_WEIGHT)
-        with _plain_modes(self._device):
+        with plain_modes(self._device):
             precise = orthonormalize(old)
             prior = energies.to(precise.device) / weight if choice.rebalances else None
             found = self._spectrum(precise, prior) if samples else None
@@ -262,7 +263,7 @@ class Accumulator:
         keep = peaks > 0 if is_free_to_read(rows.device) else None
         count = self._waiting_rows + (len(rows) if keep is None else int(keep.sum()))
         may_stay_few = self.choice.method == "exact" and not self._statistics
-        if count >= (self._width if may_stay_few else min(_PANEL_ROWS, self._width)):
+        if count >= (self._width if may_stay_few else min(PANEL_ROWS, self._width)):
             self._flushed(rows.device, dtype, (rows, peaks))
         elif count > self._waiting_rows:
             self.choice.check_room(
@@ -288,7 +289,7 @@ class Accumulator:
                 old = orthonormalize(old)  # A sketch would count its errors as energy.
             self.choice, self._statistics = choice, choice.new_statistics(backend, old)
         groups = [[batch], self._waiting] if batch else [self._waiting]
-        if batch and len(batch[0]) < _PANEL_ROWS:  # A larger one is not worth copying.
+        if batch and len(batch[0]) < PANEL_ROWS:  # A larger one is not worth copying.
             groups = [[*self._waiting, batch]]
         for batches in groups:
             if batches:
@@ -399,7 +400,7 @@ def checked_energies(label: str, energies: Tensor | None, rank: int) -> Tensor:
 
 
 @contextmanager
-def _plain_modes(device: torch.device | None) -> Iterator[None]:
+def plain_modes(device: torch.device | None) -> Iterator[None]:
     """Leave inference mode, which a later batch may lack, and autocast, which lowers precision."""
     kind = precise_device(device or torch.device("cpu")).type
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(kind, enabled=False):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 import torch
 from torch import Tensor
 
+from gpm_fast._bases.privacy import Privacy
 from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.group import checksum
 from gpm_fast._linalg import orthonormalize
@@ -129,6 +130,7 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         "version": VERSION,
         "recordings": memory.recordings,
         "settings": memory.settings._asdict(),
+        "privacy": privacy_as_data(memory.privacy),
         "layers": layers,
         "energies": balances,
         "bypassed": sorted(memory.bypassed),
@@ -141,6 +143,10 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
     }
 
 
+def privacy_as_data(privacy: Mapping[int, Privacy]) -> list[dict[str, float]]:
+    return [{"recording": number, **own._asdict()} for number, own in privacy.items()]
+
+
 def identity(state: State, dtype: torch.dtype | None) -> str:
     """Return a hash that is equal for states that give the same file."""
     memory = state.memory
@@ -149,7 +155,7 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
         for n, (basis, kind, history, balance, anchor) in memory.entries.items()
     ]
     readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in memory.seal.items()]
-    own = (memory.recordings, memory.settings, sorted(memory.bypassed))
+    own = (memory.recordings, memory.settings, memory.privacy, sorted(memory.bypassed))
     everything = (entries, readings, own, state[1:], dtype)
     return sha256(repr(everything).encode()).hexdigest()
 
@@ -185,6 +191,11 @@ def from_dict(source: str, data: object) -> State:
             in_use += [name] * _typed(layer["in_use"], bool)
         where = "its settings"
         settings = MemorySettings(**_typed(data["settings"], dict)).checked()
+        where = "its privacy"
+        privacy = {
+            _typed(own["recording"], int): Privacy.checked(own["epsilon"], own["delta"])
+            for own in _typed(data["privacy"], list[dict[str, object]])
+        }
         where = "its seal"
         readings = seal.Seal(_read_seal(data) if data["seal"] else {})
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -192,7 +203,8 @@ def from_dict(source: str, data: object) -> State:
         raise ValueError(
             f"{source} is damaged: {where}: {cause.removeprefix(f'{where}: ')}"
         ) from error
-    return State(Memory(recordings, entries, bypassed, readings, sizes, settings), in_use, *notes)
+    memory = Memory(recordings, entries, bypassed, readings, sizes, settings, privacy)
+    return State(memory, in_use, *notes)
 
 
 def _read_entry(

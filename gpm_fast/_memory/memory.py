@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gpm_fast._bases import settings
 from gpm_fast._bases.accumulator import Outcome
+from gpm_fast._bases.privacy import Privacy
 from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
 from gpm_fast._memory.seal import Comparison, Seal
 from gpm_fast._model.names import check_setting, setting_for
@@ -107,6 +108,9 @@ class Memory:
     # Each embedding had this many rows at the last recording, so any further ones are new tokens.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
     settings: MemorySettings = field(default_factory=MemorySettings)  # These come from a file.
+    privacy: Mapping[int, Privacy] = field(
+        default_factory=dict
+    )  # Only private recordings have one.
 
     def recorded(self) -> set[str] | None:
         """Return the names of the layers that have been recorded, or None before any recording."""
@@ -145,7 +149,11 @@ class Memory:
         return replace(self, entries={**self.entries, **named})
 
     def after_recording(
-        self, outcomes: Mapping[Site, Outcome], bypassed: Iterable[Site], weight: float
+        self,
+        outcomes: Mapping[Site, Outcome],
+        bypassed: Iterable[Site],
+        weight: float,
+        privacy: Privacy | None,
     ) -> "Memory":
         """Return the memory with one more recording's bases, energies and history."""
         number, entries = self.recordings + 1, {}
@@ -158,7 +166,10 @@ class Memory:
             task = Task(number, basis.shape[1], outcome.samples, outcome.captured, outcome.method)
             entries[site] = Entry(basis, site.kind, (*old.history, task), balances[key])
         names = self.bypassed.union(*(site.names for site in bypassed))
-        return replace(self.with_entries(entries), recordings=number, bypassed=names)
+        private = {**self.privacy, number: privacy} if privacy else self.privacy
+        return replace(
+            self.with_entries(entries), recordings=number, bypassed=names, privacy=private
+        )
 
     def shrunk(self, caps: Mapping[Site, int | None]) -> "Memory":
         """Return the memory with each layer's strongest directions, or itself if all fit."""
@@ -255,7 +266,12 @@ def warn_of_losses(
 def _is_crowded_out(entry: Entry, memory: Memory) -> bool:
     """Return whether the newest task got far less than any k directions would give it by chance."""
     (width, rank), last = entry.basis.shape, entry.history[-1] if entry.history[1:] else None
-    if last is None or last.recording < memory.recordings or not last.samples:
+    # A task that brought the layer no energy has no estimate.
+    if (
+        last is None
+        or last.recording < memory.recordings
+        or last.recording not in entry.balance.estimates
+    ):
         return False
     return last.captured < _CROWDED_OUT * rank / width
 

@@ -32,7 +32,7 @@ def to_present_format(data: Mapping[str, Any]) -> Mapping[str, Any]:
         empty: dict[str, Any] = {"settings": {}, "energies": {}}
         empty |= {"embedding_sizes": {}, "parameters": {}}
         data = {**empty, "seal_members": [1] * count, **data, "tensors": tensors}
-    return _without_bounds(data)
+    return _without_bounds({"privacy": [], **data})
 
 
 def take_optimizer_anchors(optimizer: object, anchors: Mapping[str, Anchor]) -> None:

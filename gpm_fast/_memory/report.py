@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from gpm_fast._bases.privacy import Privacy
 from gpm_fast._memory.balance import Task
-from gpm_fast._memory.format import ParameterCounts, State, contents
+from gpm_fast._memory.format import ParameterCounts, State, contents, privacy_as_data
 from gpm_fast._utils import format_bytes, format_table, printable
 
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Report:
     parameters: ParameterCounts
     bytes_on_disk: int
     bytes_in_memory: dict[str, int] | None  # The keys are devices. A file's report has None.
+    privacy: dict[int, Privacy]  # The keys are the private recordings, counted from 1.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as dicts, lists, strings, numbers and None."""
@@ -70,6 +72,7 @@ class Report:
         return {
             "recordings": self.recordings,
             "bytes_stored": self.bytes_stored,
+            "privacy": privacy_as_data(self.privacy),
             "layers": layers,
             "held_still": dict(self.held_still),
             "running_statistics": list(self.running_statistics),
@@ -124,6 +127,7 @@ def make_report(
         state.parameters,
         bytes_on_disk or description_bytes + tensor_bytes,
         bytes_in_memory,
+        dict(state.memory.privacy),
     )
 
 
@@ -194,6 +198,19 @@ def _summary(report: Report, folded: dict[str, list[LayerReport]]) -> Iterator[s
     if count:
         yield from _worst_layers(folded)
         yield _sizes(report)
+    if report.privacy:
+        yield from _guarantees(report)
+
+
+def _guarantees(report: Report) -> Iterator[str]:
+    """Yield a line for each (ε, δ) with its recordings, and one for those that have none."""
+    by_title = defaultdict[str, list[str]](list)
+    for number in range(1, report.recordings + 1):
+        own = report.privacy.get(number)
+        title = f"Private at ε = {own.epsilon:g}, δ = {own.delta:g}" if own else "Not private"
+        by_title[title].append(str(number))
+    for title, (first, *others) in by_title.items():
+        yield _listed(title, [f"recording{'s' * bool(others)} {first}", *others])
 
 
 def _worst_layers(folded: dict[str, list[LayerReport]]) -> Iterator[str]:

@@ -29,8 +29,12 @@ def run_batches(
     bar: str | None,
     processes: Processes,
     recording: Recording,
+    calls: Callable[[Iterable[Any], Forward | None], Iterable[Any]] = lambda batches, _: batches,
 ) -> None:
-    """Run the model on every batch. `bar` labels a progress bar, and None hides it."""
+    """Run the model on every batch, or on what `calls` makes of them.
+
+    `bar` labels a progress bar, and None hides it.
+    """
     if isinstance(batches, Tensor | Mapping | str) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches is a {type(batches).__name__}; expected a loader or a list, such as [batch]"
@@ -38,10 +42,11 @@ def run_batches(
         )
     is_quiet = bar is None or processes.index > 0
     with tqdm(batches, desc=bar, unit="batch", disable=is_quiet, leave=False) as progress:
+        own = calls(progress, forward)
         if processes.are_several and is_sharded(model):
-            counts = [_run(model, _in_lockstep(processes, progress, recording), forward)]
+            counts = [call_on_each(model, _in_lockstep(processes, own, recording), forward)]
         else:
-            counts = processes.each(lambda: _run(model, progress, forward))
+            counts = processes.each(lambda: call_on_each(model, own, forward))
     if not any(counts):
         raise ValueError("batches is empty; was it an iterator that has been used up?")
 
@@ -70,7 +75,7 @@ def _in_lockstep(
         if is_first and not all(have):
             lender = have.index(True)
             blank = processes.from_process(
-                lender, _map_leaves(last[0], _blank) if processes.index == lender else None
+                lender, map_leaves(last[0], _blank) if processes.index == lender else None
             )
             last[:] = last or [blank]
         recording._is_filler = not have[processes.index]
@@ -85,10 +90,11 @@ def _blank(leaf: Any) -> Any:
     return "1" if isinstance(leaf, str) else leaf
 
 
-def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> int:
+def call_on_each(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> int:
+    """Move each batch to the model and call it, and return how many there were."""
     device, count = input_device(model), 0
     for batch in batches:
-        batch = _map_leaves(batch, lambda x: x.to(device) if isinstance(x, Tensor) else x)
+        batch = map_leaves(batch, lambda x: x.to(device) if isinstance(x, Tensor) else x)
         count += 1
         try:
             forward(batch) if forward else call_model(model, batch)
@@ -105,14 +111,14 @@ def _run(model: nn.Module, batches: Iterable[Any], forward: Forward | None) -> i
 
 def _likely_mistake(batch: Any, model: nn.Module) -> str:
     """Return why a batch looks like raw data or a single example, or nothing if it does not."""
-    if not _has_tensor(batch):
+    if not has_tensor(batch):
         keys = f" with the keys {list(batch)}" if isinstance(batch, Mapping) else ""
         return f"is a {type(batch).__name__}{keys} that holds no tensor"
     if getattr(unwrapped(model), "main_input_name", "") != "input_ids":
         return ""
     if isinstance(batch, Mapping):
         if "input_ids" not in batch:
-            has_text = any(not _has_tensor(v) and v is not None for v in batch.values())
+            has_text = any(not has_tensor(v) and v is not None for v in batch.values())
             return f"has the keys {list(batch)}, but no input_ids" if has_text else ""
         batch = batch["input_ids"]
         if not isinstance(batch, Tensor):
@@ -120,19 +126,19 @@ def _likely_mistake(batch: Any, model: nn.Module) -> str:
     return "is a single sequence" if isinstance(batch, Tensor) and batch.ndim == 1 else ""
 
 
-def _has_tensor(batch: Any) -> bool:
+def has_tensor(batch: Any) -> bool:
     """Return whether there is a tensor, or an object of unknown kind that may hold one."""
     leaves: list[Any] = []
-    _map_leaves(batch, leaves.append)
+    map_leaves(batch, leaves.append)
     return not all(isinstance(x, str | bytes | int | float | None | np.ndarray) for x in leaves)
 
 
-def _map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
+def map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
     """Return the batch with `function` applied to all that is not a mapping, tuple or list."""
     if isinstance(batch, Mapping):
-        return {key: _map_leaves(value, function) for key, value in batch.items()}
+        return {key: map_leaves(value, function) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
-        return getattr(batch, "_make", type(batch))(_map_leaves(x, function) for x in batch)
+        return getattr(batch, "_make", type(batch))(map_leaves(x, function) for x in batch)
     return function(batch)
 
 

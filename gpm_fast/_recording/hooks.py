@@ -280,6 +280,13 @@ class Observer(TorchFunctionMode):
             mask = self._padding.mask_for(label, rows, lead)
         else:
             mask = _mask_per_sample(site, given, lead)
+        self._deliver(sites, part, rows, mask, call)
+
+    def _deliver(
+        self, sites: list[Site], part: Part, rows: Tensor, mask: Tensor | None, call: Any
+    ) -> None:
+        """Give the sink the samples of each of a stack's members, or of the one site."""
+        site, lead = sites[0], rows.shape[: -part.sample_axes]
         if part.route_to_experts:
             for member, own in zip(sites, part.route_to_experts(*call, mask), strict=True):  # type: ignore[call-arg]
                 self._sink(member, own, None)

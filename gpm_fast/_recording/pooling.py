@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from gpm_fast._bases.accumulator import Accumulator, Outcome, StackAccumulator
+from gpm_fast._bases.private_sums import PrivateSums
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.sites import Site
 
-AnyAccumulator = Accumulator | StackAccumulator
+AnyAccumulator = Accumulator | StackAccumulator | PrivateSums
 
 
 class _Layer(NamedTuple):

@@ -1,12 +1,13 @@
 """`RecordingSession`: one recording, from its settings to the new memory and its warnings."""
 
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import LayerRequest, Outcome
+from gpm_fast._bases.privacy import Privacy
 from gpm_fast._bases.settings import check_weight
 from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.dtensor import is_dtensor
@@ -28,6 +29,7 @@ from gpm_fast._memory.memory import (
 from gpm_fast._model.names import setting_for
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Reason, Site, stacked
+from gpm_fast._recording.batches import Forward
 from gpm_fast._recording.hooks import Observer
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
@@ -60,7 +62,7 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
     ),
     (
         CoverageWarning,
-        lambda outcome: outcome.samples == 0,
+        lambda outcome: outcome.samples == 0 and outcome.method != "private",
         "no input was seen, so nothing new is protected; record data that reaches the layer",
     ),
     (
@@ -73,7 +75,8 @@ _CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
         PrivacyWarning,
         lambda outcome: 0 < 0.75 * outcome.distinct_samples <= outcome.added,
         "so few samples were seen, duplicates aside, that the basis spans nearly each of them. "
-        "More would not make the memory anonymous either: guard it as you guard the data",
+        "More would not make the memory anonymous either: guard it as you guard the data, or "
+        "give consolidate an epsilon",
     ),
 ]
 
@@ -86,6 +89,16 @@ class Request(NamedTuple):
     threshold: Threshold | None
     max_rank: MaxRank
     weight: float
+    privacy: tuple[object, object] | None = None  # These are ε and δ as they were given.
+
+
+class Findings(NamedTuple):
+    """What all processes together have seen."""
+
+    outcomes: dict[Site, Outcome]
+    bypassed: set[Site]
+    faults: Collection[tuple[str, str]]  # Each is a layer and a cause for a warning.
+    hidden_heads: Container[str]
 
 
 class RecordingSession:
@@ -95,6 +108,8 @@ class RecordingSession:
     in all.
     """
 
+    _privacy: Privacy | None = None
+
     def __init__(
         self, processes: Processes, start: Callable[[], tuple[ModelScan, Memory]], request: Request
     ) -> None:
@@ -103,7 +118,30 @@ class RecordingSession:
 
     def finish(self, memory: Memory) -> Memory:
         """Warn of what the recording found, and return the memory with its results."""
-        observer, processes, scan = self.observer, self._processes, self._scan
+        (outcomes, bypassed, faults, heads), scan = self._conclude(), self._scan
+        _warn_of_outcomes(outcomes, scan, memory.recorded())
+        _warn_of_model(scan, bypassed, faults)
+        new = memory.after_recording(outcomes, bypassed, float(self._request.weight), self._privacy)
+        warn_of_losses(memory, new, scan, rebalances=bool(self._request.settings.rebalance))
+        sizes = {name: size for name, size in scan.tokens.sizes().items() if name not in heads}
+        return replace(new, embedding_sizes=sizes)
+
+    def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
+        """Return the batches to record, before any is read. All processes must call this."""
+        return batches
+
+    def calls(self, batches: Iterable[Any], forward: Forward | None) -> Iterable[Any]:
+        """Return what to call the model on. All processes must call this."""
+        return batches
+
+    def _observe(self, requests: Mapping[Site, LayerRequest]) -> Container[Site]:
+        """Make the accumulators and the observer, and return the sites of batched stacks."""
+        self._inputs = inputs = SharedInputs(requests)
+        self.observer = Observer(self._scan, inputs.add, self._processes, inputs.stacks)
+        return inputs.stacks
+
+    def _conclude(self) -> Findings:
+        observer, processes = self.observer, self._processes
         accumulators: dict[Site, AnyAccumulator] = {}
 
         def close() -> tuple[list[str], list[tuple[str, str]], set[str]]:
@@ -118,20 +156,14 @@ class RecordingSession:
         bypassed = {site for site in accumulators if site.name in names}
         group = min(observer.tensor_parallel_group, default=processes.global_rank(processes.index))
         outcomes = pooled_outcomes(processes, accumulators, bypassed, group)
-        _warn_of_outcomes(outcomes, scan, memory.recorded())
-        _warn_of_model(scan, bypassed, faults)
-        new = memory.after_recording(outcomes, bypassed, float(self._request.weight))
-        warn_of_losses(memory, new, scan, rebalances=bool(self._request.settings.rebalance))
-        sizes = {name: size for name, size in scan.tokens.sizes().items() if name not in heads}
-        return replace(new, embedding_sizes=sizes)
+        return Findings(outcomes, bypassed, faults, heads)
 
     def _begin(self, scan: ModelScan, memory: Memory) -> dict[str, Description]:
         """Make the accumulators and the hooks, and return what all processes must agree on."""
         self._scan, requests = scan, _layer_requests(scan, memory, self._request)
         for backend, device in {(r.settings.backend, s.input_device) for s, r in requests.items()}:
             Chooser(backend, device)  # This raises now if the backend cannot run.
-        self._inputs = inputs = SharedInputs(requests)
-        self.observer = Observer(scan, inputs.add, self._processes, inputs.stacks)
+        batched = self._observe(requests)
         _check_meshes(self._processes, scan)
         if not self._processes.are_several:  # A description reads the whole basis.
             return {}
@@ -139,7 +171,8 @@ class RecordingSession:
             label: describe_basis(
                 basis,
                 recordings=memory.recordings,
-                batched=site in inputs.stacks,
+                privacy=self._privacy,
+                batched=site in batched,
                 **settings._replace(backend=None)._asdict(),
             )
             for site, (label, basis, settings, _) in requests.items()
@@ -148,7 +181,7 @@ class RecordingSession:
 
 def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, LayerRequest]:
     """Return each layer's old basis, and its settings with the call's overrides applied."""
-    usual, backend, threshold, max_rank, weight = request
+    usual, backend, threshold, max_rank, weight, _ = request
     check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
     check_weight(weight)
     requests = {}
@@ -180,6 +213,13 @@ def _warn_of_outcomes(
     for category, applies, cause in _CAUSES:
         if sites := [site.label for site, outcome in outcomes.items() if applies(outcome)]:
             warn(category, f"{some(sites)}: {cause}")
+    if needs := {site.label: n for site, own in outcomes.items() if (n := own.examples_needed)}:
+        warn(
+            CoverageWarning,
+            f"{some([*needs])}: the noise leaves little or nothing to protect there; about "
+            f"{float(f'{max(needs.values()):.1e}'):,.0f} examples that reach the layer would do at "
+            "this epsilon, and fewer if they are much alike",
+        )
     first = (site for site in outcomes if known is not None and site.name not in known)
     if freed := [*dict.fromkeys(site.stack_name for site in first if site.needs_recording)]:
         warn(

@@ -22,7 +22,7 @@ from gpm_fast._torch_compat import version_of
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class _WaitingInput:
+class WaitingInput:
     """A copy of rows and their mask as a layer saw them, since the model may change them later."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
@@ -72,7 +72,7 @@ class SharedInputs:
                 stack = StackAccumulator(first.stack_name, members, first.input_device)
                 self.stacks |= dict.fromkeys(sites, stack)
         single = {site: request for site, request in requests.items() if site not in self.stacks}
-        self._waiting: list[_WaitingInput] = []
+        self._waiting: list[WaitingInput] = []
         self._hidden_writes: dict[Site, Tensor] = {}
         self._accumulators: dict[Site, Accumulator] = {}
         self._members: defaultdict[Accumulator, list[Site]] = defaultdict(list)
@@ -109,7 +109,7 @@ class SharedInputs:
         tensors = [rows] if mask is None else [rows, mask]
         found = next((waiting for waiting in self._waiting if waiting.matches(tensors)), None)
         if found is None:
-            self._waiting.append(found := _WaitingInput(tensors))
+            self._waiting.append(found := WaitingInput(tensors))
         elif not is_free_to_read(rows.device):
             was_written = _differ(rows, found.values[0])
             self._hidden_writes[site] = self._hidden_writes.get(site, False) | was_written
@@ -135,7 +135,7 @@ class SharedInputs:
     def _group(self, site: Site) -> list[Site]:
         return self._members[self._accumulators[site]]
 
-    def _deliver(self, waiting: _WaitingInput) -> None:
+    def _deliver(self, waiting: WaitingInput) -> None:
         """Add an input for its readers, who first split from the layers that did not read it."""
         self._waiting.remove(waiting)
         for accumulator in dict.fromkeys(self._accumulators[site] for site in waiting.readers):

@@ -32,6 +32,7 @@ from gpm_fast._model.tokens import NewTokens
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
+from gpm_fast._recording.private import PrivateSession
 from gpm_fast._recording.session import RecordingSession, Request
 from gpm_fast._training.attachments import Attachments
 from gpm_fast._training.gradient_stats import GradientStats
@@ -117,16 +118,8 @@ class GPM:
         `max_rank` override this object's for the one recording. `weight` is how much the task
         counts when the memory is rebalanced or shrunk.
         """
-        self._refuse_while_recording("record")
-        self._step.finish_open_step()
-        self._step.settle()
-        protected = self._protected
-        request = Request(self._settings, self._backend, threshold, max_rank, weight)
-        session = RecordingSession(protected.processes, protected.checked_rescan, request)
-        protected.compare_with_seal().warn_of_drift()
-        with self._watching(session.observer) as recording:
-            yield recording
-        self._attachments.replace_memory(session.finish(protected.memory))
+        with self._session(threshold, max_rank, weight, None) as session:
+            yield session.observer.recording
 
     def consolidate(
         self,
@@ -135,6 +128,8 @@ class GPM:
         threshold: Threshold | None = None,
         max_rank: MaxRank = None,
         weight: float = 1.0,
+        epsilon: float | None = None,
+        delta: float | None = None,
         forward: Forward | None = None,
         progress: bool = True,
     ) -> None:
@@ -142,11 +137,16 @@ class GPM:
 
         A dict is passed by keyword, and a tuple without its labels. For any other call, give
         `forward`, which takes a batch.
+
+        With `epsilon` and `delta`, what this adds to the memory is differentially private for each
+        row of a batch, given the model. Weights trained on the same rows need their own guarantee.
         """
-        with self.record(threshold, max_rank, weight=weight) as recording:
-            bar = "recording" if progress else None
+        model, processes = self._protected.model, self._protected.processes
+        privacy = None if epsilon is None and delta is None else (epsilon, delta)
+        with self._session(threshold, max_rank, weight, privacy) as session:
+            bar, recording = "recording" if progress else None, session.observer.recording
             run_batches(
-                self._protected.model, batches, forward, bar, self._protected.processes, recording
+                model, session.checked(batches), forward, bar, processes, recording, session.calls
             )
 
     def shrink(self, max_rank: MaxRank) -> None:
@@ -248,7 +248,7 @@ class GPM:
     def save(self, path: file.FilePath, *, dtype: torch.dtype | None = None) -> None:
         """Write the memory file, atomically and for its owner alone. `torch.bfloat16` halves it.
 
-        The recorded data can be read from the file, so guard it as you guard that data.
+        Data that was recorded without `epsilon` can be read from the file, so guard it likewise.
         """
         if dtype not in (None, torch.float32, torch.bfloat16):
             raise ValueError(f"dtype is {dtype!r}; expected None, torch.float32 or torch.bfloat16")
@@ -292,6 +292,25 @@ class GPM:
         self._refuse_while_recording("load")
         memory = loaded(source, state, *self._protected.rescan(), strict)
         self._attachments.replace_memory(memory, is_loaded=True)
+
+    @contextmanager
+    def _session(
+        self,
+        threshold: Threshold | None,
+        max_rank: MaxRank,
+        weight: float,
+        privacy: tuple[object, object] | None,
+    ) -> Iterator[RecordingSession]:
+        self._refuse_while_recording("record")
+        self._step.finish_open_step()
+        self._step.settle()
+        protected, kind = self._protected, PrivateSession if privacy else RecordingSession
+        request = Request(self._settings, self._backend, threshold, max_rank, weight, privacy)
+        session = kind(protected.processes, protected.checked_rescan, request)
+        protected.compare_with_seal().warn_of_drift()
+        with self._watching(session.observer):
+            yield session
+        self._attachments.replace_memory(session.finish(protected.memory))
 
     @contextmanager
     def _watching(self, observer: Observer) -> Iterator[Recording]:

@@ -64,20 +64,32 @@ def _up_name(module: nn.Module) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def _routed(
-    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
-) -> Iterator[Tensor]:
-    """Yield the tokens that each expert gets."""
+def _tokens_and_choices(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, Tensor]:
     tokens, chosen = [*args, *kwargs.values()][:2]
-    tokens, chosen = kwargs.get("hidden_states", tokens), kwargs.get("top_k_index", chosen)
-    tokens, count = tokens.flatten(0, -2), len(module.down_proj)
-    chosen = chosen.reshape(len(tokens), -1)
+    tokens = kwargs.get("hidden_states", tokens).flatten(0, -2)
+    return tokens, kwargs.get("top_k_index", chosen).reshape(len(tokens), -1)
+
+
+def routed_places(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Return the indices of the tokens that each expert gets, in ascending order."""
+    (_, chosen), count = _tokens_and_choices(args, kwargs), len(module.down_proj)
     if keep is not None:
         chosen = chosen.masked_fill(keep.reshape(-1, 1).to(chosen.device) == 0, count)
     experts, order = chosen.flatten().sort(stable=True)
     sizes = experts.bincount(minlength=count).tolist()  # Numbers past the last expert mean none.
-    for rows in (order // chosen.shape[1]).split(sizes)[:count]:
-        yield tokens[rows]
+    places: tuple[Tensor, ...] = (order // chosen.shape[1]).split(sizes)
+    return places[:count]
+
+
+def _routed(
+    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
+) -> Iterator[Tensor]:
+    """Yield the tokens that each expert gets."""
+    tokens, _ = _tokens_and_choices(args, kwargs)
+    for places in routed_places(module, args, kwargs, keep):
+        yield tokens[places]
 
 
 def _activated(

@@ -1,0 +1,306 @@
+"""`PrivateSession`: a recording with differential privacy for each row of a batch.
+
+Whatever reaches the memory comes from noisy sums, or from a call on a blank row, or is the same in
+every call. Each example adds at most 1 to the squared norm of each distinct input's sums.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, combinations, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpm_fast._bases.accumulator import Accumulator, LayerRequest, Outcome
+from gpm_fast._bases.budget import MethodChoice, free_bytes
+from gpm_fast._bases.privacy import Privacy, noise_multiplier, standard_normal
+from gpm_fast._bases.private_sums import COUNT_NORM, Examples, PrivateSums
+from gpm_fast._distributed.dtensor import local_part
+from gpm_fast._distributed.group import Processes
+from gpm_fast._memory.memory import Memory
+from gpm_fast._model.names import unwrapped
+from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.sites import Site, stacked
+from gpm_fast._recording import examples, rows
+from gpm_fast._recording.batches import Forward, call_on_each
+from gpm_fast._recording.examples import Call, CallObserver, Place
+from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
+from gpm_fast._recording.session import Findings, RecordingSession, Request
+from gpm_fast._utils import format_bytes
+from gpm_fast._warnings import some
+
+_HELD_BYTES = 256 << 20  # A batch is cut so that its copied inputs take about this much.
+
+_Structure = tuple[
+    frozenset[str], frozenset[str]
+]  # These are the bypassed layers and hidden heads.
+
+
+class _Closing(NamedTuple):
+    """What a process tells the others at the end."""
+
+    leader: int  # This is the first rank of its tensor-parallel group.
+    examples: float
+    sample: list[float]  # These are a few entries of its sums.
+    structures: set[_Structure]
+    faults: list[tuple[str, str]]
+
+
+def check_room(requests: Mapping[Site, LayerRequest]) -> None:
+    """Refuse layers whose Gram matrices do not fit. Which of them share one is not known yet."""
+    by_device = defaultdict[torch.device, list[Site]](list)
+    for members in _summed(requests):
+        by_device[members[0].input_device] += members
+    for device, sites in by_device.items():
+        widest, nbytes = max(sites, key=lambda s: s.width), sum(8 * s.width**2 for s in sites)
+        label, basis, settings, _ = requests[widest]
+        finishing = MethodChoice("exact", widest.width, 0, basis.shape[1]).finishing_bytes
+        is_over_budget = settings.method != "exact" and nbytes > settings.memory_budget
+        needed = nbytes + finishing + 16 * widest.width**2
+        if is_over_budget or needed > free_bytes(device):
+            limit = "is past memory_budget; raise that" if is_over_budget else "does not fit"
+            raise (ValueError if is_over_budget else MemoryError)(
+                f"{label} has d = {widest.width:,}, and a private recording keeps a d × d Gram "
+                f"matrix for each layer: {format_bytes(nbytes if is_over_budget else needed)} on "
+                f"{device} {limit}, or freeze the widest layers and give them a max_rank of 0"
+            )
+
+
+def _summed(requests: Mapping[Site, LayerRequest]) -> list[list[Site]]:
+    """Return the layers and stacks that need sums. One that may keep no direction adds no noise."""
+    stacks = stacked(requests)
+    return [own for own in stacks if any(requests[site].settings.max_rank != 0 for site in own)]
+
+
+class PrivateSession(RecordingSession):
+    """Chooses the model's calls, so that each example's samples are known to be its own."""
+
+    observer: CallObserver
+
+    def __init__(
+        self, processes: Processes, start: Callable[[], tuple[ModelScan, Memory]], request: Request
+    ) -> None:
+        self._sums: dict[Site, PrivateSums] = {}
+        self._examples = 0
+        self._places: list[Place] | None = None  # They are sought once, in the first fit batch.
+        self._runs_rows_alone = False
+        self._held_per_entry = 0.0  # A call copies so many bytes for each entry of its main column.
+        self._structures: set[_Structure] = set()
+        self._faults: dict[tuple[str, str], None] = {}
+        super().__init__(processes, start, request)
+
+    def _observe(self, requests: Mapping[Site, LayerRequest]) -> Container[Site]:
+        assert self._request.privacy
+        self._privacy = Privacy.checked(*self._request.privacy)
+        check_room(requests)
+        self._requests, self.observer = requests, CallObserver(self._scan, self._processes)
+        return ()
+
+    def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
+        own: list[Iterable[Any]] = []
+        self._processes.each(lambda: own.append(rows.each_example_once(batches)))
+        return own[0]
+
+    def calls(self, batches: Iterable[Any], forward: Forward | None) -> Iterator[Any]:
+        rest, first = iter(batches), list[Any]()
+        self._buffers = {t: local_part(t.tensor).clone() for t in self._scan.tensors if t.slot}
+
+        def blank() -> list[Any]:
+            first.extend(islice(rest, 1))
+            return list(map(rows.blank_row, first))
+
+        blanks = [*chain(*self._processes.each(blank))][:1]
+        for row in blanks:
+            with suppress(Exception):  # A model that refuses a blank row only shares fewer inputs.
+                call_on_each(self._scan.model, [row], forward)
+            self._share_inputs(self.observer.take_call(), _entries(rows.main_column(row)))
+        # A tensor-parallel group must make the same calls, whatever rounding it sees.
+        self._runs_rows_alone = bool(self.observer.tensor_parallel_group)
+        return chain.from_iterable(map(self._calls_for, chain(first, rest)))
+
+    def _share_inputs(self, blank: Call, entries: int) -> None:
+        """Make one sum for the layers that read the same tensors.
+
+        The memory shows which layers share, so real rows must not decide that by their routes.
+        """
+        reads = defaultdict[Site, list[int]](list)
+        for at, own in enumerate(blank.inputs):
+            for site in own.readers:
+                reads[site].append(at)
+        stacks = _summed(self._requests)
+        views = self._processes.each(lambda: [tuple(reads[own[0]]) for own in stacks])
+        groups = defaultdict[Hashable, list[Site]](list)
+        for members, seen in zip(stacks, zip(*views, strict=True), strict=True):
+            groups[seen if all(seen) else members[0]].extend(members)
+
+        def make() -> None:
+            for sites in groups.values():
+                requests, first = [self._requests[site] for site in sites], sites[0]
+                dtype = torch.float64 if first.weight.dtype == torch.float64 else torch.float32
+                is_stack = first.part.member is not None
+                sums = PrivateSums(requests, first.input_device, dtype, is_stack=is_stack)
+                self._sums |= dict.fromkeys(sites, sums)
+
+        self._processes.each(make)
+        self._held_per_entry = sum(own.samples.nbytes for own in blank.inputs) / max(1, entries)
+
+    def _calls_for(self, batch: Any) -> Iterator[Any]:
+        main = rows.main_column(batch)
+        size = max(1, int(_HELD_BYTES / (1 + self._held_per_entry * _entries(main))))
+        for start in range(0, len(main), size):
+            yield from self._calls_for_part(self._trimmed(rows.rows_of(batch, start, start + size)))
+
+    def _calls_for_part(self, batch: Any) -> Iterator[Any]:
+        """Yield the batch whole if its samples can be assigned to rows, or else row by row."""
+        main = rows.main_column(batch)
+        count, tokens = len(main), (*getattr(main, "shape", ())[1:], 1)[0]
+        if count > 1 and not self._runs_rows_alone:
+            yield batch
+            call = self._take_call()
+            if self._places is None:
+                alone = {}
+                for row in (0, _other_row(main)):
+                    yield rows.rows_of(batch, row, row + 1)
+                    alone[row] = self._take_call()
+                if examples.differ(*alone.values()):
+                    self._places = examples.find_places(call, alone, count, tokens)
+                    self._runs_rows_alone = self._places is None
+            # Padding that no mask fits is as long as the longest example, unless it is cut off.
+            has_stray_padding = bool(call.faults) and self._can_trim(batch)
+            if (
+                self._places
+                and not has_stray_padding
+                and examples.fits(self._places, call, count, tokens)
+            ):
+                return self._add(call, [place.axis for place in self._places], count)
+            del call
+        for row in range(count):
+            yield self._trimmed(rows.rows_of(batch, row, row + 1))
+            call = self._take_call()
+            self._add(call, [None] * len(call.inputs), 1)
+        return None
+
+    def _can_trim(self, batch: Any) -> bool:
+        """Return whether the batch has padded tokens, for a model that takes any length."""
+        is_hugging_face = getattr(unwrapped(self._scan.model), "main_input_name", "") == "input_ids"
+        return is_hugging_face and rows.has_padded_tokens(batch)
+
+    def _trimmed(self, batch: Any) -> Any:
+        if not self._can_trim(batch):
+            return batch
+        config: Any = unwrapped(self._scan.model).config
+        return rows.with_least_padding(batch, has_decoder=config.is_encoder_decoder)
+
+    def _take_call(self) -> Call:
+        self.observer.raise_failure()
+        call = self.observer.take_call()
+        self._structures.add((call.bypassed, call.hidden_heads))
+        return call
+
+    def _add(self, call: Call, axes: Sequence[int | None], count: int) -> None:
+        parts = defaultdict[PrivateSums, defaultdict[int, list[Examples]]](
+            lambda: defaultdict(list)
+        )
+        for own, axis in zip(call.inputs, axes, strict=True):
+            for sums in {self._sums[site] for site in own.readers if site in self._sums}:
+                for member, samples in examples.by_example(own, axis, count):
+                    parts[sums][member].append(samples)
+        for sums, own_parts in parts.items():
+            sums.add(own_parts)
+        self._examples += count
+        self._faults |= dict.fromkeys(call.faults)
+
+    def _conclude(self) -> Findings:
+        processes, privacy = self._processes, self._privacy
+        assert privacy
+        distinct, own_rank = (
+            [*dict.fromkeys(self._sums.values())],
+            processes.global_rank(processes.index),
+        )
+        # A tensor-parallel group repeats or divides each example. Its mean keeps the bound in both.
+        group = self.observer.tensor_parallel_group or {own_rank}
+
+        def close() -> _Closing:
+            self.observer.raise_failure()
+            self._check_buffers()
+            sample = [number for sums in distinct for number in sums.close(1 / len(group))]
+            count = self._examples / len(group)
+            return _Closing(min(group), count, sample, self._structures, [*self._faults])
+
+        closings = processes.each(close)
+        _check_own_data(closings)
+        names, heads = _common_structure(set().union(*(own.structures for own in closings)))
+        z, count = noise_multiplier(privacy), sum(own.examples for own in closings)
+        # The count is one more entry of each input's sums, so its noise does not grow with theirs.
+        count = processes.from_process(0, count + z / COUNT_NORM * float(standard_normal(1)))
+        for sums in distinct:
+            sums.sigma, sums.examples = z * math.sqrt(len(distinct)), count
+        accumulators: dict[Site, AnyAccumulator] = {**self._sums}
+        self._sums.clear()
+        distinct.clear()
+        found = pooled_outcomes(processes, accumulators, (), own_rank)
+        bypassed = {site for site in self._requests if site.name in names}
+        outcomes = {
+            site: found.get(site) or _without_samples(request)
+            for site, request in self._requests.items()
+            if site not in bypassed
+        }
+        faults = dict.fromkeys(fault for own in closings for fault in own.faults)
+        return Findings(outcomes, bypassed, faults, heads)
+
+    def _check_buffers(self) -> None:
+        for own, before in self._buffers.items():
+            now = local_part(own.tensor)
+            if now.shape != before.shape or not now.isclose(before, 0, 0, equal_nan=True).all():
+                raise ValueError(
+                    f"{own.name}: the model's calls change this buffer, so the memory's seal would "
+                    "tell of the examples; stop its updates in eval mode, or exclude it"
+                )
+
+
+def _without_samples(request: LayerRequest) -> Outcome:
+    label, basis, settings, energies = request
+    return (
+        Accumulator(label, len(basis), basis, settings, energies)
+        .finish()
+        ._replace(method="private")
+    )
+
+
+def _check_own_data(closings: Sequence[_Closing]) -> None:
+    """Refuse processes that ran the same examples, each of which would count several times."""
+    samples = {own.leader: torch.tensor(own.sample, device="cpu") for own in closings}
+    for (rank, one), (other_rank, other) in combinations(samples.items(), 2):
+        if (one - other).norm() < 1e-6 * one.norm():
+            raise ValueError(
+                f"ranks {rank} and {other_rank} recorded the same examples, and a private "
+                "recording needs each once; give every process its own part of the data"
+            )
+
+
+def _common_structure(structures: set[_Structure]) -> _Structure:
+    """Return what every call has shown. The memory stores it, so no example may decide it."""
+    if len(structures) > 1:
+        used = [bypassed | heads for bypassed, heads in structures]
+        names = sorted(frozenset.union(*used) - frozenset.intersection(*used))
+        raise ValueError(
+            f"{some(names)}: only some examples make the model use this weight outside its module, "
+            "and the memory would tell of them; exclude it"
+        )
+    return structures.pop()
+
+
+def _entries(column: Any) -> int:
+    """Return how many numbers a row has."""
+    return math.prod(getattr(column, "shape", ())[1:])
+
+
+def _other_row(main: Any) -> int:
+    """Return the last row that differs from the first, or else the last."""
+    if not isinstance(main, Tensor):
+        return len(main) - 1
+    differs = (main != main[:1]).reshape(len(main), -1).any(dim=1)
+    return len(main) - 1 - int(differs.flip(0).byte().argmax())
