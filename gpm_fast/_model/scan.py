@@ -74,6 +74,13 @@ class ModelScan:
         return self.site_names(), objects, forms
 
 
+def advice_on_embeddings(scan: ModelScan) -> str:
+    """Return the end of a warning of what is held still, if an embedding is among that."""
+    advice = ". An embedding's ids that were never used learn only if new_tokens= names them"
+    tables = set(scan.tokens.tables.values())
+    return advice * any(own.tensor in tables and own.tensor.requires_grad for own in scan.held())
+
+
 def excludable_names(model: nn.Module) -> list[str]:
     return [
         joined(path, name)

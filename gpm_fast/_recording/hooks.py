@@ -34,7 +34,7 @@ Sink = Callable[[Site, Tensor, Tensor | None], None]
 _UNFOLDED_ELEMENTS = 1 << 22
 _PRODUCTS = ("linear", "addmm", "mm", "matmul", "__matmul__")
 _LOOKUPS = ("embedding", "__getitem__", "index_select", "index_copy")
-_MET_NEW_TOKEN = (
+MET_NEW_TOKEN = (
     "the recorded data has tokens whose rows are named to learn, so its outputs will change as "
     "they do; record data without them, or stop naming them"
 )
@@ -179,7 +179,7 @@ class Observer(TorchFunctionMode):
     def faults(self) -> list[tuple[str, str]]:
         """Return the layers whose samples call for a warning, each with the cause."""
         hidden = self.hidden_heads.intersection(n for n, _ in self._scan.tokens.named.values())
-        held = {(name, _MET_NEW_TOKEN) for name in hidden}  # Rows that are held change nothing.
+        held = {(name, MET_NEW_TOKEN) for name in hidden}  # Rows that are held change nothing.
         found = [
             fault for fault, happened in self._faults.items() if happened and fault not in held
         ]
@@ -225,7 +225,7 @@ class Observer(TorchFunctionMode):
         mask = given if isinstance(given, Tensor) else self._padding.mask_for(name, ids, ids.shape)
         if mask is not None and mask.shape == ids.shape:
             is_met &= mask.to(ids.device) != 0
-        self._note_fault(name, _MET_NEW_TOKEN, is_met.any())
+        self._note_fault(name, MET_NEW_TOKEN, is_met.any())
 
     def _see_read(self, function: str, operand: object) -> None:
         """Notice a weight that is read while none of its modules is running."""

@@ -9,7 +9,6 @@ from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import LayerRequest, Outcome
 from gpm_fast._bases.privacy import Privacy
 from gpm_fast._bases.settings import check_weight
-from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._distributed.group import (
     Description,
@@ -28,57 +27,12 @@ from gpm_fast._memory.memory import (
 )
 from gpm_fast._model.names import setting_for
 from gpm_fast._model.scan import ModelScan
-from gpm_fast._model.sites import Reason, Site, stacked
+from gpm_fast._model.sites import Site
+from gpm_fast._recording import advice
 from gpm_fast._recording.batches import Forward
-from gpm_fast._recording.hooks import Observer
+from gpm_fast._recording.hooks import MET_NEW_TOKEN, Observer
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.shared_inputs import SharedInputs
-from gpm_fast._warnings import (
-    CapacityWarning,
-    CoverageWarning,
-    GPMWarning,
-    PrivacyWarning,
-    some,
-    warn,
-)
-
-# Each cause has a kind of warning, a test of a layer's outcome, and the advice.
-_CAUSES: list[tuple[type[GPMWarning], Callable[[Outcome], bool], str]] = [
-    (
-        CapacityWarning,
-        lambda outcome: outcome.basis.shape[1] > 0.95 * len(outcome.basis),
-        "under 5% of the directions are left to learn in; use a lower threshold or max_rank",
-    ),
-    (
-        CoverageWarning,
-        lambda outcome: outcome.stopped_by == "max_rank",
-        "max_rank stopped the basis short of the threshold; raise it, or lower the threshold",
-    ),
-    (
-        CoverageWarning,
-        lambda outcome: outcome.stopped_by not in (None, "max_rank"),
-        "the streaming method's width stopped the basis short of the threshold; "
-        "a higher max_rank widens it",
-    ),
-    (
-        CoverageWarning,
-        lambda outcome: outcome.samples == 0 and outcome.method != "private",
-        "no input was seen, so nothing new is protected; record data that reaches the layer",
-    ),
-    (
-        CoverageWarning,
-        lambda outcome: outcome.effective_samples < 0.05 * outcome.samples,
-        "a few samples hold most of the energy, and the rest are barely protected; "
-        "normalize=True gives each the same weight",
-    ),
-    (
-        PrivacyWarning,
-        lambda outcome: 0 < 0.75 * outcome.distinct_samples <= outcome.added,
-        "so few samples were seen, duplicates aside, that the basis spans nearly each of them. "
-        "More would not make the memory anonymous either: guard it as you guard the data, or "
-        "give consolidate an epsilon",
-    ),
-]
 
 
 class Request(NamedTuple):
@@ -116,15 +70,19 @@ class RecordingSession:
         self._processes, self._request = processes, request
         check_alike(processes, processes.each(lambda: self._begin(*start())))
 
-    def finish(self, memory: Memory) -> Memory:
-        """Warn of what the recording found, and return the memory with its results."""
+    def finish(self, memory: Memory, *, ends_task: bool) -> tuple[Memory, list[str]]:
+        """Warn of what was found. Return the new memory, and warnings for any further step.
+
+        A recording that ends a task rightly meets the new tokens that the task has learnt.
+        """
         (outcomes, bypassed, faults, heads), scan = self._conclude(), self._scan
-        _warn_of_outcomes(outcomes, scan, memory.recorded())
-        _warn_of_model(scan, bypassed, faults)
+        advice.warn_of_outcomes(outcomes, scan, memory.recorded())
+        later = [fault for fault in faults if ends_task and fault[1] == MET_NEW_TOKEN]
+        advice.warn_of_model(scan, bypassed, [fault for fault in faults if fault not in later])
         new = memory.after_recording(outcomes, bypassed, float(self._request.weight), self._privacy)
         warn_of_losses(memory, new, scan, rebalances=bool(self._request.settings.rebalance))
         sizes = {name: size for name, size in scan.tokens.sizes().items() if name not in heads}
-        return replace(new, embedding_sizes=sizes)
+        return replace(new, embedding_sizes=sizes), [*advice.messages(later)]
 
     def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
         """Return the batches to record, before any is read. All processes must call this."""
@@ -194,70 +152,6 @@ def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[S
             own = own._replace(max_rank=setting_for(site.names, max_rank, own.max_rank))
         requests[site] = LayerRequest(site.label, basis, own, balance.energies)
     return requests
-
-
-def _warn_of_outcomes(
-    outcomes: dict[Site, Outcome], scan: ModelScan, known: Container[str] | None
-) -> None:
-    """Give one warning for each cause. `known` names the layers of earlier recordings, if any."""
-    # A tied head with nothing that learns on it is recorded only for later, and needs no warning.
-    idle = {
-        s
-        for s in scan.sites
-        if not (s.is_projected or s.is_opaque or s.part.is_held_until_recorded)
-    }
-    idle -= {*(adapter.base for adapter in scan.adapters), *(own.head for own in scan.tensors)}
-    outcomes = {
-        s: outcome for s, outcome in outcomes.items() if s not in idle or not outcome.samples
-    }
-    for category, applies, cause in _CAUSES:
-        if sites := [site.label for site, outcome in outcomes.items() if applies(outcome)]:
-            warn(category, f"{some(sites)}: {cause}")
-    if needs := {site.label: n for site, own in outcomes.items() if (n := own.examples_needed)}:
-        warn(
-            CoverageWarning,
-            f"{some([*needs])}: the noise leaves little or nothing to protect there; about "
-            f"{float(f'{max(needs.values()):.1e}'):,.0f} examples that reach the layer would do at "
-            "this epsilon, and fewer if they are much alike",
-        )
-    first = (site for site in outcomes if known is not None and site.name not in known)
-    if freed := [*dict.fromkeys(site.stack_name for site in first if site.needs_recording)]:
-        warn(
-            CoverageWarning,
-            f"{some(freed)}: this is the layer's first recording, and it frees what was held still "
-            "there; earlier tasks are protected in it only if their data was recorded again now",
-        )
-
-
-def _warn_of_model(
-    scan: ModelScan, bypassed: set[Site], faults: Collection[tuple[str, str]]
-) -> None:
-    """Warn of what is held still, and of the observer's `faults`: pairs of a layer and a cause."""
-    if bypassed:
-        sites = [
-            own[0].stack_name or own[0].label for own in stacked(scan.sites) if own[0] in bypassed
-        ]
-        cause = "the weight is used without calling its module, so it is held still"
-        warn(CoverageWarning, f"{some(sites)}: {cause}; exclude it to let it train")
-    for cause in dict.fromkeys(cause for _, cause in faults):
-        labels = [label for label, own in faults if own == cause]
-        warn(CoverageWarning, f"{some(labels)}: {cause}")
-    stuck, held, learning = {site.weight for site in bypassed}, 0, 0
-    for own in (own for own in scan.tensors if not own.slot):
-        size = own.placement.shape.numel() * own.tensor.requires_grad
-        if own.free_rows or (own.sites and own.tensor not in stuck):
-            learning += size
-        elif own.reason is not Reason.UNRECORDED or own.tensor in stuck:
-            held += size
-    excluded = scan.structure.excluded.values()
-    learning += sum(shape_of(p).numel() for p in excluded if p.requires_grad)
-    awaits_adapters = not scan.adapters and any(site.is_opaque for site in scan.sites)
-    if held > learning and not awaits_adapters:
-        warn(
-            CoverageWarning,
-            f"{held / (held + learning):.0%} of the trainable weights cannot be projected and are "
-            "held still; gpm.report() lists them, and exclude= or register_layer frees them",
-        )
 
 
 def _check_meshes(processes: Processes, scan: ModelScan) -> None:

@@ -17,7 +17,7 @@ from gpm_fast._training.optimizer_hooks import Attachment, all_attachments, glob
 from gpm_fast._training.optimizers import held_optimizers, parameters_of
 from gpm_fast._training.row_adamw import RowAdamW
 from gpm_fast._training.step import ProtectedStep
-from gpm_fast._warnings import DriftWarning, warn
+from gpm_fast._warnings import CoverageWarning, DriftWarning, warn
 
 
 class Attachments:
@@ -28,6 +28,8 @@ class Attachments:
         self._attached: WeakKeyDictionary[Optimizer, Attachment] = WeakKeyDictionary()
         self._dismissed: WeakSet[Optimizer] = WeakSet()  # These need no warning, or have had it.
         self._projections = self._restores = 0  # The user's own loop has made this many.
+        self.has_stepped = False  # A step has come since the memory last changed.
+        self.postponed: list[str] = []  # These warnings hold only if training goes on.
         self.reanchorings = 0  # After each, ZeRO's master weights are compared with the model's.
         self._at_last_step: WeakKeyDictionary[Optimizer, tuple[int, int, int]] = WeakKeyDictionary()
         all_attachments.add(self)
@@ -77,6 +79,7 @@ class Attachments:
             global_hook()
         self.step.replace_memory(memory, is_loaded=is_loaded)
         self._projections = self._restores = 0
+        self.has_stepped = False
         self._at_last_step.clear()
         if self._attached and memory.recordings:
             # Under DDP's Join a process may never reach the next step, so they agree now.
@@ -99,12 +102,18 @@ class Attachments:
             yield
 
     def reanchor(self) -> None:
-        self.note_manual_call(restores=True)
+        self._restores += 1
         self.reanchorings += 1
         self.step.reanchor()
 
+    def note_step(self) -> None:
+        self.has_stepped = True
+        while self.postponed:
+            warn(CoverageWarning, self.postponed.pop())
+
     def note_manual_call(self, *, restores: bool) -> None:
         """Note that the user's loop projects or restores by itself."""
+        self.note_step()
         self._projections += not restores
         self._restores += restores
 

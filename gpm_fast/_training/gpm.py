@@ -283,6 +283,11 @@ class GPM:
     def _settings(self) -> MemorySettings:
         return self._protected.memory.settings.overridden(self._given)
 
+    def _check_private(self, epsilon: object, delta: object) -> None:
+        """Refuse now what a private recording would refuse before it reads any data."""
+        request = Request(self._settings, self._backend, None, None, 1.0, (epsilon, delta))
+        PrivateSession(self._protected.processes, self._protected.checked_rescan, request)
+
     def _settle_for_checkpoint(self) -> None:
         """Do only what leaves a checkpoint whole, in whichever order its files are written."""
         if not self._step.scan.is_sharded:
@@ -310,7 +315,11 @@ class GPM:
         protected.compare_with_seal().warn_of_drift()
         with self._watching(session.observer):
             yield session
-        self._attachments.replace_memory(session.finish(protected.memory))
+        memory, postponed = session.finish(
+            protected.memory, ends_task=self._attachments.has_stepped
+        )
+        self._attachments.replace_memory(memory)
+        self._attachments.postponed += postponed
 
     @contextmanager
     def _watching(self, observer: Observer) -> Iterator[Recording]:

@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from gpm_fast._distributed import deepspeed
 from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._memory.tolerances import HALF_TOLERANCES
-from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.scan import ModelScan, advice_on_embeddings
 from gpm_fast._model.sharding import own_parameters
 from gpm_fast._torch_compat import fires_step_hooks, register_first_post_hook
 from gpm_fast._training import adamw, optimizers
@@ -118,6 +118,7 @@ class Attachment:
     ) -> _Arguments | None:
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
         self._deferred = self._restored = ()
+        self._attachments.note_step()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not self._step.protected.memory.recordings:
             own = partial(self._run_closure_before_memory, optimizer, closure)
@@ -330,7 +331,8 @@ def _warn_if_nothing_can_learn(parameters: Sequence[Tensor], step: ProtectedStep
         warn(
             CoverageWarning,
             "nothing in the optimiser can move: each of its parameters is frozen, held still or "
-            "in a full layer; gpm.report() says why, and exclude= frees one",
+            "in a full layer; gpm.report() says why, and exclude= frees one"
+            + advice_on_embeddings(scan),
         )
     frozen = set(parameters) - trained
     return [s.weight for s, base in owners if s.weight in frozen and not memory.entry(base).history]
