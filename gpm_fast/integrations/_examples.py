@@ -36,7 +36,7 @@ def examples_in(data: Any, label: str, order: random.Random) -> Iterator[Any]:
         data = [data]
     if hasattr(data, "iloc"):  # Its brackets take labels, and not positions.
         data = data.to_dict("records") if data.ndim == 2 else data.tolist()
-    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not _is_stream(data):
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_stream(data):
         return (data[index] for index in _shuffled(len(data), order))
     if not isinstance(data, Iterable):
         raise TypeError(f"{label} is a {type(data).__name__}; expected a list, dataset or file")
@@ -182,7 +182,7 @@ def _listed(value: Any) -> Any:
     return [_listed(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _is_stream(data: Any) -> bool:
+def is_stream(data: Any) -> bool:
     return any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
 
 

@@ -1,7 +1,10 @@
 """Turns text, chats, tokens or a Trainer's own data into the batches that a recording takes."""
 
+import os
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from functools import partial
 from itertools import chain, islice, zip_longest
 from math import ceil
 from typing import Any
@@ -13,10 +16,12 @@ from tqdm.auto import tqdm
 
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
+from gpm_fast._recording.rows import Sampled, loader_over, main_column
 from gpm_fast.integrations._examples import (
     Tokens,
     bare,
     examples_in,
+    is_stream,
     sequences_of,
     text_tokens,
     unpacked,
@@ -26,6 +31,10 @@ Batch = dict[str, Tensor]
 
 DEFAULT_TOKENS = 65536
 _BATCH_TOKENS = 1024  # The logits of a batch are most of a recording's transient memory.
+_MAX_LENGTH = 1024
+_NEEDS_LENGTH = (
+    "a private recording reads every example once, so it needs data with a length, and no stream"
+)
 _LABELS = ("labels", "shift_labels")
 
 
@@ -34,7 +43,7 @@ def text_batches(
     data: Any,
     *,
     tokens: int | None = DEFAULT_TOKENS,
-    max_length: int = 1024,
+    max_length: int = _MAX_LENGTH,
     seed: int = 0,
     progress: bool = True,
 ) -> list[Batch]:
@@ -51,7 +60,7 @@ def text_batches(
     head, tail = _special_tokens(inner)
     if length <= len(head) + len(tail):
         raise ValueError(f"max_length is {length}, which the special tokens alone would fill")
-    documents, count = [], 0
+    documents, count, fault = [], 0, ""
     # A DataLoader draws from the global generator.
     with token_bar("tokenising", tokens, progress) as bar, torch.random.fork_rng(devices=[]):
         for example in examples_in(data, "data", rng):
@@ -62,11 +71,26 @@ def text_batches(
                 count += len(documents[-1][0])
             bar.update(min(count, tokens or count) - bar.n)
             if tokens and count >= tokens:
+                fault = f"at tokens={tokens} one example displaces others; pass tokens=None"
                 break
     if not documents:
         raise ValueError("data has no text; was it an iterator that has been used up?")
     pieces = (piece for turn in zip_longest(*documents) for piece in turn if piece)
-    return padded_batches(within_budget(pieces, tokens), inner.pad_token_id)
+    batches = Sampled(padded_batches(within_budget(pieces, tokens), inner.pad_token_id))
+    if any(own[1:] for own in documents):
+        cure = "pass tokens=None, and raise max_length or shorten the examples"
+        fault = f"text_batches has cut some into pieces of {length} tokens; {cure}"
+    batches.fault = fault
+    return batches
+
+
+def first_pieces(tokenizer: Any, data: Any) -> list[Tokens]:
+    """Return the start of every example, so that each is one row whatever the others are."""
+    if not isinstance(data, Sized | os.PathLike):
+        raise TypeError(f"protect is a {type(data).__name__}; {_NEEDS_LENGTH}")
+    length = min(_MAX_LENGTH, bare(tokenizer).model_max_length)
+    examples = examples_in(data, "protect", random.Random(0))
+    return [own[:length] for example in examples for own in sequences_of(tokenizer, example) if own]
 
 
 def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":
@@ -156,6 +180,41 @@ def training_batches(
     return kept
 
 
+def check_whole_dataset(loader: Any) -> None:
+    """Refuse a loader whose examples cannot each be fetched once."""
+    dataset = getattr(loader, "dataset", None)
+    if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")) or is_stream(dataset):
+        raise TypeError(f"the training data is a {type(dataset).__name__}; {_NEEDS_LENGTH}")
+
+
+def all_training_batches(loader: Any, model: Any, rows: int, part: slice) -> Iterator[Any]:
+    """Yield this part of the loader's whole dataset, with one row for each example.
+
+    The loader itself may repeat examples or drop some, and a budget would let one displace others.
+    """
+    order, collate = range(len(loader.dataset))[part], partial(_row_by_row, loader.collate_fn)
+    for batch in chain.from_iterable(loader_over(loader, order, rows, collate)):
+        if _needs_no_labels(batch, model) and _is_packed(batch):
+            # With a cache, transformers would let a row's sequences attend to each other.
+            batch = {**batch, "use_cache": False}
+        yield _without_labels(batch, model)
+
+
+def _row_by_row(collate: Any, examples: list[Any]) -> list[Any]:
+    """Return the examples as one batch, or each as its own if the collator joins their rows."""
+    batch = collate(examples)
+    with suppress(ValueError):
+        if len(main_column(batch)) == len(examples):
+            return [batch]
+    singles = [collate([example]) for example in examples]
+    if most := max(len(main_column(single)) for single in singles) - 1:
+        raise ValueError(
+            f"the data collator makes {most + 1} rows of one example, and a private recording "
+            "needs one; call gpm.consolidate with batches of your own"
+        )
+    return singles
+
+
 def _has_tokens(batch: Any) -> bool:
     return isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor)
 
@@ -168,14 +227,23 @@ def _count_tokens(batch: Mapping[str, Any]) -> int:
 
 def _recordable(batch: Any, model: Any) -> Iterator[Any]:
     """Yield a training batch in a form for recording: unpacked, or without its labels."""
+    if _needs_no_labels(batch, model) and _is_packed(batch):
+        yield from padded_batches(unpacked(batch), getattr(model.config, "pad_token_id", None))
+    else:
+        yield _without_labels(batch, model)
+
+
+def _needs_no_labels(batch: Any, model: Any) -> bool:
+    """Return False for a model of the user's own, and for an encoder-decoder, which reads them."""
     config = getattr(model, "config", None)
-    # A model of the user's own may need its labels, and an encoder-decoder reads them as inputs.
-    if not isinstance(batch, Mapping) or getattr(config, "is_encoder_decoder", True):
-        yield batch
-    elif _is_packed(batch):
-        yield from padded_batches(unpacked(batch), getattr(config, "pad_token_id", None))
-    else:  # Given labels, a fused loss would use the head's weight without calling the head.
-        yield {key: value for key, value in batch.items() if key not in _LABELS}
+    return isinstance(batch, Mapping) and not getattr(config, "is_encoder_decoder", True)
+
+
+def _without_labels(batch: Any, model: Any) -> Any:
+    """Drop the labels, with which a fused loss would use the head's weight without calling it."""
+    if not _needs_no_labels(batch, model):
+        return batch
+    return {key: value for key, value in batch.items() if key not in _LABELS}
 
 
 def _is_packed(batch: Mapping[str, Any]) -> bool:

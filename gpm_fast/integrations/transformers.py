@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from gpm_fast._bases.privacy import Privacy
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import file
@@ -21,6 +22,9 @@ from gpm_fast.integrations._generation import GENERATED_TOKENS, TextSampler, gen
 from gpm_fast.integrations._text import (
     DEFAULT_TOKENS,
     Batch,
+    all_training_batches,
+    check_whole_dataset,
+    first_pieces,
     padded_batches,
     text_batches,
     training_batches,
@@ -42,6 +46,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
 
     With `record=True`, about `tokens` tokens of the training data are recorded when training ends,
     and the memory is saved in `output_dir`.
+
+    With `epsilon` and `delta`, the training data and any data given as `protect` are recorded with
+    differential privacy for each example. All examples are then read, whatever `tokens` says.
     """
 
     def __init__(
@@ -52,6 +59,8 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         protect: Any = None,
         record: bool = False,
         tokens: int | None = DEFAULT_TOKENS,
+        epsilon: float | None = None,
+        delta: float | None = None,
     ) -> None:
         if not isinstance(gpm, GPM):
             raise TypeError(f"gpm is a {type(gpm).__name__}; expected a gpm_fast.GPM")
@@ -59,6 +68,12 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             check_count(tokens, "tokens", least=1)
         self._gpm = gpm
         self._protect = None if protect is False else protect
+        self._privacy = Privacy.of(epsilon, delta)
+        if self._privacy and not record and (self._protect is None or self._protect is True):
+            raise ValueError(
+                "epsilon applies only to data that the callback records, and not to training; give "
+                "record=True, or data as protect"
+            )
         self._record = record
         self._tokens = tokens
         self._resume_from = resume_from
@@ -83,6 +98,12 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                     "resume_from=, or call gpm.load() first"
                 )
         self._gpm.attach(kwargs["optimizer"])
+        if self._privacy and self._record:  # A refusal after the last step would waste the run.
+            self._gpm._check_private(*self._privacy)
+            check_whole_dataset(loader := kwargs["train_dataloader"])
+            first_batch = all_training_batches(loader, None, args.train_batch_size, slice(None))
+            with torch.random.fork_rng(devices=[]):
+                next(first_batch, None)
         if args.push_to_hub:
             self.on_push_begin(args, state, control)
         if self._recordings:
@@ -105,20 +126,33 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                 f"the model comes from {source}, whose memory was not loaded, so its earlier tasks "
                 "are not protected; call gpm.load() on that folder first",
             )
-        text = (self._protect, model, tokenizer, self._tokens)
-        batches, first_new_token = _protected_batches(*text, args, self._gpm._protected.processes)
-        self._consolidate(batches, model, args)
+        privacy = None if self._protect is True else self._privacy  # That text is the model's own.
+        text, processes = (
+            (self._protect, model, tokenizer, self._tokens),
+            self._gpm._protected.processes,
+        )
+        batches, first_new_token = _protected_batches(*text, args, processes, bool(privacy))
+        self._consolidate(batches, model, args, privacy)
         if first_new_token is not None:
             table = model.get_input_embeddings().weight
             self._gpm._step.update(self._gpm._protected.with_added_rows(table, first_new_token))
 
-    def _consolidate(self, batches: Iterable[Any], model: Any, args: TrainingArguments) -> None:
+    def _consolidate(
+        self, batches: Iterable[Any], model: Any, args: TrainingArguments, privacy: Privacy | None
+    ) -> None:
         """Record through the Trainer's model if that wraps GPM's, since FSDP2's root must run."""
         inner = self._gpm._protected.model
         is_wrapper = model is not inner and inner in model.modules()
         forward = partial(call_model, model) if is_wrapper else None
+        epsilon, delta = privacy or (None, None)
         with evaluating(model):
-            self._gpm.consolidate(batches, forward=forward, progress=not args.disable_tqdm)
+            self._gpm.consolidate(
+                batches,
+                epsilon=epsilon,
+                delta=delta,
+                forward=forward,
+                progress=not args.disable_tqdm,
+            )
 
     def on_push_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -166,10 +200,13 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             self._gpm._protected.processes,
         )
         with torch.random.fork_rng(devices=[]):  # A loader draws its order from the global one.
-            batches = training_batches(
-                loader, model, self._tokens, args.train_batch_size, processes
+            rows = args.train_batch_size
+            batches = (
+                all_training_batches(loader, model, rows, _own_part(model, args, processes))
+                if self._privacy
+                else training_batches(loader, model, self._tokens, rows, processes)
             )
-            self._consolidate(batches, model, args)
+            self._consolidate(batches, model, args, self._privacy)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
             _rename_former_file(args)
@@ -196,7 +233,13 @@ def _checkpoint_folder(args: TrainingArguments, state: TrainerState) -> Path:
 
 
 def _protected_batches(
-    protect: Any, model: Any, tokenizer: Any, tokens: int | None, args: Any, processes: Processes
+    protect: Any,
+    model: Any,
+    tokenizer: Any,
+    tokens: int | None,
+    args: Any,
+    processes: Processes,
+    is_private: bool,
 ) -> tuple[list[Batch], int | None]:
     """Return this process's share of the text, and the first new token. `args` are the Trainer's.
 
@@ -204,19 +247,25 @@ def _protected_batches(
     """
     if tokenizer is None:
         raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
-    progress = not args.disable_tqdm
+    progress, part = not args.disable_tqdm, _own_part(model, args, processes)
+    if is_private:  # The first new token is stored, so the data must not decide it.
+        own = first_pieces(tokenizer, protect)[part]
+        return padded_batches(own, None), _first_new_token(bare(tokenizer), [])
     if protect is True:
         count = min(tokens or GENERATED_TOKENS, GENERATED_TOKENS)
         batches = TextSampler(model, tokenizer, processes).batches(None, count, progress=progress)
     else:
         batches = text_batches(tokenizer, protect, tokens=tokens, progress=progress)
-    # The neighbours that form a tensor-parallel group must see the same text.
+    sequences = [sequence for batch in batches for sequence in unpacked(batch)]
+    known = [] if protect is True else sequences
+    return padded_batches(sequences[part], None), _first_new_token(bare(tokenizer), known)
+
+
+def _own_part(model: Any, args: Any, processes: Processes) -> slice:
+    """Return this process's examples. The neighbours of a tensor-parallel group take the same."""
     owners = (model, getattr(args, "parallelism_config", None))
     group = max(getattr(owner, "tp_size", None) or 1 for owner in owners)
-    sequences = [sequence for batch in batches for sequence in unpacked(batch)]
-    own = sequences[processes.index // group :: max(1, processes.size // group)]
-    known = [] if protect is True else sequences
-    return padded_batches(own, None), _first_new_token(bare(tokenizer), known)
+    return slice(processes.index // group, None, max(1, processes.size // group))
 
 
 def _first_new_token(tokenizer: Any, known: list[Tokens]) -> int | None:
@@ -245,13 +294,24 @@ def _rename_former_file(args: TrainingArguments) -> None:
         former.replace(own)
 
 
+def _reveals_data(path: Path) -> bool:
+    """Return whether this is a memory with directions, and with a recording that is not private."""
+    if not file.stored_directions(path):
+        return False
+    try:
+        memory = file.read(path).memory
+    except ValueError:  # A damaged file may still be read by other means.
+        return True
+    return len(memory.privacy) < memory.recordings
+
+
 def _warn_of_uploads(args: TrainingArguments) -> None:
     """Warn if the Trainer will upload a memory, since that reveals the recorded data."""
     folder = Path(args.output_dir)
     paths = (path for path in folder.rglob("*") if path.is_file())
     names = (str(path.relative_to(folder)) for path in paths)
     uploaded = (name for name in names if not name.startswith(_NOT_UPLOADED))
-    exposed = [name for name in uploaded if file.stored_directions(folder / name)]
+    exposed = [name for name in uploaded if _reveals_data(folder / name)]
     advice = 'move it, or begin its path with "_"'
     if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
         exposed = ["each checkpoint"]
