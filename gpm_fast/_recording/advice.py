@@ -115,9 +115,10 @@ def warn_of_model(
     for message in messages(faults):
         warn(CoverageWarning, message)
     stuck, held, learning = {site.weight for site in bypassed}, 0, 0
+    named = {name for name, _ in scan.tokens.named.values()}  # A first recording frees their rows.
     for own in (own for own in scan.tensors if not own.slot):
         size = own.placement.shape.numel() * own.tensor.requires_grad
-        if own.free_rows or (own.sites and own.tensor not in stuck):
+        if own.free_rows or own.name in named or (own.sites and own.tensor not in stuck):
             learning += size
         elif own.reason is not Reason.UNRECORDED or own.tensor in stuck:
             held += size

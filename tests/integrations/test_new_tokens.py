@@ -123,6 +123,27 @@ def test_recording_a_named_token_warns_unless_it_is_padding():
         recorded(model, ids, new_tokens=NAMED)
 
 
+@pytest.mark.parametrize("is_first_task", [False, True])
+def test_recording_the_tokens_that_a_task_taught_warns_only_if_training_goes_on(is_first_task):
+    model, ids = models.llama(), torch.tensor([[4, *NAMED]])
+    gpm = GPM(model, new_tokens=NAMED) if is_first_task else recorded(model, OLD, new_tokens=NAMED)
+    gpm.attach(optimizer := torch.optim.AdamW(model.parameters()))
+    model(ids, labels=ids).loss.backward()
+    optimizer.step()
+    gpm.consolidate([ids], progress=False)
+    with pytest.warns(CoverageWarning, match="embed_tokens.weight: the recorded data has tokens"):
+        optimizer.step()
+
+
+def test_the_warnings_of_a_held_embedding_name_new_tokens():
+    model = nn.Sequential(nn.Embedding(500, 32), nn.Linear(32, 2))
+    with pytest.warns(CoverageWarning, match="held still.*never used learn only if new_tokens="):
+        gpm = recorded(model, OLD)
+    with pytest.warns(CoverageWarning, match="nothing in the optimiser can move.*new_tokens="):
+        gpm.attach(torch.optim.AdamW(model[0].parameters()))
+    recorded(model, OLD, new_tokens=range(400, 500))
+
+
 @pytest.mark.parametrize(
     ("given", "error", "message"),
     [

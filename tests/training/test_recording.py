@@ -197,6 +197,17 @@ def test_one_warning_for_each_cause(options, run, category, cause):
     ]
 
 
+def test_a_narrow_layer_that_is_full_warns_only_if_no_wide_one_can_learn():
+    net, x = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 2)), torch.randn(500, 4)
+    (gpm := GPM(net)).consolidate([x], progress=False)
+    assert ranks(gpm)[0] == 4
+    with pytest.warns(CapacityWarning, match="0: under 5%"):
+        GPM(net[:1]).consolidate([x], progress=False)
+    net.insert(1, nn.Tanh())
+    with pytest.warns(CapacityWarning, match="0, 2: under 5%"):
+        GPM(net, threshold=1.0).consolidate([9 * x], progress=False)
+
+
 def test_looking_at_a_weights_dtype_or_device_is_no_use_of_it():
     net = model()
     gpm, weight = GPM(net), net.head.weight
