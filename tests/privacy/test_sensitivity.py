@@ -1,0 +1,214 @@
+"""One example moves each layer's sums by at most 1, and moves no other example's part in them."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import models
+from support.privacy import NO_NOISE, assert_same_sums, calls_of, mlp, sums
+from torch import nn
+
+from gpm_fast import GPM
+from gpm_fast._bases.privacy import Privacy, noise_multiplier
+from gpm_fast._bases.private_sums import GRAM_NORM
+from gpm_fast._recording import private
+
+WIDTH = 6
+
+
+class Around(nn.Module):
+    """One layer and a head, with any code around them."""
+
+    def __init__(self, code):
+        super().__init__()
+        self.code, self.layer, self.head = code, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 2)
+
+    def forward(self, x):
+        return self.head(self.code(self.layer, x))
+
+
+class Routed(nn.Module):
+    """Experts that are modules, each with two layers that read the same tokens."""
+
+    def __init__(self):
+        super().__init__()
+        self.gates, self.ups = (nn.ModuleList(nn.Linear(WIDTH, 2) for _ in "ab") for _ in "ab")
+
+    def forward(self, x):
+        for sign, gate, up in zip((1, -1), self.gates, self.ups, strict=True):
+            if len(own := x[sign * x[..., 0] > 0]):
+                gate(own), up(own)
+
+
+def tokens_first():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 8)
+    return nn.Sequential(
+        Around(lambda layer, x: layer(x.transpose(0, 1))), nn.Linear(2, WIDTH), layer
+    )
+
+
+def convolutions():
+    layers = [nn.Conv1d(4, 8, 3, padding=1), nn.ReLU(inplace=True), nn.Conv1d(8, 8, 2, groups=4)]
+    return nn.Sequential(*layers, nn.BatchNorm1d(8), nn.Flatten(), nn.Linear(40, 2))
+
+
+def sorted_tokens(layer, x):
+    flat = x.flatten(0, 1)
+    return layer(flat[flat[:, 0].argsort()])
+
+
+# Each takes (rows, 4, WIDTH), and says whether a batch can run whole.
+MODELS = {
+    "batch first": (lambda: mlp(WIDTH), True),
+    "tokens first": (tokens_first, True),
+    "flattened": (lambda: Around(lambda layer, x: layer(x.flatten(0, 1))), True),
+    "pooled": (lambda: Around(lambda layer, x: layer(x).mean(1)), True),
+    "called thrice": (lambda: Around(lambda layer, x: layer(layer(layer(x).mean(1)))), True),
+    "changed in place": (lambda: Around(lambda layer, x: (y := x + 0).add_(layer(y))), True),
+    "convolutions": (convolutions, True),
+    "flattened tokens first": (
+        lambda: Around(lambda f, x: f(x.transpose(0, 1).flatten(0, 1))),
+        False,
+    ),
+    "sorted tokens": (lambda: Around(sorted_tokens), False),
+    "mixed rows": (lambda: Around(lambda layer, x: layer(x - 0.5 * x.mean(0))), False),
+    "shared queries": (lambda: Around(lambda layer, x: x + layer(torch.eye(4, WIDTH))), False),
+    "routed": (Routed, False),
+}
+
+
+def assert_bounded(absent, present):
+    assert present.examples - absent.examples == pytest.approx(1, abs=0.01)
+    assert present.grams.keys() == absent.grams.keys()
+    for name, gram in present.grams.items():
+        assert (gram - absent.grams[name]).norm() < GRAM_NORM + 5e-4, name
+    z = noise_multiplier(Privacy(NO_NOISE["epsilon"], NO_NOISE["delta"]))
+    assert present.sigma == absent.sigma == pytest.approx(z * len(present.grams) ** 0.5, abs=0)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@settings(max_examples=5)
+@given(
+    seed=st.integers(0, 999),
+    count=st.integers(3, 9),
+    scale=st.sampled_from([1.0, 1e6, 1e-30]),
+    normalize=st.booleans(),
+)
+def test_one_example_moves_each_layer_by_at_most_one(name, seed, count, scale, normalize):
+    torch.manual_seed(seed)
+    model, x, at = MODELS[name][0](), torch.randn(count + 1, 4, WIDTH), seed % (count + 1)
+    x[at] = scale * x[at, :1]  # Equal tokens give a Gram matrix its largest norm.
+    # With four rows in a batch, the shapes do not say which axis has the tokens.
+    worlds = torch.cat([x[:at], x[at + 1 :]]), x
+    assert_bounded(*(sums(model, data.split(4), {"normalize": normalize}) for data in worlds))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_batch_runs_whole_only_where_that_gives_what_its_rows_give_alone(name):
+    (make, runs_whole), x = MODELS[name], torch.randn(12, 4, WIDTH)
+    alone, calls = sums(model := make(), x.split(1)), calls_of(model)
+    assert_same_sums(sums(model, x.split(4)), alone)
+    assert calls == [1, 4, 1, 1] + ([4, 4] if runs_whole else [1] * 12)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_sums_are_those_of_the_definition(normalize, tokens, dtype):
+    x = (torch.randn(300, tokens, WIDTH) * torch.randn(300, tokens, 1).mul(4).exp()).to(dtype)
+    x[5], x[6], x[7] = 0, x[6].sign() * 1e30, x[7].sign() * 1e-30
+    rows = nn.functional.normalize(x.double(), dim=2, eps=1e-300) if normalize else x.double()
+    each = nn.functional.normalize((rows.mT @ rows).flatten(1), eps=1e-300)
+    model = nn.Linear(WIDTH, 1, dtype=dtype)
+    (found,) = sums(model, x.split(70), {"normalize": normalize}).grams.values()
+    assert (found.flatten() - GRAM_NORM * each.sum(0)).norm() < 1e-4
+
+
+def test_equal_rows_do_not_vouch_for_a_model_that_mixes_rows():
+    model, x = MODELS["mixed rows"][0](), torch.randn(8, 4, WIDTH)
+    x[:4] = x[0]
+    assert_same_sums(sums(model, x.split(4)), sums(model, x.split(1)))
+
+
+def test_a_later_batch_that_takes_another_path_runs_row_by_row():
+    model = Around(lambda layer, x: layer(x[x[..., 0] < 9]))
+    x = torch.randn(12, 4, WIDTH)
+    x[5, :2] = 10
+    alone, calls = sums(model, x.split(1)), calls_of(model)
+    assert_same_sums(sums(model, x.split(4)), alone)
+    assert calls == [1, 4, 1, 1, 4, 1, 1, 1, 1, 4]
+
+
+def test_a_large_batch_is_cut_so_that_its_copies_stay_small(monkeypatch):
+    model, x = mlp(WIDTH), torch.randn(12, 4, WIDTH)
+    whole, calls = sums(model, [x]), calls_of(model)
+    monkeypatch.setattr(private, "_HELD_BYTES", 5.5 * 4 * (WIDTH + 32) * 4)
+    assert_same_sums(sums(model, [x]), whole)
+    assert max(calls) == 5
+
+
+def padded(rows, side, extra=0):
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    ids = nn.functional.pad(ids, (extra, 0) if side == "left" else (0, extra))
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "opt", "bert", "mixtral", "gpt_oss", "deepseek"])
+def test_a_long_example_moves_no_others_through_their_padding(name, side):
+    model, rows = getattr(models, name)(), [models.tokens(n) for n in (3, 5, 2, 4, 12)]
+    alone, calls = sums(model, [padded([row], side) for row in rows]), calls_of(model)
+    present = sums(model, [padded(rows, side, extra=2)])
+    assert calls == [1, 5, 1, 1]
+    assert_same_sums(present, alone)
+    assert_bounded(sums(model, [padded(rows[:-1], side)]), present)
+
+
+def test_an_encoder_decoder_keeps_labels_as_long_as_its_padded_inputs():
+    model, rows = models.t5(), [models.tokens(n) for n in (3, 5, 2)]
+    labels = models.tokens(3, 7)
+    labels[0, 4:] = -100
+    pairs = zip(rows, labels, strict=True)
+    alone = [{"input_ids": row[None], "labels": own[own > 0][None]} for row, own in pairs]
+    together = padded(rows, "right", extra=2) | {"labels": labels}
+    assert_same_sums(sums(model, [together]), sums(model, alone))
+
+
+def test_what_lies_in_padding_counts_for_nothing():
+    class Masked(nn.Sequential):
+        def forward(self, x, attention_mask):
+            return super().forward(x)
+
+    model, x = Masked(*mlp(WIDTH)), torch.randn(4, 5, WIDTH)
+    mask = torch.arange(5) < torch.tensor([[5], [2], [0], [3]])
+    alone = [
+        {"x": own[keep][None], "attention_mask": None} for own, keep in zip(x, mask, strict=True)
+    ]
+    x[~mask] = torch.nan
+    assert_same_sums(sums(model, [{"x": x, "attention_mask": mask}]), sums(model, alone))
+
+
+def test_layers_that_read_one_input_share_its_noise_and_its_basis():
+    model, ids = models.llama(), models.tokens(40, 6)
+    assert len(sums(model, [ids]).grams) == 2 * 4 + 1
+    (gpm := GPM(model, max_rank=8)).consolidate([ids], **NO_NOISE)
+    assert len({id(gpm.bases[f"model.layers.0.self_attn.{n}_proj"]) for n in "qkv"}) == 1
+
+
+def test_a_stack_counts_as_one_input():
+    assert len(sums(models.mixtral(), [models.tokens(4, 6)]).grams) == 2 * 5 + 1
+
+
+def test_an_examples_route_does_not_decide_which_layers_share():
+    model, x = Routed(), torch.rand(5, 4, WIDTH)
+    assert_bounded(sums(model, [x]), sums(model, [-x[:1], x]))
+
+
+def test_layers_that_share_only_on_a_blank_row_are_both_protected():
+    class Branching(Around):
+        def forward(self, x):
+            return self.layer(x), self.head(x if x.min() == 1 else x.flip(-1))
+
+    x = torch.randn(50, 1) * torch.eye(WIDTH)[0]
+    (gpm := GPM(Branching(None))).consolidate([x], **NO_NOISE)
+    assert min(gpm.coverage([x], progress=False).values()) > 0.999
