@@ -20,6 +20,7 @@ COMMANDS = {
     "facts-waves": "studies.facts.waves",
     "mnist": "studies.mnist.study",
     "mnist-long": "studies.mnist.long",
+    "attacks": "studies.attacks.study",
     "intents": "studies.intents.study",
     "language": "studies.language.study",
 }
@@ -39,10 +40,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.set_num_threads(given.pop("threads"))
     try:
         with warnings.catch_warnings():
-            # The studies fill and cap bases on purpose, and report what that costs.
+            # The studies fill and cap bases and add noise on purpose, and report what that costs.
             warnings.simplefilter("ignore", gpm_fast.CapacityWarning)
-            capped = ".*(max_rank stopped|an earlier task may have lost)"
-            warnings.filterwarnings("ignore", capped, gpm_fast.CoverageWarning)
+            expected = ".*(max_rank stopped|an earlier task may have lost|the noise leaves)"
+            warnings.filterwarnings("ignore", expected, gpm_fast.CoverageWarning)
             module.main(data, module.Options(**given), Store(out / chosen.study))
     except InputError as error:
         raise SystemExit(f"{chosen.study}: {error}") from error
