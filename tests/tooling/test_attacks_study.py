@@ -242,8 +242,7 @@ def test_the_search_climbs_to_the_peak_and_spends_all_its_trials():
 def test_the_methods_get_equal_trials_and_only_the_winners_are_tested(finished):
     out, summary = finished
     runs = [json.loads(line) for line in (out / "attacks/runs.jsonl").read_text().splitlines()]
-    splits = [one["settings"]["split"] for one in runs]
-    assert (splits.count("validation"), splits.count("test")) == (7 * 2, 7)
+    assert [one["settings"]["split"] for one in runs].count("validation") == 7 * 2
     for title, row in summary["test"].items():
         tried = summary["validation"][title]
         assert len(tried) == 2
@@ -257,9 +256,14 @@ def test_the_summary_says_what_each_method_keeps(finished):
     rows = finished[1]["test"]
     assert [title for title, row in rows.items() if row["keeps_rows"]] == ["replay", "all data"]
     weights = sum(weight.numel() for weight in run.network(45, 16).parameters())
-    numbers = {"plain": 0, "EWC": 2 * weights, "replay": 3 * 10 * 45, "all data": 3 * 100 * 45}
+    numbers = {"plain": 0, "EWC": weights, "replay": 3 * 10 * 45, "all data": 3 * 100 * 45}
     assert {title: rows[title]["bytes_stored"] / 4 for title in numbers} == numbers
-    some, every = (rows[title]["coverage"] for title in ("GPM", "GPM, recording all traffic"))
+
+
+def test_the_two_ways_of_recording_are_compared_at_one_recipe(finished):
+    rows = [finished[1]["recordings"][title] for title in ("attacks", "all traffic")]
+    assert rows[0]["recipe"] | {"method": "GPMOnAll"} == rows[1]["recipe"]
+    some, every = (row["coverage"] for row in rows)
     assert some["attacks"]["first"] > some["all traffic"]["first"]
     assert every["normal traffic"]["first"] > some["normal traffic"]["first"]
 

@@ -95,7 +95,8 @@ class EWC(Plain):
         self._anchors = [weight.detach().clone() for weight in self._weights]
 
     def bytes_stored(self) -> int:
-        return sum(tensor.nbytes for tensor in self._fisher + self._anchors)
+        # Between waves the anchors are the model itself. GPM's are not counted either.
+        return sum(tensor.nbytes for tensor in self._fisher)
 
 
 class Replay(Plain):

@@ -72,6 +72,13 @@ def main(folder: Path, options: Options, store: Store) -> None:
         draws = options.draws if best.epsilon else 1
         tested = result(title, settings(best, options.seeds, "test", draws))
         rows[title] = _row(best, tested) | {"surrounded": is_surrounded(best, grid, tried)}
+    # Coverage follows the threshold, so the two ways of recording are also compared at one recipe.
+    shared = Recipe(**rows["GPM, recording all traffic"]["recipe"])
+    recordings = {}
+    for title, method in (("attacks", "GPM"), ("all traffic", "GPMOnAll")):
+        recipe = replace(shared, method=method)
+        tested = result(f"recording {title}", settings(recipe, options.seeds, "test"))
+        recordings[title] = _row(recipe, tested)
     print_table(
         ["method", "average precision", "bytes stored", "keeps rows", "rate", "steps", "knob"],
         (_cells(title, row) for title, row in rows.items()),
@@ -79,7 +86,8 @@ def main(folder: Path, options: Options, store: Store) -> None:
     # Average precision depends on this share, and a detector that guesses scores about as much.
     facts = {"attacks": traffic.attacks, "share_of_attacks": 1 / (1 + sizes.odds), "delta": DELTA}
     print(f"Attacks are {facts['share_of_attacks']:.1%} of the rows on which each kind is scored.")
-    store.publish(options, facts | {"test": rows, "validation": searches}, plot.draw(rows))
+    results = {"test": rows, "recordings": recordings, "validation": searches}
+    store.publish(options, facts | results, plot.draw(rows))
 
 
 def _row(recipe: Recipe, tested: Result) -> Result:
