@@ -64,7 +64,7 @@ def main(folder: Path, options: Options, store: Store) -> None:
         trial = settings(recipe, options.search_seeds, "validation")
         return float(result(title, trial)["precision"])
 
-    rows, searches = {}, {}
+    rows, searches = dict[str, Result](), {}
     for title, (first, grid) in contenders(options).items():
         tried = search(first, grid, partial(score, title), options.trials)
         searches[title] = [asdict(recipe) | {"precision": value} for recipe, value in tried.items()]
