@@ -20,16 +20,16 @@ from gpm_fast import GPM, GPMWarning
 from gpm_fast._cli.bench.results import as_data
 from gpm_fast._utils import format_table
 
-_WORDS, _BATCH, _CONTEXT, _MAX_RANK = 8192, 8, 128, 64
+WORDS, _BATCH, _CONTEXT, _MAX_RANK = 8192, 8, 128, 64
 _METHODS = ("randomized", "incremental")
 _TASKS = ("first", "appended", "rebalanced")
-_MODELS: dict[str, Callable[[], nn.Module]] = {
+MODELS: dict[str, Callable[[], nn.Module]] = {
     "gpt2": lambda: hf.GPT2Model(
-        hf.GPT2Config(vocab_size=_WORDS, n_layer=1, bos_token_id=0, eos_token_id=0, use_cache=False)
+        hf.GPT2Config(vocab_size=WORDS, n_layer=1, bos_token_id=0, eos_token_id=0, use_cache=False)
     ),
     "smollm2": lambda: hf.LlamaModel(
         hf.LlamaConfig(
-            vocab_size=_WORDS,
+            vocab_size=WORDS,
             hidden_size=576,
             intermediate_size=1536,
             num_hidden_layers=1,
@@ -66,14 +66,14 @@ def measure(model: nn.Module, batches: Tensor, method: str, task: str) -> dict[s
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=_MODELS)
+    parser.add_argument("model", choices=MODELS)
     parser.add_argument("--tokens", type=int, default=16_384)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", GPMWarning)
     torch.manual_seed(0)
-    model = _MODELS[arguments.model]().eval()
-    batches = torch.randint(_WORDS, (arguments.tokens // (_BATCH * _CONTEXT), _BATCH, _CONTEXT))
+    model = MODELS[arguments.model]().eval()
+    batches = torch.randint(WORDS, (arguments.tokens // (_BATCH * _CONTEXT), _BATCH, _CONTEXT))
     measure(model, batches[:2], "incremental", "rebalanced")  # This warms up.
     rows = {m: {task: measure(model, batches, m, task) for task in _TASKS} for m in _METHODS}
     cells = [

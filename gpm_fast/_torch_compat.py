@@ -1,6 +1,7 @@
 """Every use of a private torch name. tests/tooling/test_torch_compat.py checks each."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from importlib import import_module
 from operator import attrgetter
 from typing import Any, cast
@@ -115,3 +116,8 @@ def fsdp_shards(fsdp_module: Any) -> Iterator[tuple[tuple[nn.Module, str], nn.Pa
 def cpu_multiplies_bf16() -> bool:
     """Return whether the processor has AMX, or AVX-512's dot products of bf16."""
     return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+
+
+def without_function_modes() -> AbstractContextManager[object]:
+    """Return a context in which no `TorchFunctionMode` sees the calls."""
+    return torch._C.DisableTorchFunction()

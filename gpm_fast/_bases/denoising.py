@@ -5,7 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.precision import full_precision
 from gpm_fast._bases.accumulator import Accumulator, LayerRequest, Outcome
+from gpm_fast._bases.methods import gaussian
 from gpm_fast._bases.spectrum import (
     Spectrum,
     descending_eigenpairs,
@@ -16,6 +18,7 @@ from gpm_fast._bases.spectrum import (
 _FP32_NOISE = 1e-6  # The sums' rounding may invent directions below this share of the energy.
 _LITTLE = 0.5  # The noise has left little if it hides this part of what the threshold asks for.
 _CLEAR = 1.5  # A direction this many times as strong as the noise's edge is surely found.
+_BLOCK, _FEWEST_BLOCKS, _SPACE_PER_PAIR = 32, 16, 6
 
 
 def noise_edge(sigma: float, width: int) -> float:
@@ -26,6 +29,22 @@ def noise_edge(sigma: float, width: int) -> float:
 def _cut(sigma: float, width: int) -> float:
     """Return what noise alone exceeds about once in a thousand times, by Tracy and Widom's law."""
     return noise_edge(sigma, width) + 2.3 * sigma * math.pow(width, -1 / 6)
+
+
+def _leading_eigenpairs(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return at least `count` eigenpairs. For a few of many, block Lanczos is much quicker."""
+    size = _BLOCK * max(_FEWEST_BLOCKS, math.ceil(_SPACE_PER_PAIR * count / _BLOCK))
+    if 2 * size > len(matrix):
+        return descending_eigenpairs(matrix)
+    space, images = matrix.new_empty(2, size, len(matrix))
+    block = gaussian(_BLOCK, len(matrix), matrix.device, matrix.dtype)
+    for first in range(0, size, _BLOCK):
+        for _ in range(2):  # A second pass removes what rounding has left of the earlier blocks.
+            block = torch.linalg.qr((block - block @ space[:first].T @ space[:first]).T).Q.T
+        space[first : first + _BLOCK] = block
+        images[first : first + _BLOCK] = block = block @ matrix
+    values, mixtures = descending_eigenpairs(images @ space.T)
+    return values[:count], space.T @ mixtures[:, :count]
 
 
 class NoisySolver(Accumulator):
@@ -85,11 +104,16 @@ class NoisySolver(Accumulator):
         These are sought outside the old basis, or else its directions would come back askew.
         """
         noisy, sigma, width = self._noisy, self._sigma, self._width
-        outside, rounding = noisy.clone(), _FP32_NOISE * float(noisy.trace())
-        remove_span_(outside, old)
-        values, vectors = descending_eigenpairs(outside)
-        count = int((values > max(_cut(sigma, width), rounding)).sum())
-        axes = torch.cat([old, vectors[:, :count]], dim=1)
+        rounding = _FP32_NOISE * float(noisy.trace())
+        cut = max(_cut(sigma, width), rounding)
+        # fp32 takes half the time, and will do where the noise is far above its rounding.
+        is_coarse = cut > 10 * rounding
+        outside = noisy.to(torch.float32 if is_coarse else torch.float64, copy=True)
+        with full_precision(noisy.device):
+            remove_span_(outside, old.to(outside))
+            values, vectors = _leading_eigenpairs(outside, self._max_rank if is_coarse else width)
+        values, count = values.double(), int((values.double() > cut).sum())
+        axes = torch.cat([old, vectors[:, :count].double()], dim=1)
         if not axes.shape[1]:
             return axes.T
         small = axes.T @ (noisy @ axes)

@@ -17,6 +17,7 @@ from gpm_fast._linalg import precise_device
 # Each layer has a sensitivity of 1. The squares of these two shares leave 0.2% of it for rounding.
 GRAM_NORM = 0.994
 COUNT_NORM = 0.1
+_TINY = 1e-300
 
 Examples = tuple[Tensor, Tensor | None]
 """Samples of shape (examples, samples, members, d), and a mask for the first two axes."""
@@ -52,23 +53,42 @@ class PrivateSums:
         """Add all that some examples gave this input, by the first member that each part is for."""
         device = self._lower.device
         with plain_modes(device), full_precision(device):
-            blocks = self._weighted(parts)
-            # The smaller of X Xᵀ and XᵀX has the same norm as the other.
-            grams = [x.mT @ x if _is_tall(x) else x @ x.mT for x in blocks.values()]
-            norms = torch.stack([gram.square().sum(dim=(1, 2, 3)) for gram in grams]).sum(0).sqrt()
-            weights = (GRAM_NORM / norms).where(norms > 0, 0).view(-1, 1, 1, 1)
-            for (first, x), gram in zip(blocks.items(), grams, strict=True):
-                sums = self._lower[first : first + x.shape[1]]
-                if _is_tall(x):
-                    sums += gram.mul_(weights).sum(dim=0)
-                elif len(sums) > 1:
-                    rows = x.mul_(weights.sqrt()).transpose(0, 1).flatten(1, 2)
-                    sums += rows.mT @ rows
-                else:
-                    waiting = self._waiting.setdefault(first, [])
-                    waiting.append(x.mul_(weights.sqrt()).flatten(0, 2))
-                    if sum(map(len, waiting)) >= PANEL_ROWS:
-                        self._flush(first)
+            if len(self._lower) == 1 and _are_long(parts[0]):
+                self._add_one_by_one(parts[0])
+            else:
+                self._add_together(self._weighted(parts))
+
+    def _add_one_by_one(self, own: Sequence[Examples]) -> None:
+        """Have the kernel make each example's Gram matrix, which then only needs scaling."""
+        normalize, dtypes = self._requests[0].settings.normalize, self._backend.dtypes
+        lower = torch.empty_like(self._lower[0])
+        for at in range(len(own[0][0])):
+            lower.zero_()
+            for samples, mask in own:
+                rows, peaks = self._checked(samples[at], None if mask is None else mask[at])
+                Piece.scaled(rows, peaks, normalize, dtypes).add_to(self._backend, lower)
+            # No entry exceeds the trace, so over that none overflows when it is squared.
+            lower.tril_().div_(lower.trace().clamp_(min=_TINY))
+            norm = (2 * lower.norm().square() - lower.diagonal().square().sum()).sqrt()
+            self._lower[0].addcmul_(lower, (GRAM_NORM / norm).where(norm > 0, 0))
+
+    def _add_together(self, blocks: Mapping[int, Tensor]) -> None:
+        # The smaller of X Xᵀ and XᵀX has the same norm as the other.
+        grams = [x.mT @ x if _is_tall(x) else x @ x.mT for x in blocks.values()]
+        norms = torch.stack([gram.square().sum(dim=(1, 2, 3)) for gram in grams]).sum(0).sqrt()
+        weights = (GRAM_NORM / norms).where(norms > 0, 0).view(-1, 1, 1, 1)
+        for (first, x), gram in zip(blocks.items(), grams, strict=True):
+            sums = self._lower[first : first + x.shape[1]]
+            if _is_tall(x):
+                sums += gram.mul_(weights).sum(dim=0)
+            elif len(sums) > 1:
+                rows = x.mul_(weights.sqrt()).transpose(0, 1).flatten(1, 2)
+                sums += rows.mT @ rows
+            else:
+                waiting = self._waiting.setdefault(first, [])
+                waiting.append(x.mul_(weights.sqrt()).flatten(0, 2))
+                if sum(map(len, waiting)) >= PANEL_ROWS:
+                    self._flush(first)
 
     def close(self, share: float) -> list[float]:
         """Keep this share of the sums, and return a few numbers that tell one data from another."""
@@ -117,15 +137,13 @@ class PrivateSums:
                 at: x.div_(x.norm(dim=3, keepdim=True).clamp_(min=1)) for at, x in blocks.items()
             }
         peaks = torch.cat([size.flatten(1) for size in sizes.values()], dim=1)
-        largest = pad(peaks, (0, 1), value=1e-300).amax(dim=1).view(-1, 1, 1, 1)
+        largest = pad(peaks, (0, 1), value=_TINY).amax(dim=1).view(-1, 1, 1, 1)
         return {at: x.mul_((sizes[at] / largest).float()) for at, x in blocks.items()}
 
     def _with_peaks_of_one(self, samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the samples over their peaks, so that no square overflows, and those peaks."""
-        each = None if mask is None else mask[..., None].expand(samples.shape[:3])
-        rows, peaks = rows_and_peaks(self._label, samples, each)
-        self._peak, peaks = torch.maximum(self._peak, peaks.max()), peaks[:, None]
-        wide = torch.promote_types(rows.dtype, torch.float32)
+        rows, peaks = self._checked(samples, mask)
+        peaks, wide = peaks[:, None], torch.promote_types(rows.dtype, torch.float32)
         x = (rows / peaks.where(peaks > 0, 1).to(wide)).float()
         if mask is not None:
             x.masked_fill_(peaks == 0, 0)
@@ -133,10 +151,22 @@ class PrivateSums:
             1, 2
         )
 
+    def _checked(self, samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        each = None if mask is None else mask[..., None].expand(samples.shape[:-1])
+        rows, peaks = rows_and_peaks(self._label, samples, each)
+        self._peak = torch.maximum(self._peak, peaks.max())
+        return rows, peaks
+
     def _flush(self, member: int) -> None:
         waiting = self._waiting.pop(member)
         rows = torch.cat(waiting) if waiting[1:] else waiting[0]
         Piece.plain(rows.to(self._backend.gram_dtype)).add_to(self._backend, self._lower[member])
+
+
+def _are_long(own: Sequence[Examples]) -> bool:
+    """Return whether an example's products outweigh a launch, and a few passes over its matrix."""
+    count, width = sum(samples.shape[1] for samples, _ in own), own[0][0].shape[3]
+    return count**2 > 100 * width and count * width**2 > 5e6
 
 
 def _is_tall(x: Tensor) -> bool:

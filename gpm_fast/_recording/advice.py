@@ -78,7 +78,7 @@ def warn_of_outcomes(
             CoverageWarning,
             f"{some([*needs])}: the noise leaves little or nothing to protect there; about "
             f"{float(f'{max(needs.values()):.1e}'):,.0f} examples that reach the layer would do at "
-            "this epsilon, and fewer if they are much alike",
+            "this epsilon, and far fewer if a few directions hold most of their energy",
         )
     first = (site for site in outcomes if known is not None and site.name not in known)
     if freed := [*dict.fromkeys(site.stack_name for site in first if site.needs_recording)]:

@@ -1,5 +1,6 @@
 """Keeps what each layer read in one call of the model, and says whose samples are whose."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -20,15 +21,22 @@ from gpm_fast._recording.shared_inputs import WaitingInput
 
 # A row's samples, alone and in a batch, may differ by this share in fp32, and in less than that.
 _FP32_ROUNDING, _HALF_ROUNDING = 1e-4, 3e-2
+_COPIED_ELEMENTS = 1 << 20
 
 
 class Input(NamedTuple):
-    """A copy of one tensor of samples. They lie along its last axis."""
+    """A copy of one tensor of samples. Each lies along its last `axes`."""
 
     readers: list[Site]  # A stack is named by its first member.
     samples: Tensor
     mask: Tensor | None
     routed: Sequence[tuple[Tensor, Tensor]] = ()  # Each expert has samples, and their places here.
+    axes: int = 1
+
+    @property
+    def lead(self) -> torch.Size:
+        """The shape that counts the samples."""
+        return self.samples.shape[: -self.axes]
 
 
 class Place(NamedTuple):
@@ -76,9 +84,8 @@ class CallObserver(Observer):
         if part.route_to_experts:
             routes = part.route_to_experts(*call, mask), routed_places(*call, mask)  # type: ignore[call-arg]
             self._inputs.append(Input(sites[:1], rows.clone(), mask, [*zip(*routes, strict=True)]))
-        elif part.sample_axes > 1:
-            patches = rows.clone(memory_format=torch.contiguous_format)
-            self._inputs.append(Input(sites[:1], patches.flatten(-part.sample_axes), mask))
+        elif part.sample_axes > 1:  # Patches are a view of a padded copy.
+            self._inputs.append(Input(sites[:1], rows, mask, axes=part.sample_axes))
         else:
             check_form(sites[0].label, rows, sites[0].width, mask)
             tensors = [rows] if mask is None else [rows, mask]
@@ -89,32 +96,50 @@ class CallObserver(Observer):
             found.readers.append(sites[0])
 
 
-def by_example(own: Input, axis: int | None, rows: int) -> Iterator[tuple[int, Examples]]:
-    """Yield the samples of each of `rows` examples, with the first member that they are for."""
-    if not own.routed:
-        samples = _split(own.samples, axis, rows, own.samples.shape[-1])
-        mask = None if own.mask is None else _split(own.mask[..., None], axis, rows, 1)[..., 0]
-        yield 0, (samples.unflatten(2, (-1, own.readers[0].width)), mask)
-    for expert, (samples, places) in enumerate(own.routed):
-        if len(samples):
-            owners = places // (own.samples.shape[:-1].numel() // rows)
-            runs = samples.split(owners.bincount(minlength=rows).tolist())
-            yield expert, (pad_sequence(list(runs), batch_first=True)[:, :, None], None)
+def by_example(
+    inputs: Sequence[tuple[Input, int | None]], rows: int
+) -> Iterator[dict[int, list[Examples]]]:
+    """Yield all that some rows gave one layer, by the first member that each part is for.
+
+    Each input comes with the axis that has the rows, or None if there is only one row.
+    """
+    if inputs[0][0].routed:
+        yield _by_expert([own for own, _ in inputs], rows)
+        return
+    # A convolution's patches are unfolded only now, a few rows at a time.
+    step = max(1, rows * _COPIED_ELEMENTS // sum(own.samples.numel() for own, _ in inputs))
+    for start in range(0, rows, step):
+        yield {0: [_of_rows(own, axis, rows, slice(start, start + step)) for own, axis in inputs]}
 
 
-def _split(samples: Tensor, axis: int | None, rows: int, width: int) -> Tensor:
-    """Return a tensor of shape (rows, each row's samples, width)."""
-    if axis is not None:
-        samples = samples.unflatten(axis, (rows, -1)).movedim(axis, 0)
-    return samples.reshape(rows, -1, width)
+def _of_rows(own: Input, axis: int | None, rows: int, part: slice) -> Examples:
+    def take(x: Tensor) -> Tensor:
+        return x[None] if axis is None else x.unflatten(axis, (rows, -1)).movedim(axis, 0)[part]
+
+    samples, width = take(own.samples), own.readers[0].width
+    members = samples.shape[-own.axes :].numel() // width
+    mask = None if own.mask is None else take(own.mask).reshape(len(samples), -1)
+    return samples.reshape(len(samples), -1, members, width), mask
+
+
+def _by_expert(inputs: Sequence[Input], rows: int) -> dict[int, list[Examples]]:
+    """Return each expert's samples by row, filled up with zeros."""
+    parts = defaultdict[int, list[Examples]](list)
+    for own in inputs:
+        for expert, (samples, places) in enumerate(own.routed):
+            if len(samples):
+                owners = places // (own.lead.numel() // rows)
+                runs = list(samples.split(owners.bincount(minlength=rows).tolist()))
+                parts[expert].append((pad_sequence(runs, batch_first=True)[:, :, None], None))
+    return parts
 
 
 def fits(places: Sequence[Place], call: Call, rows: int, tokens: int) -> bool:
     """Return whether a call went as the one that the places were found in."""
     return len(places) == len(call.inputs) and all(
         own.readers == readers
-        and own.samples.ndim - 1 > axis
-        and own.samples.shape[axis] == rows * (tokens if has_tokens else 1)
+        and len(own.lead) > axis
+        and own.lead[axis] == rows * (tokens if has_tokens else 1)
         for own, (readers, axis, has_tokens) in zip(call.inputs, places, strict=True)
     )
 
@@ -128,7 +153,7 @@ def find_places(whole: Call, alone: dict[int, Call], rows: int, tokens: int) -> 
         return None
     places, allowed = [], _rounding(whole)
     for own, *singles in zip(whole.inputs, *(call.inputs for call in alone.values()), strict=True):
-        shape, single = own.samples.shape, singles[0].samples.shape
+        shape, single = own.lead, singles[0].lead
         axes = [at for at, (n, m) in enumerate(zip(shape, single, strict=False)) if n != m]
         if len(shape) != len(single) or len(axes) != 1 or (own.routed and axes != [0]):
             return None
@@ -140,7 +165,7 @@ def find_places(whole: Call, alone: dict[int, Call], rows: int, tokens: int) -> 
         for row, theirs in zip(alone, singles, strict=True):
             span = (axis, row * single[axis], single[axis])
             mask = None if own.mask is None else own.mask.narrow(*span)
-            part = Input(own.readers, own.samples.narrow(*span), mask)
+            part = own._replace(samples=own.samples.narrow(*span), mask=mask)
             if theirs.readers != own.readers or not _are_close(part, theirs, allowed):
                 return None
     return places
@@ -153,10 +178,7 @@ def differ(one: Call, other: Call) -> bool:
 
 
 def _are_close(one: Input, other: Input, allowed: float) -> bool:
-    a, b = (
-        own.samples if own.mask is None else own.samples.where(own.mask[..., None] != 0, 0)
-        for own in (one, other)
-    )
+    a, b = (own.samples if own.mask is None else own.samples[own.mask != 0] for own in (one, other))
     return a.shape == b.shape and bool(
         (a.float() - b).norm() <= allowed * b.float().norm() < torch.inf
     )
@@ -170,7 +192,7 @@ def _rounding(call: Call) -> float:
 
 
 def _check_batch_first(site: Site, axis: int, single: torch.Size) -> None:
-    if axis == 0 and len(single) == 3 and not getattr(site.modules[0], "batch_first", True):
+    if axis == 0 and len(single) == 2 and not getattr(site.modules[0], "batch_first", True):
         raise ValueError(
             f"{site.label} takes a batch's first axis for the sequence, and a private recording "
             "needs the examples there; transpose the batches, and turn them back in forward="

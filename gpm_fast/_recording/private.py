@@ -17,7 +17,7 @@ from torch import Tensor
 from gpm_fast._bases.accumulator import Accumulator, LayerRequest, Outcome
 from gpm_fast._bases.budget import MethodChoice, free_bytes
 from gpm_fast._bases.privacy import Privacy, noise_multiplier, standard_normal
-from gpm_fast._bases.private_sums import COUNT_NORM, Examples, PrivateSums
+from gpm_fast._bases.private_sums import COUNT_NORM, PrivateSums
 from gpm_fast._distributed.dtensor import local_part
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory.memory import Memory
@@ -26,13 +26,14 @@ from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._recording import examples, rows
 from gpm_fast._recording.batches import Forward, call_on_each
-from gpm_fast._recording.examples import Call, CallObserver, Place
+from gpm_fast._recording.examples import Call, CallObserver, Input, Place
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.session import Findings, RecordingSession, Request
+from gpm_fast._torch_compat import without_function_modes
 from gpm_fast._utils import format_bytes
 from gpm_fast._warnings import some
 
-_HELD_BYTES = 256 << 20  # A batch is cut so that its copied inputs take about this much.
+_HELD_BYTES = 1 << 30  # A batch is cut so that its copied inputs take about this much.
 
 _Structure = tuple[
     frozenset[str], frozenset[str]
@@ -201,15 +202,14 @@ class PrivateSession(RecordingSession):
         return call
 
     def _add(self, call: Call, axes: Sequence[int | None], count: int) -> None:
-        parts = defaultdict[PrivateSums, defaultdict[int, list[Examples]]](
-            lambda: defaultdict(list)
-        )
+        inputs = defaultdict[PrivateSums, list[tuple[Input, int | None]]](list)
         for own, axis in zip(call.inputs, axes, strict=True):
             for sums in {self._sums[site] for site in own.readers if site in self._sums}:
-                for member, samples in examples.by_example(own, axis, count):
-                    parts[sums][member].append(samples)
-        for sums, own_parts in parts.items():
-            sums.add(own_parts)
+                inputs[sums].append((own, axis))
+        with without_function_modes():  # The observer would look at each of these many operations.
+            for sums, own_inputs in inputs.items():
+                for parts in examples.by_example(own_inputs, count):
+                    sums.add(parts)
         self._examples += count
         self._faults |= dict.fromkeys(call.faults)
 

@@ -68,6 +68,18 @@ def test_training_keeps_the_outputs_on_what_was_recorded(name):
     assert relative(models.evaluate(model, old) - kept, kept) < 0.01 * moved
 
 
+@pytest.mark.parametrize(("rank", "decay"), [(5, 1.0), (70, 1.0), (400, 0.99)])
+def test_a_cap_on_a_wide_layer_finds_the_directions_that_the_whole_spectrum_has(rank, decay):
+    axes = torch.linalg.qr(torch.randn(1100, rank)).Q.T * decay ** torch.arange(rank)[:, None]
+    layer, x, found = nn.Linear(1100, 1), torch.randn(3000, rank) @ axes, []
+    for cap in (80, None):
+        with seeded_noise():
+            (gpm := GPM(layer, 1.0, cap)).consolidate([x], **PRIVATE | {"epsilon": 30})
+        found.append(gpm.bases[""][:, :80])
+    assert found[0].shape == found[1].shape == (1100, min(rank, 80))
+    assert (x @ found[0]).norm() > 0.999 * (x @ found[1]).norm()
+
+
 def test_the_same_task_again_adds_no_directions_of_noise():
     gpm, x = GPM(nn.Linear(64, 1), threshold=1.0), low_rank(2000, 64)
     for _ in range(4):

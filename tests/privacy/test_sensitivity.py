@@ -11,7 +11,7 @@ from torch import nn
 from gpm_fast import GPM
 from gpm_fast._bases.privacy import Privacy, noise_multiplier
 from gpm_fast._bases.private_sums import GRAM_NORM
-from gpm_fast._recording import private
+from gpm_fast._recording import examples, private
 
 WIDTH = 6
 
@@ -38,6 +38,15 @@ class Routed(nn.Module):
         for sign, gate, up in zip((1, -1), self.gates, self.ups, strict=True):
             if len(own := x[sign * x[..., 0] > 0]):
                 gate(own), up(own)
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv1d(4, 4, 1)
+
+    def forward(self, x):
+        return (y := x + 0).add_(self.conv(y))
 
 
 def tokens_first():
@@ -112,16 +121,23 @@ def test_a_batch_runs_whole_only_where_that_gives_what_its_rows_give_alone(name)
 
 
 @pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize(
+    ("count", "tokens", "width"), [(300, 1, 6), (300, 3, 6), (300, 40, 6), (9, 300, 140)]
+)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-def test_the_sums_are_those_of_the_definition(normalize, tokens, dtype):
-    x = (torch.randn(300, tokens, WIDTH) * torch.randn(300, tokens, 1).mul(4).exp()).to(dtype)
+def test_the_sums_are_those_of_the_definition(normalize, count, tokens, width, dtype):
+    x = (torch.randn(count, tokens, width) * torch.randn(count, tokens, 1).mul(4).exp()).to(dtype)
     x[5], x[6], x[7] = 0, x[6].sign() * 1e30, x[7].sign() * 1e-30
     rows = nn.functional.normalize(x.double(), dim=2, eps=1e-300) if normalize else x.double()
     each = nn.functional.normalize((rows.mT @ rows).flatten(1), eps=1e-300)
-    model = nn.Linear(WIDTH, 1, dtype=dtype)
+    model = nn.Linear(width, 1, dtype=dtype)
     (found,) = sums(model, x.split(70), {"normalize": normalize}).grams.values()
     assert (found.flatten() - GRAM_NORM * each.sum(0)).norm() < 1e-4
+
+
+def test_a_convolutions_input_is_taken_as_it_was_before_a_change_in_place():
+    model, x = Residual(), torch.randn(5, 4, WIDTH)
+    assert_same_sums(sums(model, [x]), sums(model, [x], forward=model.conv))
 
 
 def test_equal_rows_do_not_vouch_for_a_model_that_mixes_rows():
@@ -143,6 +159,7 @@ def test_a_large_batch_is_cut_so_that_its_copies_stay_small(monkeypatch):
     model, x = mlp(WIDTH), torch.randn(12, 4, WIDTH)
     whole, calls = sums(model, [x]), calls_of(model)
     monkeypatch.setattr(private, "_HELD_BYTES", 5.5 * 4 * (WIDTH + 32) * 4)
+    monkeypatch.setattr(examples, "_COPIED_ELEMENTS", 2 * 4 * 32)
     assert_same_sums(sums(model, [x]), whole)
     assert max(calls) == 5
 
@@ -174,13 +191,14 @@ def test_an_encoder_decoder_keeps_labels_as_long_as_its_padded_inputs():
     assert_same_sums(sums(model, [together]), sums(model, alone))
 
 
-def test_what_lies_in_padding_counts_for_nothing():
+@pytest.mark.parametrize(("tokens", "width"), [(5, 6), (300, 140)])
+def test_what_lies_in_padding_counts_for_nothing(tokens, width):
     class Masked(nn.Sequential):
         def forward(self, x, attention_mask):
             return super().forward(x)
 
-    model, x = Masked(*mlp(WIDTH)), torch.randn(4, 5, WIDTH)
-    mask = torch.arange(5) < torch.tensor([[5], [2], [0], [3]])
+    model, x = Masked(twice := nn.Linear(width, width), twice), torch.randn(4, tokens, width)
+    mask = torch.arange(tokens) < torch.tensor([[tokens], [2], [0], [3]])
     alone = [
         {"x": own[keep][None], "attention_mask": None} for own, keep in zip(x, mask, strict=True)
     ]

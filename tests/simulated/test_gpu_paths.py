@@ -200,6 +200,20 @@ def test_a_recording_takes_batches_without_waiting_and_finds_the_cpus_bases(gpu,
         torch.testing.assert_close(own @ own.T, basis @ basis.T, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize(("backend", "normalize"), [("cuda", True), ("triton", False)])
+def test_a_private_recording_finds_the_cpus_bases(gpu, backend, normalize):
+    model, batches = network(), [samples(48).view(16, 3, WIDTH) for _ in range(2)]
+    on_host, private = copy.deepcopy(model).cpu(), {"epsilon": 1e12, "delta": 1e-6}
+    found = GPM(model, 0.9, normalize=normalize, backend=backend)
+    wanted = GPM(on_host, 0.9, normalize=normalize)
+    for gpm in (found, wanted):
+        gpm.consolidate([batch.cpu() for batch in batches], **private, progress=False)
+    assert gpu.launched(backend)
+    for name, basis in wanted.bases.items():
+        own = found.bases[name].cpu()
+        torch.testing.assert_close(own @ own.T, basis @ basis.T, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize(
     ("backend", "dtype", "options"),
     [

@@ -25,6 +25,13 @@ def test_bf16_products_follow_the_processors_flags():
     assert compat.cpu_multiplies_bf16() == bool(flags & {"amx_tile", "avx512_bf16"})
 
 
+def test_a_function_mode_can_be_left_for_a_block():
+    with torch.device("meta"):
+        with compat.without_function_modes():
+            assert torch.ones(1).is_cpu
+        assert torch.ones(1).is_meta
+
+
 def test_a_tensors_version():
     assert compat.version_of(torch.ones(1).add_(1)) == 1
     with torch.inference_mode():
