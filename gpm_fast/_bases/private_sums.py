@@ -147,9 +147,8 @@ class PrivateSums:
         x = (rows / peaks.where(peaks > 0, 1).to(wide)).float()
         if mask is not None:
             x.masked_fill_(peaks == 0, 0)
-        return x.view(samples.shape).transpose(1, 2), peaks.view(*samples.shape[:3], 1).transpose(
-            1, 2
-        )
+        x, peaks = x.view(samples.shape), peaks.view(*samples.shape[:3], 1)
+        return x.transpose(1, 2), peaks.transpose(1, 2)
 
     def _checked(self, samples: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         each = None if mask is None else mask[..., None].expand(samples.shape[:-1])

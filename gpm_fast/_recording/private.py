@@ -12,7 +12,6 @@ from itertools import chain, combinations, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from gpm_fast._bases.accumulator import Accumulator, LayerRequest, Outcome
 from gpm_fast._bases.budget import MethodChoice, free_bytes
@@ -21,23 +20,17 @@ from gpm_fast._bases.private_sums import COUNT_NORM, PrivateSums
 from gpm_fast._distributed.dtensor import local_part
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory.memory import Memory
-from gpm_fast._model.names import unwrapped
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._recording import examples, rows
 from gpm_fast._recording.batches import Forward, call_on_each
-from gpm_fast._recording.examples import Call, CallObserver, Input, Place
+from gpm_fast._recording.example_calls import ExampleCalls, Structure
+from gpm_fast._recording.examples import Call, CallObserver, Input
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.session import Findings, RecordingSession, Request
 from gpm_fast._torch_compat import without_function_modes
 from gpm_fast._utils import format_bytes
 from gpm_fast._warnings import some
-
-_HELD_BYTES = 1 << 30  # A batch is cut so that its copied inputs take about this much.
-
-_Structure = tuple[
-    frozenset[str], frozenset[str]
-]  # These are the bypassed layers and hidden heads.
 
 
 class _Closing(NamedTuple):
@@ -46,7 +39,7 @@ class _Closing(NamedTuple):
     leader: int  # This is the first rank of its tensor-parallel group.
     examples: float
     sample: list[float]  # These are a few entries of its sums.
-    structures: set[_Structure]
+    structures: set[Structure]
     faults: list[tuple[str, str]]
 
 
@@ -77,7 +70,7 @@ def _summed(requests: Mapping[Site, LayerRequest]) -> list[list[Site]]:
 
 
 class PrivateSession(RecordingSession):
-    """Chooses the model's calls, so that each example's samples are known to be its own."""
+    """Sums each example's bounded Gram matrices, pools them, and adds the noise once."""
 
     observer: CallObserver
 
@@ -86,10 +79,6 @@ class PrivateSession(RecordingSession):
     ) -> None:
         self._sums: dict[Site, PrivateSums] = {}
         self._examples = 0
-        self._places: list[Place] | None = None  # They are sought once, in the first fit batch.
-        self._runs_rows_alone = False
-        self._held_per_entry = 0.0  # A call copies so many bytes for each entry of its main column.
-        self._structures: set[_Structure] = set()
         self._faults: dict[tuple[str, str], None] = {}
         super().__init__(processes, start, request)
 
@@ -98,6 +87,7 @@ class PrivateSession(RecordingSession):
         self._privacy = Privacy.checked(*self._request.privacy)
         check_room(requests)
         self._requests, self.observer = requests, CallObserver(self._scan, self._processes)
+        self._calls = ExampleCalls(self._scan.model, self.observer, self._add)
         return ()
 
     def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
@@ -117,12 +107,11 @@ class PrivateSession(RecordingSession):
         for row in blanks:
             with suppress(Exception):  # A model that refuses a blank row only shares fewer inputs.
                 call_on_each(self._scan.model, [row], forward)
-            self._share_inputs(self.observer.take_call(), _entries(rows.main_column(row)))
-        # A tensor-parallel group must make the same calls, whatever rounding it sees.
-        self._runs_rows_alone = bool(self.observer.tensor_parallel_group)
-        return chain.from_iterable(map(self._calls_for, chain(first, rest)))
+            self._share_inputs(call := self.observer.take_call())
+            self._calls.prepare(row, call)
+        return chain.from_iterable(map(self._calls.for_batch, chain(first, rest)))
 
-    def _share_inputs(self, blank: Call, entries: int) -> None:
+    def _share_inputs(self, blank: Call) -> None:
         """Make one sum for the layers that read the same tensors.
 
         The memory shows which layers share, so real rows must not decide that by their routes.
@@ -146,60 +135,6 @@ class PrivateSession(RecordingSession):
                 self._sums |= dict.fromkeys(sites, sums)
 
         self._processes.each(make)
-        self._held_per_entry = sum(own.samples.nbytes for own in blank.inputs) / max(1, entries)
-
-    def _calls_for(self, batch: Any) -> Iterator[Any]:
-        main = rows.main_column(batch)
-        size = max(1, int(_HELD_BYTES / (1 + self._held_per_entry * _entries(main))))
-        for start in range(0, len(main), size):
-            yield from self._calls_for_part(self._trimmed(rows.rows_of(batch, start, start + size)))
-
-    def _calls_for_part(self, batch: Any) -> Iterator[Any]:
-        """Yield the batch whole if its samples can be assigned to rows, or else row by row."""
-        main = rows.main_column(batch)
-        count, tokens = len(main), (*getattr(main, "shape", ())[1:], 1)[0]
-        if count > 1 and not self._runs_rows_alone:
-            yield batch
-            call = self._take_call()
-            if self._places is None:
-                alone = {}
-                for row in (0, _other_row(main)):
-                    yield rows.rows_of(batch, row, row + 1)
-                    alone[row] = self._take_call()
-                if examples.differ(*alone.values()):
-                    self._places = examples.find_places(call, alone, count, tokens)
-                    self._runs_rows_alone = self._places is None
-            # Padding that no mask fits is as long as the longest example, unless it is cut off.
-            has_stray_padding = bool(call.faults) and self._can_trim(batch)
-            if (
-                self._places
-                and not has_stray_padding
-                and examples.fits(self._places, call, count, tokens)
-            ):
-                return self._add(call, [place.axis for place in self._places], count)
-            del call
-        for row in range(count):
-            yield self._trimmed(rows.rows_of(batch, row, row + 1))
-            call = self._take_call()
-            self._add(call, [None] * len(call.inputs), 1)
-        return None
-
-    def _can_trim(self, batch: Any) -> bool:
-        """Return whether the batch has padded tokens, for a model that takes any length."""
-        is_hugging_face = getattr(unwrapped(self._scan.model), "main_input_name", "") == "input_ids"
-        return is_hugging_face and rows.has_padded_tokens(batch)
-
-    def _trimmed(self, batch: Any) -> Any:
-        if not self._can_trim(batch):
-            return batch
-        config: Any = unwrapped(self._scan.model).config
-        return rows.with_least_padding(batch, has_decoder=config.is_encoder_decoder)
-
-    def _take_call(self) -> Call:
-        self.observer.raise_failure()
-        call = self.observer.take_call()
-        self._structures.add((call.bypassed, call.hidden_heads))
-        return call
 
     def _add(self, call: Call, axes: Sequence[int | None], count: int) -> None:
         inputs = defaultdict[PrivateSums, list[tuple[Input, int | None]]](list)
@@ -216,10 +151,8 @@ class PrivateSession(RecordingSession):
     def _conclude(self) -> Findings:
         processes, privacy = self._processes, self._privacy
         assert privacy
-        distinct, own_rank = (
-            [*dict.fromkeys(self._sums.values())],
-            processes.global_rank(processes.index),
-        )
+        distinct = [*dict.fromkeys(self._sums.values())]
+        own_rank = processes.global_rank(processes.index)
         # A tensor-parallel group repeats or divides each example. Its mean keeps the bound in both.
         group = self.observer.tensor_parallel_group or {own_rank}
 
@@ -228,7 +161,7 @@ class PrivateSession(RecordingSession):
             self._check_buffers()
             sample = [number for sums in distinct for number in sums.close(1 / len(group))]
             count = self._examples / len(group)
-            return _Closing(min(group), count, sample, self._structures, [*self._faults])
+            return _Closing(min(group), count, sample, self._calls.structures, [*self._faults])
 
         closings = processes.each(close)
         _check_own_data(closings)
@@ -281,7 +214,7 @@ def _check_own_data(closings: Sequence[_Closing]) -> None:
             )
 
 
-def _common_structure(structures: set[_Structure]) -> _Structure:
+def _common_structure(structures: set[Structure]) -> Structure:
     """Return what every call has shown. The memory stores it, so no example may decide it."""
     if len(structures) > 1:
         used = [bypassed | heads for bypassed, heads in structures]
@@ -291,16 +224,3 @@ def _common_structure(structures: set[_Structure]) -> _Structure:
             "and the memory would tell of them; exclude it"
         )
     return structures.pop()
-
-
-def _entries(column: Any) -> int:
-    """Return how many numbers a row has."""
-    return math.prod(getattr(column, "shape", ())[1:])
-
-
-def _other_row(main: Any) -> int:
-    """Return the last row that differs from the first, or else the last."""
-    if not isinstance(main, Tensor):
-        return len(main) - 1
-    differs = (main != main[:1]).reshape(len(main), -1).any(dim=1)
-    return len(main) - 1 - int(differs.flip(0).byte().argmax())

@@ -11,7 +11,7 @@ from torch import nn
 from gpm_fast import GPM
 from gpm_fast._bases.privacy import Privacy, noise_multiplier
 from gpm_fast._bases.private_sums import GRAM_NORM
-from gpm_fast._recording import examples, private
+from gpm_fast._recording import example_calls, examples
 
 WIDTH = 6
 
@@ -158,7 +158,7 @@ def test_a_later_batch_that_takes_another_path_runs_row_by_row():
 def test_a_large_batch_is_cut_so_that_its_copies_stay_small(monkeypatch):
     model, x = mlp(WIDTH), torch.randn(12, 4, WIDTH)
     whole, calls = sums(model, [x]), calls_of(model)
-    monkeypatch.setattr(private, "_HELD_BYTES", 5.5 * 4 * (WIDTH + 32) * 4)
+    monkeypatch.setattr(example_calls, "_HELD_BYTES", 5.5 * 4 * (WIDTH + 32) * 4)
     monkeypatch.setattr(examples, "_COPIED_ELEMENTS", 2 * 4 * 32)
     assert_same_sums(sums(model, [x]), whole)
     assert max(calls) == 5
