@@ -118,7 +118,8 @@ class Attachment:
     ) -> _Arguments | None:
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
         self._deferred = self._restored = ()
-        self._attachments.note_step()
+        if not self._attachments.has_stepped:
+            self._attachments.note_step()
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not self._step.protected.memory.recordings:
             own = partial(self._run_closure_before_memory, optimizer, closure)
