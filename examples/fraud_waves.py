@@ -5,8 +5,9 @@
 All the data is made up. Each wave is a process of its own, which reads only the last wave's model
 and memory; `learn` is the part to copy. At the end the first scam comes back, with new payees.
 
-`--epsilon 3 --frauds 20000` records privately. That covers the memory, and not the weights, which
-train on the same frauds without noise. With few frauds the noise leaves little to protect.
+`--epsilon 3 --frauds 100000` records privately. That covers the memory, and not the weights, which
+train on the same frauds without noise. The default's 500 frauds are too few: the noise then leaves
+too little to protect, and a warning says so.
 """
 
 import subprocess
@@ -44,7 +45,8 @@ SCAMS = [
 ]
 LENGTH, CATEGORIES, WIDTH = 8, 8, 64
 KNOWN_PAYEES, NEW_PAYEES, MULES = 100, 20, 5
-HONEST, STEPS, RATE, DELTA = 10_000, 150, 3e-3, 1e-6
+HONEST, STEPS, DELTA = 10_000, 150, 1e-6
+RATE = 3e-3  # It suits both methods. Plain fine-tuning forgets at every rate at which it learns.
 METHODS = ["plain", "GPM"]
 
 

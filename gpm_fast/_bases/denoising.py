@@ -16,7 +16,7 @@ from gpm_fast._bases.spectrum import (
 )
 
 _FP32_NOISE = 1e-6  # The sums' rounding may invent directions below this share of the energy.
-_LITTLE = 0.5  # The noise has left little if it hides this part of what the threshold asks for.
+_LITTLE = 0.75  # The noise has left too little below this part of what the threshold asks for.
 _CLEAR = 1.5  # A direction this many times as strong as the noise's edge is surely found.
 _BLOCK, _FEWEST_BLOCKS, _SPACE_PER_PAIR = 32, 16, 6
 

@@ -76,7 +76,7 @@ def warn_of_outcomes(
     if needs := {site.label: n for site, own in outcomes.items() if (n := own.examples_needed)}:
         warn(
             CoverageWarning,
-            f"{some([*needs])}: the noise leaves little or nothing to protect there; about "
+            f"{some([*needs])}: the noise leaves too little to protect there; about "
             f"{float(f'{max(needs.values()):.1e}'):,.0f} examples that reach the layer would do at "
             "this epsilon, and far fewer if a few directions hold most of their energy",
         )

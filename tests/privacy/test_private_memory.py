@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 from gpm_fast import GPM, CoverageWarning, GPMWarning
 from gpm_fast._cli.main import main
 
-LITTLE = "the noise leaves little or nothing"
+LITTLE = "the noise leaves too little"
 
 
 @pytest.fixture(autouse=True)
