@@ -42,7 +42,7 @@ def parse() -> Namespace:
     add("model", help="a name on the Hugging Face Hub, or a folder")
     add("chats", type=Path, help="a JSONL file of the chats to learn")
     add("--check", type=Path, nargs="+", default=[], help="other text to measure the loss on")
-    add("--modes", nargs="+", choices=FIRST_RATES, default=list(FIRST_RATES))
+    add("--modes", nargs="+", choices=FIRST_RATES, default=list(FIRST_RATES), help="default: all")
     add("--rates", type=float, nargs="+", default=RATES, help="the learning rates to search")
     add("--steps", type=int, default=12)
     add("--batch", type=int, default=4, help="chats in a step")

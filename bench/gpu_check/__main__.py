@@ -5,7 +5,7 @@ import os
 import shlex
 import signal
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +17,18 @@ from gpu_check.summary import AT_DEADLINE, FINISHED, PASSED, summarize
 from gpu_check.workspace import ROOT, Workspace
 
 _DEADLINE = 570  # it ends before a limit of ten minutes on a command
+_PARTS_HELP = """\
+parts, of which those down to `step` take an estimated five minutes:
+  build                  installs the package into --work, which later commands reuse
+  check, check-step      compare each backend and the fused step with the fp64 reference
+  train                  trains the demo's transformer through each backend
+  headline, whole-step,  time one block of Llama-3-8B beside its peers
+    recording, step
+  sweep                  checks and times each tiling; later parts use the fastest
+  suite                  runs the quick tests that use the device
+  bench, kernels, bases  time whole models by the default and by each backend, and the bases
+  memcheck, racecheck    run the kernels' tests under compute-sanitizer
+  publish                writes the page of results and the best tilings; it needs no GPU"""
 
 
 def main(words: list[str] | None = None) -> int:
@@ -60,8 +72,9 @@ def _next_command(parts: Iterable[str], arguments: Namespace) -> str:
 
 def _parse(words: list[str] | None) -> Namespace:
     parser = ArgumentParser(prog="gpu-check", description=__doc__, allow_abbrev=False)
+    parser.epilog, parser.formatter_class = _PARTS_HELP, RawDescriptionHelpFormatter
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"default: all of {', '.join(PARTS)}")
+    add("parts", nargs="*", metavar="PART", help="default: all")
     add("--deadline", type=_seconds, help=f"in seconds, or as in 25m; default: {_DEADLINE}")
     add("--out", type=Path, help="the folder for the archive; default: bench/results/gpu")
     add("--work", type=Path, help="the folder for the build; default: build/gpu-check")

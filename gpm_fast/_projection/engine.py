@@ -18,7 +18,7 @@ from gpm_fast._projection.packed_basis import PackedBasis
 from gpm_fast._projection.plan import Anchor, Layers, Plan, PlanCache
 from gpm_fast._projection.sharded import TwoPassCall
 
-# These count calls. In between, the wait for a trial that found no memory doubles.
+# The wait for a trial that found no memory doubles. It counts calls, so that replicas keep step.
 _FIRST_WAIT, _LONGEST_WAIT = 8, 1024
 
 

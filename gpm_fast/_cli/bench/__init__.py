@@ -19,6 +19,12 @@ from gpm_fast._timing import hardware
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    parser.epilog = (
+        "In a workload's name, gpt2 is the 48 block matrices of GPT-2 small, and block is four of "
+        "them. llama8b/32 is one block of Llama-3-8B. k0.4d means k = 0.4 d, conv1d that the "
+        "matrices lie transposed, and medium is torch's matmul precision. A step needs ten times "
+        "its matrices' memory, since each contender has its own weights and averages."
+    )
     add = parser.add_argument
     add("workloads", nargs="*", metavar="GLOB", help="default: those that suit the device")
     add("--bases", action="store_true", help="time the basis updates instead")
