@@ -13,6 +13,8 @@ from sklearn.metrics import average_precision_score
 from studies import cli
 from studies.attacks import data, methods, run, search, study
 from studies.attacks.methods import Recipe, Wave
+from studies.tables import plus_minus
+from support import ROOT
 
 import gpm_fast
 
@@ -272,3 +274,18 @@ def test_a_finished_study_computes_nothing_again(finished, folder, monkeypatch):
     out, summary = finished
     monkeypatch.setattr(study, "run", lambda *_: pytest.fail("a run was repeated"))
     assert launch(folder, out)["test"] == summary["test"]
+
+
+def test_the_manual_gives_the_stored_scores():
+    def text_of(path):
+        return " ".join((ROOT / path).read_text(encoding="utf-8").split())
+
+    rows = json.loads(text_of("bench/results/studies/attacks/summary.json"))["test"]
+    for title, row in rows.items():
+        cells = title, plus_minus(row["precision"], 3), f"{row['bytes_stored'] / 1000:,.0f}"
+        assert f"| {' | '.join(cells)} |" in text_of("docs/studies.md")
+    score = {title: f"{row['precision']['mean']:.2f}" for title, row in rows.items()}
+    assert (
+        f"precision of {score['GPM']}, plain fine-tuning {score['plain']}, and keeping all data "
+        f"{score['all data']}. With `epsilon=3.0, delta=1e-6` it keeps {score['GPM, ε = 3']}."
+    ) in text_of("README.md")

@@ -117,6 +117,12 @@ def test_the_costs_under_zero_are_those_of_their_file():
     assert list(rows) == ["1", "2", "3"]
 
 
+def test_the_costs_of_a_private_recording_are_those_of_their_file():
+    rows = json.loads(text_of("bench/results/private-recording.json"))["rows"]
+    costs = [times["private"] / times["plain"] for caps in rows.values() for times in caps.values()]
+    assert f"{min(costs):.2f}× to {max(costs):.2f}×" in text_of("docs/speed.md")
+
+
 def test_the_losses_on_chats_are_those_of_their_file():
     rows = json.loads(text_of("bench/results/chats.json"))["rows"]
     columns = ("new answers", "us_inaugural.txt", "own text")
