@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _LEAST_EPSILON, _MOST_EPSILON = 1e-6, 1e15
+_WEAK_EPSILON, _WEAK_DELTA = 50.0, 0.01
 _STRIP_ROWS = 256
 
 
@@ -40,6 +41,11 @@ class Privacy(NamedTuple):
         if not 0 < own.delta < 1:
             raise ValueError(f"delta is {delta}; expected a probability above 0 and below 1")
         return own
+
+    @property
+    def is_weak(self) -> bool:
+        """Whether the promise is so loose that the data may as well have had no noise."""
+        return self.epsilon > _WEAK_EPSILON or self.delta > _WEAK_DELTA
 
 
 def _number(name: str, value: object) -> float:

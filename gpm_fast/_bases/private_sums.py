@@ -96,7 +96,8 @@ class PrivateSums:
         with plain_modes(self._lower.device):
             for member in list(self._waiting):
                 self._flush(member)
-            return self._lower.mul_(share)[0, -1, -8:].tolist()
+            by_row = self._lower.mul_(share).sum(dim=(0, 2))
+            return torch.stack([part.sum() for part in by_row.tensor_split(8)]).tolist()
 
     def count(self) -> int:
         """Return 1 as if there were samples, since nothing may depend on whether there are."""

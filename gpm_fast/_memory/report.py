@@ -267,7 +267,8 @@ def _names(report: Report, *, full: bool) -> list[str]:
     """Return a line for each reason why tensors are held still or left free."""
     by_reason = defaultdict[str, list[str]](list)
     for name, reason in report.held_still.items():
-        by_reason[f"Held still ({reason})"].append(name)
+        hint = "; new_tokens= lets unused ids learn" * reason.endswith("Embedding")
+        by_reason[f"Held still ({reason}{hint})"].append(name)
     by_reason["On running statistics"] += report.running_statistics
     by_reason["Excluded, so all that follows them may change"] += report.excluded
     return [

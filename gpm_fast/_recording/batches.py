@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,13 @@ _ADVICE_FOR_TEXT = (
     "for text, chats or a datasets.Dataset pass text_batches(tokenizer, data), and with no data "
     "generated_batches(model, tokenizer), both from gpm_fast.integrations.transformers"
 )
+
+
+@dataclass
+class Attempt:
+    """A batch that we have made up, so the model may fail on it."""
+
+    batch: Any
 
 
 def run_batches(
@@ -94,6 +103,10 @@ def call_on_each(model: nn.Module, batches: Iterable[Any], forward: Forward | No
     """Move each batch to the model and call it, and return how many there were."""
     device, count = input_device(model), 0
     for batch in batches:
+        if isinstance(batch, Attempt):
+            with suppress(Exception):
+                call_on_each(model, [batch.batch], forward)
+            continue
         batch = map_leaves(batch, lambda x: x.to(device) if isinstance(x, Tensor) else x)
         count += 1
         try:

@@ -1,7 +1,7 @@
 """Chooses the model's calls, so that each example's samples are known to be its own."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gpm_fast._model.names import unwrapped
 from gpm_fast._recording import examples, rows
 from gpm_fast._recording.examples import Call, CallObserver, Place
+from gpm_fast._recording.padded_lengths import PaddedLengths, spans_of
 
 _HELD_BYTES = 1 << 30  # A batch is cut so that its copied inputs take about this much.
 
@@ -29,6 +30,7 @@ class ExampleCalls:
     def __init__(self, model: nn.Module, observer: CallObserver, add: AddCall) -> None:
         self._model, self._observer, self._add = unwrapped(model), observer, add
         self.structures: set[Structure] = set()
+        self.lengths = PaddedLengths()
         self._places: list[Place] | None = None  # They are sought once, in the first fit batch.
         self._runs_rows_alone = False
         self._held_per_entry = 0.0  # A call copies so many bytes for each entry of its main column.
@@ -42,7 +44,9 @@ class ExampleCalls:
 
     def for_batch(self, batch: Any) -> Iterator[Any]:
         """Yield what to call the model on. Each call must have run before the next is asked for."""
+        rows.check_rows_are_examples(batch)
         main = rows.main_column(batch)
+        self.lengths.has_several_rows |= len(main) > 1
         size = max(1, int(_HELD_BYTES / (1 + self._held_per_entry * _entries(main))))
         for start in range(0, len(main), size):
             yield from self._for_part(self._trimmed(rows.rows_of(batch, start, start + size)))
@@ -68,14 +72,30 @@ class ExampleCalls:
                 self._places
                 and not has_stray_padding
                 and examples.fits(self._places, call, count, tokens)
+                and (yield from self._try_to_add(batch, call, [p.axis for p in self._places]))
             ):
-                return self._add(call, [place.axis for place in self._places], count)
+                return
             del call
         for row in range(count):
-            yield self._trimmed(rows.rows_of(batch, row, row + 1))
+            yield (single := self._trimmed(rows.rows_of(batch, row, row + 1)))
             call = self._take_call()
-            self._add(call, [None] * len(call.inputs), 1)
-        return None
+            yield from self._try_to_add(single, call, [None] * len(call.inputs))
+
+    def _try_to_add(
+        self, batch: Any, call: Call, axes: Sequence[int | None]
+    ) -> Generator[Any, None, bool]:
+        """Add the call, unless its padding changes the samples and each row can do without."""
+        count = len(rows.main_column(batch))
+        spans = spans_of(call, axes, count)
+        if (yield from self.lengths.changes_samples(batch, spans, self._take_call)):
+            if count > 1 and self._can_trim(batch):
+                self._runs_rows_alone = True
+                self.lengths.forget_trials()
+                return False
+            self.lengths.matter = True
+        self.lengths.note(batch, spans)
+        self._add(call, axes, count)
+        return True
 
     def _can_trim(self, batch: Any) -> bool:
         """Return whether the batch has padded tokens, for a model that takes any length."""
@@ -88,10 +108,11 @@ class ExampleCalls:
         config: Any = self._model.config
         return rows.with_least_padding(batch, has_decoder=config.is_encoder_decoder)
 
-    def _take_call(self) -> Call:
+    def _take_call(self, *, is_attempt: bool = False) -> Call:
         self._observer.raise_failure()
         call = self._observer.take_call()
-        self.structures.add(Structure(call.bypassed, call.hidden_heads))
+        if not is_attempt:
+            self.structures.add(Structure(call.bypassed, call.hidden_heads))
         return call
 
 

@@ -112,9 +112,13 @@ def by_example(
         yield {0: [_of_rows(own, axis, rows, slice(start, start + step)) for own, axis in inputs]}
 
 
+def rows_first(x: Tensor, axis: int | None, rows: int) -> Tensor:
+    return x[None] if axis is None else x.unflatten(axis, (rows, -1)).movedim(axis, 0)
+
+
 def _of_rows(own: Input, axis: int | None, rows: int, part: slice) -> Examples:
     def take(x: Tensor) -> Tensor:
-        return x[None] if axis is None else x.unflatten(axis, (rows, -1)).movedim(axis, 0)[part]
+        return rows_first(x, axis, rows)[part]
 
     samples, width = take(own.samples), own.readers[0].width
     members = samples.shape[-own.axes :].numel() // width
@@ -175,6 +179,12 @@ def differ(one: Call, other: Call) -> bool:
     """Return whether two rows gave different samples. Equal ones would pass any test of places."""
     pairs, allowed = zip(one.inputs, other.inputs, strict=False), _rounding(one)
     return not all(_are_close(own, theirs, allowed) for own, theirs in pairs)
+
+
+def are_same(one: Call, other: Call) -> bool:
+    """Return whether two calls gave the same layers the same samples."""
+    readers, others = ([own.readers for own in call.inputs] for call in (one, other))
+    return readers == others and not differ(one, other)
 
 
 def _are_close(one: Input, other: Input, allowed: float) -> bool:

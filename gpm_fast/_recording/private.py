@@ -7,7 +7,6 @@ every call. Each example adds at most 1 to the squared norm of each distinct inp
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import chain, combinations, islice
 from typing import Any, NamedTuple
 
@@ -23,14 +22,15 @@ from gpm_fast._memory.memory import Memory
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._recording import examples, rows
-from gpm_fast._recording.batches import Forward, call_on_each
+from gpm_fast._recording.batches import Attempt, Forward, call_on_each
 from gpm_fast._recording.example_calls import ExampleCalls, Structure
 from gpm_fast._recording.examples import Call, CallObserver, Input
+from gpm_fast._recording.padded_lengths import PaddedLengths, check_fixed
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.session import Findings, RecordingSession, Request
 from gpm_fast._torch_compat import without_function_modes
 from gpm_fast._utils import format_bytes
-from gpm_fast._warnings import some
+from gpm_fast._warnings import PrivacyWarning, some, warn
 
 
 class _Closing(NamedTuple):
@@ -38,8 +38,9 @@ class _Closing(NamedTuple):
 
     leader: int  # This is the first rank of its tensor-parallel group.
     examples: float
-    sample: list[float]  # These are a few entries of its sums.
+    sample: list[float]  # These few numbers depend on all of its sums.
     structures: set[Structure]
+    lengths: PaddedLengths
     faults: list[tuple[str, str]]
 
 
@@ -55,11 +56,11 @@ def check_room(requests: Mapping[Site, LayerRequest]) -> None:
         is_over_budget = settings.method != "exact" and nbytes > settings.memory_budget
         needed = nbytes + finishing + 16 * widest.width**2
         if is_over_budget or needed > free_bytes(device):
-            limit = "is past memory_budget; raise that" if is_over_budget else "does not fit"
+            limit = "is past memory_budget; raise that, or" if is_over_budget else "does not fit;"
             raise (ValueError if is_over_budget else MemoryError)(
                 f"{label} has d = {widest.width:,}, and a private recording keeps a d × d Gram "
                 f"matrix for each layer: {format_bytes(nbytes if is_over_budget else needed)} on "
-                f"{device} {limit}, or freeze the widest layers and give them a max_rank of 0"
+                f"{device} {limit} freeze the widest layers and give them a max_rank of 0"
             )
 
 
@@ -98,6 +99,7 @@ class PrivateSession(RecordingSession):
     def calls(self, batches: Iterable[Any], forward: Forward | None) -> Iterator[Any]:
         rest, first = iter(batches), list[Any]()
         self._buffers = {t: local_part(t.tensor).clone() for t in self._scan.tensors if t.slot}
+        self._versions = {t: _version(t.tensor) for t in self._scan.tensors if not t.slot}
 
         def blank() -> list[Any]:
             first.extend(islice(rest, 1))
@@ -105,8 +107,8 @@ class PrivateSession(RecordingSession):
 
         blanks = [*chain(*self._processes.each(blank))][:1]
         for row in blanks:
-            with suppress(Exception):  # A model that refuses a blank row only shares fewer inputs.
-                call_on_each(self._scan.model, [row], forward)
+            # A model that refuses a blank row only shares fewer inputs.
+            call_on_each(self._scan.model, [Attempt(row)], forward)
             self._share_inputs(call := self.observer.take_call())
             self._calls.prepare(row, call)
         return chain.from_iterable(map(self._calls.for_batch, chain(first, rest)))
@@ -158,14 +160,21 @@ class PrivateSession(RecordingSession):
 
         def close() -> _Closing:
             self.observer.raise_failure()
-            self._check_buffers()
+            self._check_unchanged()
             sample = [number for sums in distinct for number in sums.close(1 / len(group))]
-            count = self._examples / len(group)
-            return _Closing(min(group), count, sample, self._calls.structures, [*self._faults])
+            count, calls, faults = self._examples / len(group), self._calls, [*self._faults]
+            return _Closing(min(group), count, sample, calls.structures, calls.lengths, faults)
 
         closings = processes.each(close)
         _check_own_data(closings)
+        check_fixed([*{own.leader: own.lengths for own in closings}.values()])
         names, heads = _common_structure(set().union(*(own.structures for own in closings)))
+        if privacy.is_weak:
+            warn(
+                PrivacyWarning,
+                f"epsilon = {privacy.epsilon:g} with delta = {privacy.delta:g} promises next to "
+                "nothing, so guard this memory as its data; usual are epsilon=3.0, delta=1e-6",
+            )
         z, count = noise_multiplier(privacy), sum(own.examples for own in closings)
         # The count is one more entry of each input's sums, so its noise does not grow with theirs.
         count = processes.from_process(0, count + z / COUNT_NORM * float(standard_normal(1)))
@@ -184,14 +193,22 @@ class PrivateSession(RecordingSession):
         faults = dict.fromkeys(fault for own in closings for fault in own.faults)
         return Findings(outcomes, bypassed, faults, heads)
 
-    def _check_buffers(self) -> None:
+    def _check_unchanged(self) -> None:
+        changed = [own for own, before in self._versions.items() if _version(own.tensor) != before]
         for own, before in self._buffers.items():
             now = local_part(own.tensor)
             if now.shape != before.shape or not now.isclose(before, 0, 0, equal_nan=True).all():
-                raise ValueError(
-                    f"{own.name}: the model's calls change this buffer, so the memory's seal would "
-                    "tell of the examples; stop its updates in eval mode, or exclude it"
-                )
+                changed.append(own)
+        if changed:
+            raise ValueError(
+                f"{some([own.name for own in changed])}: the model's calls change this tensor, so "
+                "the memory's seal would tell of the examples; stop that in eval mode (an "
+                "embedding's max_norm does it), or exclude it"
+            )
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _without_samples(request: LayerRequest) -> Outcome:

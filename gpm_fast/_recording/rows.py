@@ -1,22 +1,41 @@
 """Takes a batch apart by its rows, which are the examples of a private recording."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    WeightedRandomSampler,
+)
+from tqdm import tqdm
 
 from gpm_fast._recording.batches import has_tensor, map_leaves
 
 _PLAIN = str | bytes | int | float | None
 
 
-class Sampled(list[Any]):
-    """Batches whose rows need not be the examples that they were made from."""
+class Pieces(dict[str, Tensor]):
+    """A batch whose rows are not the examples that it was made from. `fault` says why."""
 
-    fault = ""  # If they are not, this says why, and what to do.
+    def __init__(self, batch: Mapping[str, Tensor], fault: str = "") -> None:
+        super().__init__(batch)
+        self.fault = fault
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as a mapping that `torch.load(weights_only=True)` takes."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def check_rows_are_examples(batch: Any) -> None:
+    if isinstance(batch, Pieces):
+        raise ValueError(f"a private recording needs one row for each example, but {batch.fault}")
 
 
 def each_example_once(batches: Iterable[Any]) -> Iterable[Any]:
@@ -24,25 +43,44 @@ def each_example_once(batches: Iterable[Any]) -> Iterable[Any]:
 
     Distributed loaders fill up with repeats, and under `drop_last` one example brings in a batch.
     """
-    if isinstance(batches, Sampled) and batches.fault:
-        raise ValueError(f"a private recording needs one row for each example, but {batches.fault}")
+    if isinstance(batches, tqdm) and isinstance(batches.iterable, DataLoader):
+        batches = batches.iterable
     if not isinstance(batches, DataLoader) or isinstance(batches.dataset, IterableDataset):
         return batches
     shards: Any = batches.batch_sampler
     grouping = getattr(shards, "batch_sampler", shards)  # Accelerate wraps the user's.
     sampler: Any = getattr(grouping, "sampler", None)
-    if getattr(sampler, "replacement", False):
-        raise ValueError(
-            "the loader draws with replacement, and a private recording needs each example once; "
-            "give it a loader with no sampler"
-        )
     if isinstance(sampler, DistributedSampler):
         order = range(len(batches.dataset))[sampler.rank :: sampler.num_replicas]  # type: ignore[arg-type]
         return loader_over(batches, order, grouping.batch_size)
+    if _draws(
+        next(s for s in (sampler, shards, batches.sampler) if s is not None), batches.dataset
+    ):
+        raise ValueError(
+            "the loader draws with replacement, repeats examples or takes a fixed number, and a "
+            "private recording needs each example once; give it a loader with no sampler"
+        )
     if sampler is None or not (grouping is not shards or getattr(grouping, "drop_last", False)):
         return batches
     own = slice(getattr(shards, "process_index", 0), None, getattr(shards, "num_processes", 1))
     return loader_over(batches, sorted(sampler)[own], grouping.batch_size)
+
+
+def _draws(sampler: Any, dataset: Any) -> bool:
+    """Return whether a sampler may repeat an example, or leave one out to make room for another."""
+    inner = getattr(sampler, "sampler", sampler)
+    if getattr(inner, "replacement", False):
+        return True
+    if isinstance(inner, RandomSampler | WeightedRandomSampler):
+        return inner.num_samples != len(dataset)
+    if isinstance(sampler, Iterator):  # Looking would use it up.
+        return False
+    indices: list[Any] = []
+    with torch.random.fork_rng(devices=[]):
+        for own in sampler:
+            plain = own.tolist() if hasattr(own, "tolist") else own
+            indices += plain if isinstance(plain, list) else [plain]
+    return len(set(map(str, indices))) < len(indices)
 
 
 def loader_over(loader: Any, order: Iterable[int], size: int, collate: Any = None) -> Iterable[Any]:
@@ -54,7 +92,7 @@ def loader_over(loader: Any, order: Iterable[int], size: int, collate: Any = Non
 def main_column(batch: Any) -> Any:
     """Return the batch's tokens, or else its first tensor or list with an entry for each row."""
     columns: list[Any] = []
-    _map_columns(batch, columns.append)
+    map_columns(batch, columns.append)
     has_tokens = isinstance(batch, Mapping) and isinstance(batch.get("input_ids"), Tensor)
     main = batch["input_ids"] if has_tokens else max(columns, key=len, default=None)
     if main is None:
@@ -67,12 +105,23 @@ def main_column(batch: Any) -> Any:
     return main
 
 
+def named_columns(batch: Any, name: str = "batch") -> dict[str, Any]:
+    """Return each tensor or array that has an axis, by the expression that gives it."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return {name: batch} if batch.ndim else {}
+    if not isinstance(batch, Mapping | tuple | list):
+        return {}
+    items = batch.items() if isinstance(batch, Mapping) else enumerate(batch)
+    found = (named_columns(value, f"{name}[{key!r}]") for key, value in items)
+    return {path: column for own in found for path, column in own.items()}
+
+
 def rows_of(batch: Any, start: int, stop: int) -> Any:
     """Return some rows as a batch. Parts of length 1 are broadcast, so they stay."""
     count = len(main_column(batch))
     if stop - start >= count:
         return batch
-    return _map_columns(batch, lambda x: x[start:stop] if len(x) == count else x)
+    return map_columns(batch, lambda x: x[start:stop] if len(x) == count else x)
 
 
 def blank_row(batch: Any) -> Any:
@@ -83,7 +132,7 @@ def blank_row(batch: Any) -> Any:
             return torch.ones_like(leaf, device="cpu")
         return np.ones_like(leaf) if isinstance(leaf, np.ndarray) else leaf is None or type(leaf)(1)
 
-    return _map_columns(rows_of(batch, 0, 1), lambda column: map_leaves(column, blank))
+    return map_columns(rows_of(batch, 0, 1), lambda column: map_leaves(column, blank))
 
 
 def has_padded_tokens(batch: Any) -> bool:
@@ -108,22 +157,22 @@ def with_least_padding(batch: Mapping[str, Any], *, has_decoder: bool) -> Mappin
     return {**batch} | {
         key: value[rows, places]
         for key, value in batch.items()
-        if isinstance(value, Tensor) and value.shape == keep.shape
+        if isinstance(value, Tensor) and value.shape[:2] == keep.shape
         if key == "attention_mask" or not value.is_floating_point()
         if not (has_decoder and key.startswith(("decoder_", "labels")))
     }
 
 
-def _map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
+def map_columns(batch: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to each tensor or array that has an axis, and each list of plain values."""
     if isinstance(batch, Tensor | np.ndarray):
         return function(batch) if batch.ndim else batch
     if isinstance(batch, Mapping):
-        return {key: _map_columns(value, function) for key, value in batch.items()}
+        return {key: map_columns(value, function) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
         if batch and not has_tensor(batch) and not isinstance(batch[0], np.ndarray):
             return function(batch)
-        return getattr(batch, "_make", type(batch))(_map_columns(x, function) for x in batch)
+        return getattr(batch, "_make", type(batch))(map_columns(x, function) for x in batch)
     if isinstance(batch, _PLAIN):
         return batch
     raise TypeError(

@@ -43,6 +43,12 @@ def examples_in(data: Any, label: str, order: random.Random) -> Iterator[Any]:
     return iter(data)
 
 
+def rows_in(tokenizer: Any, example: Any) -> list[list[Tokens]]:
+    """Return the sequences of each row of an example, which has several if it is a whole batch."""
+    row = as_row(example)
+    return _sequences_by_row(row) if "input_ids" in row else [sequences_of(tokenizer, example)]
+
+
 def sequences_of(tokenizer: Any, example: Any) -> list[Tokens]:
     """Return an example's tokens. A packed row or a whole batch holds several sequences."""
     row = as_row(example)
@@ -132,13 +138,17 @@ def bare(tokenizer: Any) -> Any:
 
 def unpacked(batch: Mapping[str, Any]) -> list[Tokens]:
     """Return the sequences of a tokenised row or batch, without their padding."""
+    return [sequence for row in _sequences_by_row(batch) for sequence in row]
+
+
+def _sequences_by_row(batch: Mapping[str, Any]) -> list[list[Tokens]]:
     keys = ("input_ids", "attention_mask", "position_ids", "seq_lengths", "labels")
     row = {key: _listed(batch[key]) for key in keys if batch.get(key) is not None}
     tokens = row["input_ids"]
     if isinstance(tokens, list) and tokens and all(isinstance(t, list) for t in tokens):
         columns = {k: v for k, v in row.items() if isinstance(v, list) and len(v) == len(tokens)}
         rows = (dict(zip(columns, own, strict=True)) for own in zip(*columns.values(), strict=True))
-        return [sequence for own in rows for sequence in unpacked(own)]
+        return [unpacked(own) for own in rows]
     if not isinstance(tokens, list) or not all(type(token) is int for token in tokens):
         raise TypeError(f"input_ids is {tokens!r:.120}; expected whole numbers")
     mask = row.get("attention_mask", [1] * len(tokens))
@@ -154,7 +164,7 @@ def unpacked(batch: Mapping[str, Any]) -> list[Tokens]:
         last = slice(*spans[-1])
         if len(set(tokens[last])) == 1 and set(labels[last]) == {_IGNORED_LABEL}:
             spans.pop()
-    return [[tokens[at] for at in range(*span) if mask[at]] for span in spans]
+    return [[[tokens[at] for at in range(*span) if mask[at]] for span in spans]]
 
 
 def _unboxed(value: Any) -> Any:

@@ -16,13 +16,13 @@ from tqdm.auto import tqdm
 
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
-from gpm_fast._recording.rows import Sampled, loader_over, main_column
+from gpm_fast._recording.rows import Pieces, loader_over, main_column
 from gpm_fast.integrations._examples import (
     Tokens,
     bare,
     examples_in,
     is_stream,
-    sequences_of,
+    rows_in,
     text_tokens,
     unpacked,
 )
@@ -64,7 +64,10 @@ def text_batches(
     # A DataLoader draws from the global generator.
     with token_bar("tokenising", tokens, progress) as bar, torch.random.fork_rng(devices=[]):
         for example in examples_in(data, "data", rng):
-            rng.shuffle(sequences := sequences_of(tokenizer, example))
+            rows = rows_in(tokenizer, example)
+            if any(own[1:] for own in rows):
+                fault = "text_batches has split packed rows; give it the examples before packing"
+            rng.shuffle(sequences := [*chain(*rows)])
             for sequence in filter(None, sequences):
                 documents.append(_pieces(sequence, length, head, tail, rng))
                 # Only the first piece counts, so that a few long documents do not take it all.
@@ -76,12 +79,11 @@ def text_batches(
     if not documents:
         raise ValueError("data has no text; was it an iterator that has been used up?")
     pieces = (piece for turn in zip_longest(*documents) for piece in turn if piece)
-    batches = Sampled(padded_batches(within_budget(pieces, tokens), inner.pad_token_id))
+    batches = padded_batches(within_budget(pieces, tokens), inner.pad_token_id)
     if any(own[1:] for own in documents):
         cure = "pass tokens=None, and raise max_length or shorten the examples"
         fault = f"text_batches has cut some into pieces of {length} tokens; {cure}"
-    batches.fault = fault
-    return batches
+    return [Pieces(batch, fault) for batch in batches] if fault else batches
 
 
 def first_pieces(tokenizer: Any, data: Any) -> list[Tokens]:
@@ -90,7 +92,8 @@ def first_pieces(tokenizer: Any, data: Any) -> list[Tokens]:
         raise TypeError(f"protect is a {type(data).__name__}; {_NEEDS_LENGTH}")
     length = min(_MAX_LENGTH, bare(tokenizer).model_max_length)
     examples = examples_in(data, "protect", random.Random(0))
-    return [own[:length] for example in examples for own in sequences_of(tokenizer, example) if own]
+    rows = (row for example in examples for row in rows_in(tokenizer, example))
+    return [own for row in rows if (own := [*chain(*row)][:length])]
 
 
 def token_bar(title: str, tokens: int | None, progress: bool) -> "tqdm[Any]":

@@ -302,7 +302,7 @@ def _reveals_data(path: Path) -> bool:
         memory = file.read(path).memory
     except ValueError:  # A damaged file may still be read by other means.
         return True
-    return len(memory.privacy) < memory.recordings
+    return sum(not own.is_weak for own in memory.privacy.values()) < memory.recordings
 
 
 def _warn_of_uploads(args: TrainingArguments) -> None:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers as hf
 import trl
 from support import models, text
-from support.privacy import NO_NOISE, assert_same_sums, sums, sums_of
+from support.privacy import NO_NOISE, PRIVATE, assert_same_sums, sums, sums_of
 from support.ranks import as_under_torchrun, on_ranks
 
 from gpm_fast import GPM, PrivacyWarning
@@ -21,6 +21,7 @@ EXACT = {"epsilon": NO_NOISE["epsilon"], "delta": 1e-6}
 TEXTS = [" ".join(map(str, range(5 + n, 7 + 2 * n))) for n in range(7)]
 ROWS = [{"input_ids": text.tokenizer()(own)["input_ids"]} for own in TEXTS]
 ALONE = [torch.tensor([row["input_ids"]]) for row in ROWS]
+PACKED = {"input_ids": [5, 6, 7] * 4, "seq_lengths": [3] * 4}
 
 
 def trainer(model, folder, callback, rows=ROWS, **options):
@@ -57,6 +58,17 @@ def test_protect_is_private_too_and_a_long_text_is_one_row(tmp_path):
     own = trainer(model, tmp_path, GPMCallback(GPM(model), protect=TEXTS, tokens=5, **EXACT))
     own.callback_handler.processing_class = words
     assert_same_sums(sums_of(own.train), sums(model, [row[:, :5] for row in ALONE]))
+
+
+def test_a_packed_row_to_protect_is_one_example_and_a_batch_is_several(tmp_path):
+    data, model = [PACKED, {"input_ids": [[5, 6], [7, 8]]}], models.llama()
+    own = trainer(model, tmp_path, GPMCallback(GPM(model), protect=data, **EXACT))
+    assert sums_of(own.train).examples == pytest.approx(3, abs=0.01)
+
+
+def test_sampled_text_can_be_saved_and_loaded_without_the_package(tmp_path):
+    torch.save(batches := text_batches(text.tokenizer(), TEXTS, tokens=9), tmp_path / "batches")
+    torch.testing.assert_close(torch.load(tmp_path / "batches", weights_only=True), batches)
 
 
 @pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")
@@ -108,23 +120,28 @@ def test_a_refusal_comes_before_the_first_step(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tokens": 9}, "displaces others; pass tokens=None"), ({"max_length": 4}, "into pieces")],
+    [
+        ({"tokens": 9}, "displaces others; pass tokens=None"),
+        ({"max_length": 4}, "into pieces"),
+        ({"data": [PACKED]}, "split packed rows"),
+    ],
 )
 def test_text_whose_rows_are_not_its_examples_is_refused(options, message):
     model, words = models.llama(), text.tokenizer()
     with pytest.raises(ValueError, match=message):
-        GPM(model).consolidate(text_batches(words, TEXTS, **options), **NO_NOISE)
+        GPM(model).consolidate(text_batches(words, **{"data": TEXTS} | options)[::2], **NO_NOISE)
     assert_same_sums(sums(model, text_batches(words, TEXTS)), sums(model, ALONE))
 
 
 @pytest.mark.filterwarnings("ignore:.*so few samples")
-def test_only_a_memory_with_a_plain_recording_warns_of_an_upload(tmp_path):
+@pytest.mark.parametrize("revealing", [{"progress": False}, NO_NOISE])
+def test_only_a_memory_with_a_revealing_recording_warns_of_an_upload(tmp_path, revealing):
     gpm = GPM(models.llama(), max_rank=8)
     push = GPMCallback(gpm).on_push_begin, hf.TrainingArguments(tmp_path, use_cpu=True)
-    gpm.consolidate(ALONE, **NO_NOISE)
+    gpm.consolidate(ALONE, **PRIVATE)
     gpm.save(tmp_path / "memory")
     push[0](push[1], None, None)
-    gpm.consolidate(ALONE, progress=False)
+    gpm.consolidate(ALONE, **revealing)
     gpm.save(tmp_path / "memory")
     with pytest.warns(PrivacyWarning, match="memory: the Trainer uploads this"):
         push[0](push[1], None, None)

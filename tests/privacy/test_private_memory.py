@@ -9,9 +9,16 @@ import torch
 from support import models, relative
 from support.privacy import NO_NOISE, PRIVATE, assert_same_sums, low_rank, mlp, seeded_noise, sums
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
+from tqdm import tqdm
 
-from gpm_fast import GPM, CoverageWarning, GPMWarning
+from gpm_fast import GPM, CoverageWarning, GPMWarning, PrivacyWarning
 from gpm_fast._cli.main import main
 
 LITTLE = "the noise leaves too little"
@@ -176,6 +183,12 @@ def test_senseless_parameters_are_refused_before_any_data_is_read(epsilon, delta
     assert not gpm.report().recordings
 
 
+@pytest.mark.parametrize("loose", [{"epsilon": 100}, {"delta": 0.5}])
+def test_a_promise_of_next_to_nothing_warns(loose):
+    with pytest.warns(PrivacyWarning, match="promises next to nothing"):
+        GPM(mlp()).consolidate([low_rank(2000)], **PRIVATE | loose)
+
+
 def test_a_layer_that_is_too_wide_is_refused_before_any_data_is_read():
     model = nn.Sequential(nn.Linear(16, 400_000), nn.Linear(400_000, 1))
     with pytest.raises(ValueError, match=r"1 has d = 400,000.*1.28 TB.*past memory_budget"):
@@ -195,6 +208,15 @@ def bypassing(always):
     return Model(*mlp())
 
 
+def drawing_loaders():
+    x, weighted = torch.ones(4, 16), WeightedRandomSampler([1] * 4, 4)
+    samplers = weighted, RandomSampler(x, num_samples=9), RandomSampler(x, num_samples=2), [0, 1, 0]
+    yield from (DataLoader(x, 2, sampler=sampler) for sampler in samplers)
+    yield DataLoader(x, batch_sampler=[[0, 1], [2, 0]])
+    yield DataLoader(x, None, sampler=BatchSampler(weighted, 2, drop_last=False))
+    yield tqdm(DataLoader(x, 2, sampler=weighted), disable=True)
+
+
 def counting():
     model = mlp()
     model.register_buffer("seen", torch.zeros(()))
@@ -210,7 +232,13 @@ def counting():
         (mlp, [(torch.ones(4, 16), torch.ones(3))], ValueError, "lengths 4 and 3"),
         (mlp, [object()], TypeError, "holds a object"),
         (mlp, ["text"], ValueError, "a str with no rows"),
-        (counting, [torch.ones(4, 16)], ValueError, "seen: the model's calls change this buffer"),
+        (counting, [torch.ones(4, 16)], ValueError, "seen: the model's calls change this tensor"),
+        (
+            lambda: nn.Sequential(nn.Embedding(9, 16, max_norm=1.0), mlp()),
+            [torch.arange(8).view(4, 2)],
+            ValueError,
+            "0.weight: the model's calls change this tensor",
+        ),
         (
             lambda: bypassing(always=False),
             [torch.ones(1, 16), torch.full((1, 16), 99.0)],
@@ -223,12 +251,7 @@ def counting():
             ValueError,
             "takes a batch's first axis for the sequence",
         ),
-        (
-            mlp,
-            DataLoader(torch.ones(4, 16), 2, sampler=WeightedRandomSampler([1] * 4, 4)),
-            ValueError,
-            "draws with replacement",
-        ),
+        *((mlp, loader, ValueError, "needs each example once") for loader in drawing_loaders()),
     ],
 )
 def test_what_would_break_the_guarantee_is_refused_and_changes_nothing(
@@ -254,6 +277,7 @@ def test_batches_of_any_form_give_the_same_sums():
         ([x.numpy()], lambda batch: model(torch.from_numpy(batch))),
         ([[0, 1, 2, 3], [*range(4, 11)]], lambda batch: model(x[batch])),
         ([x[:0], x], None),
+        (DataLoader(x, batch_sampler=[[0, 5], [*range(1, 5)], [*range(6, 11)]]), None),
     ]
     for batches, forward in forms:
         assert_same_sums(sums(model, batches, forward=forward), expected)

@@ -31,7 +31,7 @@ def assert_as_one_process(single, everything, gpm, own):
         assert (gram - expected.grams[name]).norm() < 1e-3, name
         assert found.sigma == expected.sigma
         assert found.examples == pytest.approx(expected.examples, abs=0.01)
-    gpm.consolidate(own, **PRIVATE | {"epsilon": 1e3})
+    gpm.consolidate(own, **PRIVATE | {"epsilon": 50})
     counts = torch.tensor([layer.samples for layer in gpm.report().layers])
     assert_same_on_all_ranks([*gpm.bases.values(), counts])
 
@@ -88,3 +88,6 @@ def test_what_one_process_gets_wrong_is_refused_in_all():
         with pytest.raises(ValueError, match=message):
             gpm.consolidate(batches, **PRIVATE | options)
     assert not gpm.report().recordings
+    x[:, -1] = 0
+    with pytest.raises(ValueError, match="recorded the same examples"):
+        GPM(torch.nn.Linear(16, 1)).consolidate([x], **PRIVATE)

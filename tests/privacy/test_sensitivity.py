@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import models
-from support.privacy import NO_NOISE, assert_same_sums, calls_of, mlp, sums
+from support.privacy import NO_NOISE, assert_same_sums, calls_of, mlp, padded, sums
 from torch import nn
 
 from gpm_fast import GPM
@@ -164,19 +164,13 @@ def test_a_large_batch_is_cut_so_that_its_copies_stay_small(monkeypatch):
     assert max(calls) == 5
 
 
-def padded(rows, side, extra=0):
-    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
-    ids = nn.functional.pad(ids, (extra, 0) if side == "left" else (0, extra))
-    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
-
-
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("name", ["gpt2", "llama", "opt", "bert", "mixtral", "gpt_oss", "deepseek"])
 def test_a_long_example_moves_no_others_through_their_padding(name, side):
     model, rows = getattr(models, name)(), [models.tokens(n) for n in (3, 5, 2, 4, 12)]
     alone, calls = sums(model, [padded([row], side) for row in rows]), calls_of(model)
     present = sums(model, [padded(rows, side, extra=2)])
-    assert calls == [1, 5, 1, 1]
+    assert calls == [1, 5, 1, 1, 1, 1]
     assert_same_sums(present, alone)
     assert_bounded(sums(model, [padded(rows[:-1], side)]), present)
 

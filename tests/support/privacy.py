@@ -60,6 +60,12 @@ def calls_of(model):
     return rows
 
 
+def padded(rows, side, extra=0):
+    ids = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side)
+    ids = nn.functional.pad(ids, (extra, 0) if side == "left" else (0, extra))
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
 def mlp(width=16):
     return nn.Sequential(nn.Linear(width, 32), nn.ReLU(), nn.Linear(32, 2))
 

@@ -79,6 +79,12 @@ def test_names_without_a_pattern_are_grouped_more_coarsely(name, label):
     assert "Held still (bias): *.bias (40)" in str(report)
 
 
+def test_the_report_says_how_an_embeddings_unused_ids_learn():
+    gpm = GPM(nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 64)))
+    gpm.consolidate([torch.arange(3).repeat(50)], progress=False)
+    assert "Embedding; new_tokens= lets unused ids learn): 0.weight" in str(gpm.report())
+
+
 def test_many_different_names_are_counted():
     net = nn.ParameterDict({f"scale{n}": nn.Parameter(torch.ones(1)) for n in range(50)})
     assert ", and 42 more" in " ".join(str(GPM(net).report()).split())
