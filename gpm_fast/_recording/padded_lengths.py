@@ -29,12 +29,12 @@ class PaddedLengths:
         self._masked, self._unmasked = (defaultdict[str, set[int]](set) for _ in range(2))
         self._widths = defaultdict[str, set[tuple[int, ...]]](set)
         self._full_rows = Counter[str]()
-        self._tried: list[dict[str, range]] = []
+        self._tried = defaultdict[str, set[int]](set)  # Padding has been tried at these positions.
 
     def changes_samples(
         self, batch: Any, spans: Spans, take_call: Callable[..., Call]
     ) -> Generator[Any, None, bool]:
-        """Yield the shortest row with its padding and without, unless a like trial covers it.
+        """Yield the shortest row with its padding and without, unless earlier trials cover it.
 
         A model may change its ways from some length on, as long-context rotations do.
         """
@@ -47,7 +47,7 @@ class PaddedLengths:
             for name, column in rows.named_columns(batch).items()
             if (n := _length(column)) in kept and n not in self._unmasked[name]
         }
-        if not any(trial.values()) or any(_covers(old, trial) for old in self._tried):
+        if all(self._tried[name].issuperset(own) for name, own in trial.items()):
             return False
         yield (padded := rows.rows_of(batch, row, row + 1))
         with_padding = take_call()
@@ -55,7 +55,8 @@ class PaddedLengths:
         yield Attempt(
             rows.map_columns(padded, lambda x: x[:, kept[_length(x)]] if id(x) in ids else x)
         )
-        self._tried.append(trial)
+        for name, own in trial.items():
+            self._tried[name].update(own)
         return not examples.are_same(with_padding, take_call(is_attempt=True))
 
     def forget_trials(self) -> None:
@@ -117,10 +118,3 @@ def check_fixed(parts: Sequence[PaddedLengths]) -> None:
 
 def _length(column: Any) -> int:
     return int((*getattr(column, "shape", ())[1:], -1)[0])
-
-
-def _covers(old: dict[str, range], new: dict[str, range]) -> bool:
-    return all(
-        not own or (name in old and old[name].start <= own.start and own.stop <= old[name].stop)
-        for name, own in new.items()
-    )

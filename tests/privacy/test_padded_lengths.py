@@ -46,7 +46,7 @@ class MaskInside(Pooled):
     def __init__(self):
         super().__init__(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True))
 
-    def forward(self, input_ids, **_):
+    def forward(self, input_ids):
         x = self.mix(self.layer(self.table(input_ids)), src_key_padding_mask=input_ids == 0)
         return self.head(x[:, 0])
 
@@ -86,12 +86,13 @@ def test_padding_is_tried_only_where_no_earlier_trial_covers_it():
 )
 def test_a_model_that_reads_its_padding_needs_a_length_that_no_example_sets(make, lengths, to):
     gpm = GPM(model := make())
+    call = {"forward": lambda batch: model(batch["input_ids"])} if make is MaskInside else {}
     with pytest.raises(ValueError, match="is padded to its longest row"):
-        gpm.consolidate(batches(*lengths, to=to), **NO_NOISE)
+        gpm.consolidate(batches(*lengths, to=to), **NO_NOISE | call)
     assert not gpm.report().recordings
     data = batches(*lengths, to=12)
-    assert sums(model, data).examples == pytest.approx(sum(map(len, lengths)), abs=0.01)
-    assert sums(model, unpadded(data)).examples == pytest.approx(sum(map(len, lengths)), abs=0.01)
+    for own in data, unpadded(data):
+        assert sums(model, own, **call).examples == pytest.approx(sum(map(len, lengths)), abs=0.01)
 
 
 def test_a_model_that_takes_only_one_length_is_recorded_with_its_padding():

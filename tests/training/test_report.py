@@ -80,8 +80,8 @@ def test_names_without_a_pattern_are_grouped_more_coarsely(name, label):
 
 
 def test_the_report_says_how_an_embeddings_unused_ids_learn():
-    gpm = GPM(nn.Sequential(nn.Embedding(9, 16), nn.Linear(16, 64)))
-    gpm.consolidate([torch.arange(3).repeat(50)], progress=False)
+    gpm = GPM(nn.Sequential(nn.Embedding(200, 16), nn.Linear(16, 256)), threshold=0.5)
+    gpm.consolidate([torch.arange(190)], progress=False)
     assert "Embedding; new_tokens= lets unused ids learn): 0.weight" in str(gpm.report())
 
 
