@@ -286,6 +286,8 @@ def test_the_manual_gives_the_stored_scores():
         assert f"| {' | '.join(cells)} |" in text_of("docs/studies.md")
     score = {title: f"{row['precision']['mean']:.2f}" for title, row in rows.items()}
     assert (
-        f"precision of {score['GPM']}, plain fine-tuning {score['plain']}, and keeping all data "
-        f"{score['all data']}. With `epsilon=3.0, delta=1e-6` it keeps {score['GPM, ε = 3']}."
+        f"precision of {score['GPM']}, as replay does, plain fine-tuning {score['plain']}, and "
+        f"keeping all data {score['all data']}. With `epsilon=3.0, delta=1e-6` it keeps "
+        f"{score['GPM at ε = 3']}."
     ) in text_of("README.md")
+    assert score["replay"] == score["GPM"]
