@@ -32,6 +32,7 @@ def test_gpm_keeps_the_scams_that_plain_fine_tuning_forgets_and_nothing_warns(tm
     assert gpm > plain + 0.25
 
 
+@pytest.mark.filterwarnings("ignore:.*promises next to nothing")
 @pytest.mark.parametrize(
     "options", [[], ["--epsilon=1000", "--frauds=1000"]], ids=["exact", "private"]
 )
