@@ -128,7 +128,7 @@ def test_unknown_classes_and_unserved_settings():
     refused("NVMe", engine)
 
 
-@on_ranks(2)
+@on_ranks(2, seconds=450)  # DeepSpeed compiles its optimiser, which is slow on a busy machine.
 def test_deepspeeds_own_adam_under_offload_is_served_unless_the_offload_is_partial(tmp_path):
     os.environ["PATH"] += f"{os.pathsep}{Path(sys.executable).parent}"  # It is built with ninja.
     os.environ["TORCH_EXTENSIONS_DIR"] = str(tmp_path)

@@ -39,9 +39,9 @@ _FORKS.set_forkserver_preload(
 )
 
 
-def run_on_ranks(world, function, **arguments):
+def run_on_ranks(world, function, seconds=_SECONDS, /, **arguments):
     with tempfile.TemporaryDirectory() as name:
-        folder, deadline = Path(name), time.monotonic() + _SECONDS
+        folder, deadline = Path(name), time.monotonic() + seconds
         torch.save(arguments, folder / "arguments")
         job = (world, folder, function.__module__, function.__name__)
         processes = [_FORKS.Process(target=_rank, args=(rank, *job)) for rank in range(world)]
@@ -58,11 +58,13 @@ def run_on_ranks(world, function, **arguments):
             pytest.fail("\n".join([f"exit codes {codes}", *failures]), pytrace=False)
 
 
-def on_ranks(world):
+def on_ranks(world, seconds=_SECONDS):
     """The test's body runs on each of `world` ranks. More than two make it a slow test."""
 
     def decorate(test):
-        run = functools.wraps(test)(lambda **arguments: run_on_ranks(world, test, **arguments))
+        run = functools.wraps(test)(
+            lambda **arguments: run_on_ranks(world, test, seconds, **arguments)
+        )
         return pytest.mark.slow(run) if world > 2 else run
 
     return decorate
