@@ -38,7 +38,7 @@ from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_dense, check_o
 
 _FP32_ROUNDING = 1e-7  # Rounding to fp32 leaves a basis this far from orthonormal.
 PANEL_ROWS = 256
-_FP32_NOISE = 1e-6  # Sums in fp32 may invent directions with less than this share of the energy.
+FP32_NOISE = 1e-6  # Sums in fp32 may invent directions with less than this share of the energy.
 _STREAMING = "the streaming method's width"
 
 
@@ -219,7 +219,7 @@ class Accumulator:
         needed = directions_needed(whole, threshold)
         # A sketch may leave the threshold out of reach. Rounding must not fill the rest.
         if self._statistics and not choice.in_fp64 and not is_within_reach(whole, threshold):
-            needed = min(needed, int((shares > _FP32_NOISE * share).sum()))
+            needed = min(needed, int((shares > FP32_NOISE * share).sum()))
         count = min(needed, self.most_directions if choice.method == "exact" else choice.directions)
         falls_short = count < needed or not is_within_reach(spectrum, threshold)
         basis = torch.linalg.qr(spectrum.directions(count)).Q

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._backends.precision import full_precision
-from gpm_fast._bases.accumulator import Accumulator, LayerRequest, Outcome
+from gpm_fast._bases.accumulator import FP32_NOISE, Accumulator, LayerRequest, Outcome
 from gpm_fast._bases.methods import gaussian
 from gpm_fast._bases.spectrum import (
     Spectrum,
@@ -15,7 +15,6 @@ from gpm_fast._bases.spectrum import (
     spectrum_of_factor,
 )
 
-_FP32_NOISE = 1e-6  # The sums' rounding may invent directions below this share of the energy.
 _LITTLE = 0.75  # The noise has left too little below this part of what the threshold asks for.
 _CLEAR = 1.5  # A direction this many times as strong as the noise's edge is surely found.
 _BLOCK, _FEWEST_BLOCKS, _SPACE_PER_PAIR = 32, 16, 6
@@ -104,7 +103,7 @@ class NoisySolver(Accumulator):
         These are sought outside the old basis, or else its directions would come back askew.
         """
         noisy, sigma, width = self._noisy, self._sigma, self._width
-        rounding = _FP32_NOISE * float(noisy.trace())
+        rounding = FP32_NOISE * float(noisy.trace())
         cut = max(_cut(sigma, width), rounding)
         # fp32 takes half the time, and will do where the noise is far above its rounding.
         is_coarse = cut > 10 * rounding

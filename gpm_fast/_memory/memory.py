@@ -108,9 +108,7 @@ class Memory:
     # Each embedding had this many rows at the last recording, so any further ones are new tokens.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
     settings: MemorySettings = field(default_factory=MemorySettings)  # These come from a file.
-    privacy: Mapping[int, Privacy] = field(
-        default_factory=dict
-    )  # Only private recordings have one.
+    privacy: Mapping[int, Privacy] = field(default_factory=dict)  # The keys count recordings.
 
     def recorded(self) -> set[str] | None:
         """Return the names of the layers that have been recorded, or None before any recording."""

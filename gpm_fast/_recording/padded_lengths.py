@@ -84,10 +84,7 @@ def spans_of(call: Call, axes: Sequence[int | None], count: int) -> Spans:
         if mask is not None:
             keep = examples.rows_first(mask, axis, count).reshape(count, -1) != 0
             masks[keep.shape[1]] = keep | masks.get(keep.shape[1], keep).to(keep.device)
-    return {
-        length: (keep.byte().argmax(1).cpu(), length - keep.flip(1).byte().argmax(1).cpu())
-        for length, keep in masks.items()
-    }
+    return {length: rows.kept_span(keep.cpu()) for length, keep in masks.items()}
 
 
 def check_fixed(parts: Sequence[PaddedLengths]) -> None:

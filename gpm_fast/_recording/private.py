@@ -25,10 +25,11 @@ from gpm_fast._recording import examples, rows
 from gpm_fast._recording.batches import Attempt, Forward, call_on_each
 from gpm_fast._recording.example_calls import ExampleCalls, Structure
 from gpm_fast._recording.examples import Call, CallObserver, Input
+from gpm_fast._recording.loaders import each_example_once
 from gpm_fast._recording.padded_lengths import PaddedLengths, check_fixed
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
 from gpm_fast._recording.session import Findings, RecordingSession, Request
-from gpm_fast._torch_compat import without_function_modes
+from gpm_fast._torch_compat import version_of, without_function_modes
 from gpm_fast._utils import format_bytes
 from gpm_fast._warnings import PrivacyWarning, some, warn
 
@@ -93,13 +94,13 @@ class PrivateSession(RecordingSession):
 
     def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
         own: list[Iterable[Any]] = []
-        self._processes.each(lambda: own.append(rows.each_example_once(batches)))
+        self._processes.each(lambda: own.append(each_example_once(batches)))
         return own[0]
 
     def calls(self, batches: Iterable[Any], forward: Forward | None) -> Iterator[Any]:
         rest, first = iter(batches), list[Any]()
         self._buffers = {t: local_part(t.tensor).clone() for t in self._scan.tensors if t.slot}
-        self._versions = {t: _version(t.tensor) for t in self._scan.tensors if not t.slot}
+        self._versions = {t: version_of(t.tensor) for t in self._scan.tensors if not t.slot}
 
         def blank() -> list[Any]:
             first.extend(islice(rest, 1))
@@ -194,7 +195,9 @@ class PrivateSession(RecordingSession):
         return Findings(outcomes, bypassed, faults, heads)
 
     def _check_unchanged(self) -> None:
-        changed = [own for own, before in self._versions.items() if _version(own.tensor) != before]
+        changed = [
+            own for own, before in self._versions.items() if version_of(own.tensor) != before
+        ]
         for own, before in self._buffers.items():
             now = local_part(own.tensor)
             if now.shape != before.shape or not now.isclose(before, 0, 0, equal_nan=True).all():
@@ -205,10 +208,6 @@ class PrivateSession(RecordingSession):
                 "the memory's seal would tell of the examples; stop that in eval mode (an "
                 "embedding's max_norm does it), or exclude it"
             )
-
-
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _without_samples(request: LayerRequest) -> Outcome:

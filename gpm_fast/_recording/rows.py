@@ -1,20 +1,12 @@
 """Takes a batch apart by its rows, which are the examples of a private recording."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    WeightedRandomSampler,
-)
-from tqdm import tqdm
 
 from gpm_fast._recording.batches import has_tensor, map_leaves
 
@@ -24,7 +16,7 @@ _PLAIN = str | bytes | int | float | None
 class Pieces(dict[str, Tensor]):
     """A batch whose rows are not the examples that it was made from. `fault` says why."""
 
-    def __init__(self, batch: Mapping[str, Tensor], fault: str = "") -> None:
+    def __init__(self, batch: Mapping[str, Tensor], fault: str) -> None:
         super().__init__(batch)
         self.fault = fault
 
@@ -36,57 +28,6 @@ class Pieces(dict[str, Tensor]):
 def check_rows_are_examples(batch: Any) -> None:
     if isinstance(batch, Pieces):
         raise ValueError(f"a private recording needs one row for each example, but {batch.fault}")
-
-
-def each_example_once(batches: Iterable[Any]) -> Iterable[Any]:
-    """Return batches in which no example repeats or displaces another, or refuse them.
-
-    Distributed loaders fill up with repeats, and under `drop_last` one example brings in a batch.
-    """
-    if isinstance(batches, tqdm) and isinstance(batches.iterable, DataLoader):
-        batches = batches.iterable
-    if not isinstance(batches, DataLoader) or isinstance(batches.dataset, IterableDataset):
-        return batches
-    shards: Any = batches.batch_sampler
-    grouping = getattr(shards, "batch_sampler", shards)  # Accelerate wraps the user's.
-    sampler: Any = getattr(grouping, "sampler", None)
-    if isinstance(sampler, DistributedSampler):
-        order = range(len(batches.dataset))[sampler.rank :: sampler.num_replicas]  # type: ignore[arg-type]
-        return loader_over(batches, order, grouping.batch_size)
-    if _draws(
-        next(s for s in (sampler, shards, batches.sampler) if s is not None), batches.dataset
-    ):
-        raise ValueError(
-            "the loader draws with replacement, repeats examples or takes a fixed number, and a "
-            "private recording needs each example once; give it a loader with no sampler"
-        )
-    if sampler is None or not (grouping is not shards or getattr(grouping, "drop_last", False)):
-        return batches
-    own = slice(getattr(shards, "process_index", 0), None, getattr(shards, "num_processes", 1))
-    return loader_over(batches, sorted(sampler)[own], grouping.batch_size)
-
-
-def _draws(sampler: Any, dataset: Any) -> bool:
-    """Return whether a sampler may repeat an example, or leave one out to make room for another."""
-    inner = getattr(sampler, "sampler", sampler)
-    if getattr(inner, "replacement", False):
-        return True
-    if isinstance(inner, RandomSampler | WeightedRandomSampler):
-        return inner.num_samples != len(dataset)
-    if isinstance(sampler, Iterator):  # Looking would use it up.
-        return False
-    indices: list[Any] = []
-    with torch.random.fork_rng(devices=[]):
-        for own in sampler:
-            plain = own.tolist() if hasattr(own, "tolist") else own
-            indices += plain if isinstance(plain, list) else [plain]
-    return len(set(map(str, indices))) < len(indices)
-
-
-def loader_over(loader: Any, order: Iterable[int], size: int, collate: Any = None) -> Iterable[Any]:
-    """Return a loader like this one that takes the examples in `order`, to the last one."""
-    options = {"collate_fn": collate or loader.collate_fn, "num_workers": loader.num_workers}
-    return DataLoader(loader.dataset, size, sampler=order, **options)
 
 
 def main_column(batch: Any) -> Any:
@@ -143,6 +84,11 @@ def has_padded_tokens(batch: Any) -> bool:
     return are_given and tokens.ndim == 2 and tokens.shape == mask.shape  # type: ignore[union-attr]
 
 
+def kept_span(keep: Tensor) -> tuple[Tensor, Tensor]:
+    """Return where each row of a mask starts and stops being true."""
+    return keep.byte().argmax(1), keep.shape[1] - keep.flip(1).byte().argmax(1)
+
+
 def with_least_padding(batch: Mapping[str, Any], *, has_decoder: bool) -> Mapping[str, Any]:
     """Return the tokens padded on the right, and no further than the longest row.
 
@@ -150,9 +96,9 @@ def with_least_padding(batch: Mapping[str, Any], *, has_decoder: bool) -> Mappin
     sequence stays as it is.
     """
     keep = batch["attention_mask"] != 0
-    length, before, after = keep.shape[1], keep.byte().argmax(1), keep.flip(1).byte().argmax(1)
-    longest = int((length - before - after).max())
-    places = (torch.arange(longest, device=keep.device) + before[:, None]) % length
+    start, stop = kept_span(keep)
+    longest = int((stop - start).max())
+    places = (torch.arange(longest, device=keep.device) + start[:, None]) % keep.shape[1]
     rows = torch.arange(len(keep), device=keep.device)[:, None]
     return {**batch} | {
         key: value[rows, places]

@@ -44,25 +44,19 @@ def examples_in(data: Any, label: str, order: random.Random) -> Iterator[Any]:
 
 
 def rows_in(tokenizer: Any, example: Any) -> list[list[Tokens]]:
-    """Return the sequences of each row of an example, which has several if it is a whole batch."""
-    row = as_row(example)
-    return _sequences_by_row(row) if "input_ids" in row else [sequences_of(tokenizer, example)]
-
-
-def sequences_of(tokenizer: Any, example: Any) -> list[Tokens]:
-    """Return an example's tokens. A packed row or a whole batch holds several sequences."""
+    """Return each row's sequences. A whole batch has several rows, and a packed row sequences."""
     row = as_row(example)
     if "input_ids" in row:
-        return unpacked(row)
+        return _sequences_by_row(row)
     if "messages" in row:
-        return [chat_tokens(tokenizer, row["messages"], row)]
+        return [[chat_tokens(tokenizer, row["messages"], row)]]
     if isinstance(row.get("text"), str):
-        return [text_tokens(tokenizer, row["text"])]
+        return [[text_tokens(tokenizer, row["text"])]]
     prompt, completion = row.get("prompt"), row.get("completion")
     if isinstance(prompt, str) and isinstance(completion, str):
-        return [text_tokens(tokenizer, prompt + completion)]
+        return [[text_tokens(tokenizer, prompt + completion)]]
     if is_chat(prompt) and is_chat(completion):
-        return [chat_tokens(tokenizer, [*prompt, *completion], row)]
+        return [[chat_tokens(tokenizer, [*prompt, *completion], row)]]
     raise TypeError(f"an example is {example!r:.120}; expected {_FORMS}")
 
 

@@ -27,7 +27,7 @@ from gpm_fast.integrations._examples import (
     examples_in,
     has_template,
     is_chat,
-    sequences_of,
+    rows_in,
     text_tokens,
 )
 from gpm_fast.integrations._text import (
@@ -213,7 +213,7 @@ def _prompt(tokenizer: Any, example: Any) -> Tokens:
         prompt = [{"role": "user", "content": prompt}]
     if is_chat(prompt):
         return chat_tokens(tokenizer, prompt, row, ask=True)
-    sequences = sequences_of(tokenizer, example)
+    sequences = [sequence for own in rows_in(tokenizer, example) for sequence in own]
     if len(sequences) > 1:
         raise ValueError("a prompt holds several sequences; pass them one by one")
     return sequences[0] if sequences else []

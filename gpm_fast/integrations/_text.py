@@ -16,7 +16,8 @@ from tqdm.auto import tqdm
 
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
-from gpm_fast._recording.rows import Pieces, loader_over, main_column
+from gpm_fast._recording.loaders import loader_over
+from gpm_fast._recording.rows import Pieces, main_column
 from gpm_fast.integrations._examples import (
     Tokens,
     bare,
