@@ -56,6 +56,7 @@ class BuildOrExplain(build_ext):
             [
                 "nvcc",
                 *flags,
+                *(CLUSTER_CHIPS if Path(source).stem == "cluster" else ALL_CHIPS),
                 "-O3" if Path(source).suffix == ".cu" else "-O1",
                 "-c",
                 source,
@@ -66,7 +67,7 @@ class BuildOrExplain(build_ext):
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(self.spawn, commands))
-        self.spawn(["nvcc", *NVCC_FLAGS, "-shared", *objects.values(), "-o", str(binary)])
+        self.spawn(["nvcc", *NVCC_FLAGS, *ALL_CHIPS, "-shared", *objects.values(), "-o", str(binary)])
 
 
 def why_no_cuda() -> str | None:
@@ -75,14 +76,10 @@ def why_no_cuda() -> str | None:
     return None if shutil.which("nvcc") else "nvcc was not on the PATH"
 
 
-NVCC_FLAGS = [
-    "-std=c++17",
-    "-cudart=static",
-    "-Xcompiler=-fPIC,-fvisibility=hidden",
-    # One PTX serves the three chips, and is kept for later ones.
-    "-arch=compute_80",
-    "-code=sm_80,sm_89,sm_90,compute_80",
-]
+NVCC_FLAGS = ["-std=c++17", "-cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+# One PTX serves the three chips, and is kept for later ones.
+ALL_CHIPS = ["-arch=compute_80", "-code=sm_80,sm_89,sm_90,compute_80"]
+CLUSTER_CHIPS = ["-arch=compute_90", "-code=sm_90"]
 
 # With aligned loops, an unrelated edit cannot move a hot loop and change its speed.
 CXX_FLAGS = ["-O3", "-g0", "-fopenmp", "-falign-loops=64"]

@@ -12,12 +12,16 @@ using Address = std::uintptr_t;
 
 namespace {
 
-// dtype, transposed, padded rank, panel, warps, slots
-using ConfigRow = std::tuple<int, bool, int, int, int, int>;
+// dtype, transposed, padded rank, panel, warps, slots, cluster, clusters
+using ConfigRow = std::tuple<int, bool, int, int, int, int, int, int>;
 // position among the call's addresses, packed, anchors, stride, count, width, gain, rank, mode, aligned
 using LayerRow = std::tuple<std::size_t, Address, Address, std::int64_t, int, int, float, std::uint8_t, int, bool>;
 
-void run_rows(const ConfigRow& config, const std::vector<LayerRow>& rows, const std::vector<Address>& data,
+Config config_of(const ConfigRow& row) {
+  return std::apply([](int dtype, auto... others) { return Config{static_cast<Dtype>(dtype), others...}; }, row);
+}
+
+void run_rows(const ConfigRow& row, const std::vector<LayerRow>& rows, const std::vector<Address>& data,
               int device, Address stream) {
   std::vector<Layer> layers;
   layers.reserve(rows.size());
@@ -26,9 +30,8 @@ void run_rows(const ConfigRow& config, const std::vector<LayerRow>& rows, const 
                       reinterpret_cast<float*>(anchors), stride, count, width, gain, rank, static_cast<Mode>(mode),
                       aligned});
   }
-  const auto [dtype, transposed, padded_rank, panel, warps, slots] = config;
-  run({static_cast<Dtype>(dtype), transposed, padded_rank, panel, warps, slots}, layers, device,
-      reinterpret_cast<void*>(stream));
+  const Config config = config_of(row);
+  (config.cluster ? run_clusters : run)(config, layers, device, reinterpret_cast<void*>(stream));
 }
 
 void add_gram_at(Address rows, int dtype, int count, int width, std::int64_t stride, Address factors, bool normalize,
@@ -45,6 +48,8 @@ void add_gram_at(Address rows, int dtype, int count, int width, std::int64_t str
 
 PYBIND11_MODULE(_native, module) {
   module.def("shared_memory_limit", shared_memory_limit);
+  module.def("resident_clusters",
+             [](const ConfigRow& row, int device) { return resident_clusters(config_of(row), device); });
   module.def("run", run_rows, py::call_guard<py::gil_scoped_release>());
   module.def("add_gram", add_gram_at, py::call_guard<py::gil_scoped_release>());
 }

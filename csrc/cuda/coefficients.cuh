@@ -46,17 +46,6 @@ GPM_DEVICE void meet_anchors(const Layer& layer, int first_vector, float* total,
   }
 }
 
-// The biased exponent of a row's largest coefficient, which the four lanes of a group share out.
-template <class Tile>
-GPM_DEVICE int peak_exponent(const float* row, Lane lane) {
-  float peak = 0;
-  GPM_UNROLL for (int k = 0; k < Tile::kRank; k += 4) peak = fmaxf(peak, fabsf(row[k + lane.word()]));
-  peak = fmaxf(peak, shuffle_xor(peak, 1));
-  peak = fmaxf(peak, shuffle_xor(peak, 2));
-  const int exponent = as_word(peak) >> 23;
-  return exponent < 32 ? 32 : exponent;
-}
-
 template <class Tile>
 GPM_DEVICE Coefficients<Tile> take_coefficients(const float* total, float gain, Lane lane) {
   using T = typename Tile::Element;
@@ -64,14 +53,10 @@ GPM_DEVICE Coefficients<Tile> take_coefficients(const float* total, float gain, 
   GPM_UNROLL for (int m = 0; m < Tile::kRowTiles; ++m) {
     GPM_UNROLL for (int r = 0; r < 2; ++r) {
       const float* row = total + (16 * m + 8 * r + lane.group()) * Tile::kCoefficientStride;
-      float down = 1;
-      c.gains[m][r] = gain;
-      if constexpr (std::is_same_v<T, F16>) {
-        // Loss-scaled rows overflow fp16, so a power of two brings each row's peak near 2^13.
-        const int exponent = peak_exponent<Tile>(row, lane);
-        down = as_float((267 - exponent) << 23);
-        c.gains[m][r] *= as_float((exponent - 13) << 23);
-      }
+      float peak = 0;
+      GPM_UNROLL for (int k = 0; k < Tile::kRank; k += 4) peak = fmaxf(peak, fabsf(row[k + lane.word()]));
+      const auto [down, up] = row_scale<T>(peak);
+      c.gains[m][r] = gain * up;
       GPM_UNROLL for (int half = 0; half < Tile::kRank / Tile::kPerUnit; ++half) {
         const float* values = row + half * Tile::kPerUnit + lane.word() * Tile::kPerWord;
         Word& word = c.fragments[m][half / 2].w[2 * (half % 2) + r];

@@ -1,4 +1,4 @@
-// The fused kernel. One launch serves every layer in a table, which is passed by value.
+// The kernel for any layer and chip. One launch serves every layer in a table.
 //
 // A block takes a panel of vectors, and its warps, eight or four, take turns along d, a chunk each. A warp
 // copies its chunks asynchronously into a ring of its own in shared memory, so the sweeps need no
@@ -8,27 +8,11 @@
 #pragma once
 
 #include "coefficients.cuh"
+#include "table.cuh"
 
 namespace gpm::cuda {
 
-constexpr int kTableLayers = 512;  // within the 32 KB that CUDA 12.1 allows for parameters
-constexpr int kMostInFlight = 4;   // chunks, for each warp
-
-struct Table {
-  int size;
-  int warps, slots;
-  int first_block[kTableLayers];
-  Layer layers[kTableLayers];
-};
-
-GPM_DEVICE int find_layer(const Table& table, int block) {
-  int low = 0;
-  for (int high = table.size; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (table.first_block[middle] <= block ? low : high) = middle;
-  }
-  return low;
-}
+constexpr int kMostInFlight = 4;  // chunks, for each warp
 
 // Each turn of a sweep commits one group of copies, even an empty one, so the count is constant.
 GPM_DEVICE void await_oldest(int in_flight) {
@@ -111,12 +95,12 @@ template <class Tile>
 __global__ void __launch_bounds__(kMostThreads, Tile::kLeastBlocks) project_kernel(GPM_BY_VALUE(Table) table) {
   const int index = find_layer(table, block_index());
   const Layer& layer = table.layers[index];
-  const int first_vector = (block_index() - table.first_block[index]) * Tile::kPanel;
-  const Warp warp{warp_index(), table.warps};
+  const int first_vector = (block_index() - table.first_panel[index]) * Tile::kPanel;
+  const Warp warp{warp_index(), table.config.warps};
   const Lane lane{thread_index() % 32};
   float* total = reinterpret_cast<float*>(shared_memory());
   const Unit* packed = static_cast<const Unit*>(layer.packed);
-  const Sweeps<Tile> sweeps(layer, first_vector, table.slots, warp, lane);
+  const Sweeps<Tile> sweeps(layer, first_vector, table.config.slots, warp, lane);
 
   Sums<Tile> sums;
   sweeps.sum(sums, packed);

@@ -125,6 +125,21 @@ struct Coefficients {
   float gains[Tile::kRowTiles][2];
 };
 
+struct RowScale {
+  float down, up;
+};
+
+// Loss-scaled rows overflow fp16, so a power of two brings each row's peak near 2^13. Each of the four
+// lanes of a group gives the peak of its own coefficients.
+template <class T>
+GPM_DEVICE RowScale row_scale(float peak) {
+  if constexpr (!std::is_same_v<T, F16>) return {1, 1};
+  peak = fmaxf(peak, shuffle_xor(peak, 1));
+  peak = fmaxf(peak, shuffle_xor(peak, 2));
+  const Word exponent = as_word(peak) >> 23 < 32 ? 32 : as_word(peak) >> 23;
+  return {as_float((267 - exponent) << 23), as_float((exponent - 13) << 23)};
+}
+
 // The basis's columns are packed so that a step's products fall where G's fragment has its values.
 // For fp32 the two tiles of `products` are the large and the small terms.
 template <class Tile>

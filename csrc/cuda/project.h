@@ -18,7 +18,7 @@ enum class Mode : std::uint8_t {
 // `count` vectors of length `width`, in a matrix whose rows lie `stride` elements apart.
 struct Layer {
   void* data;
-  const void* packed;  // see gpm_fast/_backends/cuda/packing.py
+  const void* packed;  // see gpm_fast/_backends/cuda/launcher.py
   float* anchors;      // count x rank, row-major, divided by `gain`
   std::int64_t stride;
   int count;
@@ -34,9 +34,11 @@ struct Config {
   Dtype dtype;
   bool transposed;  // the matrix holds each vector as a column
   int padded_rank;
-  int panel;  // vectors for each block
-  int warps;  // in each block: 8, or 4 to leave a second block its registers
-  int slots;  // chunks of the panel that each warp keeps in shared memory
+  int panel;     // vectors that go through the sweeps together
+  int warps;     // of one block, that share a panel
+  int slots;     // chunks of the panel that each warp keeps on chip
+  int cluster;   // blocks that share a panel, for the clusters' kernel; this and `warps` are powers of two
+  int clusters;  // in that kernel's launch
 };
 
 // With X the rows, each times its factor: energies = |row of X|^2, coefficients = X probe, and
@@ -59,6 +61,8 @@ struct GramJob {
 // These throw std::runtime_error if CUDA reports an error.
 int shared_memory_limit(int device);
 void run(const Config& config, const std::vector<Layer>& layers, int device, void* stream);
+int resident_clusters(const Config& config, int device);  // how many can run at once
+void run_clusters(const Config& config, const std::vector<Layer>& layers, int device, void* stream);
 void add_gram(const GramJob& job, int device, void* stream);
 
 }  // namespace gpm::cuda

@@ -18,6 +18,7 @@ GPM_DEVICE int block_index() { return blockIdx.x; }
 GPM_DEVICE void sync_block() { __syncthreads(); }
 GPM_DEVICE void sync_warp() { __syncwarp(); }
 GPM_DEVICE float shuffle_xor(float x, int lanes) { return __shfl_xor_sync(~0u, x, lanes); }
+GPM_DEVICE int log2_of(int power) { return 31 - __clz(power); }
 GPM_DEVICE float divide(float a, float b) { return __fdividef(a, b); }  // to 2 ulp
 GPM_DEVICE float as_float(Word bits) { return __uint_as_float(bits); }
 GPM_DEVICE Word as_word(float x) { return __float_as_uint(x); }
@@ -28,6 +29,20 @@ GPM_DEVICE Unit* shared_memory() {
 }
 
 GPM_DEVICE Word shared_address(const void* p) { return static_cast<Word>(__cvta_generic_to_shared(p)); }
+
+// Hides how an address was made, or the compiler folds each later offset into it, and keeps them all.
+template <class T>
+GPM_DEVICE T* opaque(T* global) {
+  asm("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+  return global;
+}
+
+// What follows from this value is worked out anew at each use, and holds no registers in between.
+GPM_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 
 // Writes zeros, and reads nothing, unless `inside`.
 GPM_DEVICE void copy_async(Unit* shared, const void* global, bool inside) {
@@ -50,6 +65,26 @@ GPM_DEVICE Unit load_constant(const Unit* global) {
                : "=r"(u.w[0]), "=r"(u.w[1]), "=r"(u.w[2]), "=r"(u.w[3])
                : "l"(__cvta_generic_to_global(global)));
   return u;
+}
+
+GPM_DEVICE void store_plain(void* global, Unit u) { __stcg(static_cast<uint4*>(global), make_uint4(u.w[0], u.w[1], u.w[2], u.w[3])); }
+
+// For data that is read once, and so need not stay in L1.
+template <int V>
+GPM_DEVICE Unit load_streaming(const void* global) {
+  Unit u;
+  if (V) asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(u.w[0]), "=r"(u.w[1]), "=r"(u.w[2]), "=r"(u.w[3])
+               : "l"(__cvta_generic_to_global(global)));
+  else asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(u.w[0]), "=r"(u.w[1]), "=r"(u.w[2]), "=r"(u.w[3])
+               : "l"(__cvta_generic_to_global(global)));
+  return u;
+}
+
+GPM_DEVICE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+  asm volatile("prefetch.global.L2 [%0+64];" ::"l"(__cvta_generic_to_global(global)));
 }
 
 // The result is not read again, so it should leave the L2 before the panels that will be.
@@ -111,6 +146,41 @@ GPM_DEVICE float widen(F16 x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
+}
+
+// The rest needs sm_90.
+
+GPM_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// A phase of the barrier ends when `expect_bytes` has been called once, and those bytes have come.
+GPM_DEVICE void init_barrier(Barrier* barrier) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1;\nfence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+GPM_DEVICE void expect_bytes(Barrier* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(barrier)), "r"(bytes)
+               : "memory");
+}
+
+// The whole warp waits for the end of an even (0) or odd (1) phase.
+GPM_DEVICE void await_barrier(Barrier* barrier, int parity) {
+  asm volatile("{\n.reg .pred over;\nagain:\nmbarrier.try_wait.parity.acquire.cluster.shared.b64 over, [%0], %1;\n"
+               "@!over bra again;\n}" ::"r"(shared_address(barrier)), "r"(parity)
+               : "memory");
+  __syncwarp();
+}
+
+// Writes to the shared memory of a block of this cluster. Both pointers name places in the caller's own.
+GPM_DEVICE void send_async(int block, void* shared, const float (&x)[4], Barrier* barrier) {
+  asm volatile("{\n.reg .b32 to, barrier;\nmapa.shared::cluster.u32 to, %1, %0;\n"
+               "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier];\n}"
+               ::"r"(block), "r"(shared_address(shared)), "r"(shared_address(barrier)),
+               "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3])
+               : "memory");
 }
 
 }  // namespace gpm::cuda

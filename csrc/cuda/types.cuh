@@ -24,6 +24,13 @@ struct F16 {
   std::uint16_t bits;
 };
 
+// Counts the bytes that other warps send to this one.
+struct Barrier {
+  std::uint64_t state;
+};
+
+GPM_DEVICE int lesser(int a, int b) { return a < b ? a : b; }
+
 // gpm_fast/_backends/cuda/config.py plans with the same numbers.
 constexpr int kMostWarps = 8, kMostThreads = 32 * kMostWarps;
 constexpr int kChunkBytes = 128;          // of each vector: one cache line

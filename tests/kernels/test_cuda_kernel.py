@@ -1,6 +1,4 @@
-"""What is particular to the CUDA kernels. These run on a GPU, and without one on the twin."""
-
-import ctypes
+"""What is particular to the CUDA kernels for any chip. These run on a GPU, or on the twin."""
 
 import pytest
 import torch
@@ -32,6 +30,7 @@ each_block_count = pytest.mark.parametrize("blocks", [1, 2], ids=["one-block", "
 def _twin_without_a_gpu(monkeypatch):
     if CUDA.device == "cpu":
         monkeypatch.setitem(registry._FACTORIES, "cuda", twin.TwinBackend)
+    monkeypatch.setattr(launcher, "fitting_clusters", lambda *_: ())  # They have their own tests.
 
 
 def force_tiling(monkeypatch, panel, blocks, slots=None):
@@ -172,10 +171,6 @@ if CUDA.device == "cpu":
         assert timed == {(32, 1), (32, 2), (16, 1), (16, 2)}
 
     def test_a_failed_launch_raises():
-        error = twin.variable("launch_error", ctypes.c_int)
-        error.value = 1
-        try:
-            with pytest.raises(RuntimeError, match="cudaLaunchKernel: the twin's error"):
-                CUDA.project(torch.randn(4, 8), random_basis(8, 2))
-        finally:
-            error.value = 0
+        raises = pytest.raises(RuntimeError, match="cudaLaunchKernel: the twin's error")
+        with twin.setting("launch_error", 1), raises:
+            CUDA.project(torch.randn(4, 8), random_basis(8, 2))

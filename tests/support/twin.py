@@ -13,6 +13,7 @@ import re
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -124,6 +125,17 @@ def _module():
 def variable(name, kind=ctypes.c_long):
     """Returns one of the twin's settings and counters."""
     return kind.in_dll(ctypes.CDLL(_path()), f"twin_{name}")
+
+
+@contextmanager
+def setting(name, value):
+    """Gives one of the twin's settings another value for a while."""
+    own = variable(name, ctypes.c_int)
+    before, own.value = own.value, value
+    try:
+        yield
+    finally:
+        own.value = before
 
 
 class TwinBackend(CudaBackend):

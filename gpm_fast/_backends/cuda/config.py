@@ -11,7 +11,7 @@ MAX_RANK = 128  # a warp's sums must fit its registers
 MAX_WIDTH = 65_536  # for eight warps; longer chains of sums would miss the fp32 bound
 MAX_COUNT = 2**31 - 1
 CHUNK_BYTES = 128
-_WARPS = 8  # for each processor: with up to 255 registers a thread, it can run no more
+WARPS = 8  # for each processor: with up to 255 registers a thread, it can run no more
 _COEFFICIENT_PADDING = 8
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 # Half of a processor's share of the L2 on an A100 or H100. The rest holds what passes through.
@@ -40,7 +40,7 @@ class Config(NamedTuple):
 
     @property
     def warps(self) -> int:
-        return _WARPS // self.tiling.blocks
+        return WARPS // self.tiling.blocks
 
     def slots(self, width: int, shared_limit: int) -> int:
         """Return how many chunks each warp keeps: all that it works on, if there is room."""

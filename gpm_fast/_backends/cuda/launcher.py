@@ -7,11 +7,13 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from gpm_fast._backends.cuda.cluster import PANEL, Cluster, fitting_clusters
 from gpm_fast._backends.cuda.config import (
     CHUNK_BYTES,
     MAX_COUNT,
     MAX_RANK,
     MAX_WIDTH,
+    WARPS,
     Config,
     choose_config,
     padded_rank,
@@ -24,12 +26,15 @@ from gpm_fast._backends.interface import (
     GramJob,
     Job,
     Launch,
+    Layout,
     Problem,
     basis_divisor,
     grouped,
     load_native,
 )
 from gpm_fast._backends.tuned import gpu_arch
+
+_CLUSTER_ARCH = 90  # The kernel for clusters is built for this chip alone.
 
 
 @cache
@@ -43,6 +48,7 @@ class CudaBackend(Backend):
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._arch = self._check_device()
+        self._clusters_at_once: dict[Cluster, int] = {}
         native = self._native()
         try:
             self.shared_limit: int = native.shared_memory_limit(self._index())
@@ -69,10 +75,7 @@ class CudaBackend(Backend):
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         groups = []
         for config, positions in grouped(jobs, self.config).items():
-            widest = max(jobs[position].problem.layout.width for position in positions)
-            shape = (KERNEL_DTYPES.index(config.dtype), config.transposed, config.padded_rank)
-            slots = config.slots(widest, self.shared_limit)
-            settings = (*shape, config.tiling.panel, config.warps, slots)
+            settings = self._settings(config, [jobs[at].problem.layout for at in positions])
             groups.append((settings, [_row(position, jobs[position]) for position in positions]))
 
         def launch(tensors: Sequence[Tensor]) -> None:
@@ -90,11 +93,35 @@ class CudaBackend(Backend):
 
     def describe(self, problem: Problem) -> str:
         config = self.config(problem)
+        if isinstance(config, Cluster):
+            tiles = f"{PANEL} × {config.padded_rank} tiles"
+            return f"cuda (fused CUDA C++, {tiles}, clusters of {config.blocks})"
         tiles = f"{config.tiling.panel} × {config.padded_rank} tiles"
         return f"cuda (fused CUDA C++, {tiles}, {config.warps} warps)"
 
-    def config(self, problem: Problem) -> Config:
+    def config(self, problem: Problem) -> Config | Cluster:
+        if self._arch == _CLUSTER_ARCH:
+            # A share of a GPU may have no room for a large cluster.
+            for cluster in filter(self._resident, fitting_clusters(problem, self.shared_limit)):
+                return cluster
         return choose_config(problem, self.shared_limit, self._arch)
+
+    def _settings(self, config: Config | Cluster, layouts: Sequence[Layout]) -> tuple[int, ...]:
+        """Return the numbers of `Config` in csrc."""
+        if isinstance(config, Cluster):
+            panels = sum(-(-layout.count // PANEL) for layout in layouts)
+            busy = -(-panels * config.warps // WARPS)
+            return _cluster_settings(config, min(busy, self._resident(config)))
+        shape = (KERNEL_DTYPES.index(config.dtype), config.transposed, config.padded_rank)
+        slots = config.slots(max(layout.width for layout in layouts), self.shared_limit)
+        return *shape, config.tiling.panel, config.warps, slots, 0, 0
+
+    def _resident(self, cluster: Cluster) -> int:
+        if cluster not in self._clusters_at_once:
+            with torch.cuda.device(self._index() if self._device.type == "cuda" else -1):
+                count = self._native().resident_clusters(_cluster_settings(cluster), self._index())
+            self._clusters_at_once[cluster] = count
+        return self._clusters_at_once[cluster]
 
     def _check_device(self) -> int:
         if (arch := gpu_arch(self._device)) < 80:
@@ -109,6 +136,11 @@ class CudaBackend(Backend):
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self._device).cuda_stream)
+
+
+def _cluster_settings(cluster: Cluster, count: int = 1) -> tuple[int, ...]:
+    dtype, rank, blocks, warps, chunks = cluster
+    return KERNEL_DTYPES.index(dtype), False, rank, PANEL, warps, chunks, blocks, count
 
 
 def _row(position: int, job: Job) -> tuple[float, ...]:

@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <vector>
 
 namespace twin {
 
@@ -16,7 +15,7 @@ int running_thread;
 
 namespace {
 
-enum class State { at_warp, at_block, finished };
+enum class State { ready, at_warp, at_block, at_cluster, at_word, finished };
 
 // swapcontext makes a system call, so contexts only start the fibers. noipa keeps callers from
 // trusting any register across a switch.
@@ -25,8 +24,11 @@ struct Fiber {
   State state;
   const char* instruction;
   void (*combine)();
-  std::vector<char> stack = std::vector<char>(256 << 10);
+  const int* word;
+  int value;
 };
+
+constexpr std::size_t kStackBytes = 256 << 10;
 
 std::deque<Fiber> fibers;
 void* scheduler[5];
@@ -55,7 +57,7 @@ __attribute__((noipa)) void add_fiber() {
   Fiber& fiber = fibers.emplace_back();
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {fiber.stack.data(), 0, fiber.stack.size()};
+  context.uc_stack = {std::malloc(kStackBytes), 0, kStackBytes};  // never freed, and mostly never touched
   makecontext(&context, fiber_main, 0);
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
@@ -76,16 +78,34 @@ State run_warp(int first) {
 
 }  // namespace
 
-void run_block(int threads, bool last_warp_first, const std::function<void()>& kernel) {
+void run_cluster(int blocks, int block_threads, bool last_warp_first, const std::function<void()>& kernel) {
+  const int threads = blocks * block_threads;
   while (static_cast<int>(fibers.size()) < threads) add_fiber();
   body = &kernel;
-  for (int waiting = threads; waiting;) {
-    waiting = 0;
-    for (int first = 0; first < threads; first += 32) {
-      if (run_warp(last_warp_first ? threads - 32 - first : first) == State::at_block) waiting += 32;
+  const auto warps_in = [](State state, int first, int count) {
+    int found = 0;
+    for (int lead = first; lead < first + count; lead += 32) found += fibers[lead].state == state;
+    return found;
+  };
+  const auto release = [&](State state, int first, int count) {
+    if (warps_in(state, first, count) < count / 32) return;
+    for (int lead = first; lead < first + count; lead += 32) fibers[lead].state = State::ready;
+  };
+  release(State::finished, 0, threads);
+  // After each pause the search starts over, so the favoured warps get as far ahead as they can.
+  for (int turn = 0; turn < threads;) {
+    const int first = last_warp_first ? threads - 32 - turn : turn;
+    const Fiber& lead = fibers[first];
+    if (lead.state == State::ready || (lead.state == State::at_word && *lead.word == lead.value)) {
+      const State state = run_warp(first);
+      if (state == State::at_block) release(state, first - first % block_threads, block_threads);
+      if (state == State::at_cluster) release(state, 0, threads);
+      turn = 0;
+    } else {
+      turn += 32;
     }
-    if (waiting % threads) fail("only some warps reach a barrier");
   }
+  if (warps_in(State::finished, 0, threads) < threads / 32) fail("some warps wait for ever");
 }
 
 void meet_warp(const char* instruction, void (*combine)()) {
@@ -95,6 +115,13 @@ void meet_warp(const char* instruction, void (*combine)()) {
 }
 
 void meet_block() { pause(State::at_block); }
+void meet_cluster() { pause(State::at_cluster); }
+
+void await_word(const int* word, int value) {
+  fibers[running_thread].word = word;
+  fibers[running_thread].value = value;
+  pause(State::at_word);
+}
 
 void fail(const char* cause) {
   std::fprintf(stderr, "twin: %s\n", cause);

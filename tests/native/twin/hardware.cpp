@@ -17,16 +17,13 @@
 #pragma GCC visibility push(default)
 extern "C" {
 int twin_shared_limit = 101376;
-int twin_launch_error = 0;
+int twin_launch_error = 0, twin_processors = 16;
 long twin_launches = 0, twin_bytes_copied = 0, twin_bytes_loaded = 0, twin_last_threads = 0;
 void* twin_last_stream = nullptr;
 }
 #pragma GCC visibility pop
 
 namespace twin {
-
-int running_block;
-void* shared;
 
 namespace {
 
@@ -44,8 +41,17 @@ struct Copies {
   long committed = 0;
 };
 
+struct Barrier {
+  int parity = 0;  // of the phase that is under way
+  int bytes = 0;   // still to come; below 0 if they came before they were expected
+  bool is_expecting = false;
+};
+
+int first_block, block_threads;  // of the running cluster
+std::vector<char*> shared;       // for each of its blocks
+std::map<const void*, Barrier> barriers;
 std::vector<Copies> copies;
-std::map<const void*, int> allowed_shared;
+std::map<const void*, int> allowed_shared, allows_large_clusters;
 std::mutex one_launch_at_a_time;
 
 // Only one warp is ever between its lanes' arrivals. Lanes collect their results before that warp's
@@ -119,7 +125,41 @@ void publish() {
   for (int from = 0; from < 32; ++from) results[from][0] = operands[from][0];
 }
 
+Barrier& barrier_at(const void* address) {
+  if (!barriers.count(address)) fail("a barrier is used before it is ready");
+  return barriers[address];
+}
+
+void count_bytes(Barrier& barrier, int bytes) {
+  barrier.bytes += bytes;
+  if (barrier.is_expecting && !barrier.bytes) barrier = {1 - barrier.parity};
+}
+
 }  // namespace
+
+int thread_index() { return running_thread % block_threads; }
+int block_index() { return first_block + running_thread / block_threads; }
+void* shared_memory() { return shared[running_thread / block_threads]; }
+
+void init_barrier(void* barrier) { barriers[barrier] = {}; }
+
+void expect_bytes(void* address, int bytes) {
+  Barrier& barrier = barrier_at(address);
+  if (barrier.is_expecting) fail("a barrier's phase has two arrivals");
+  barrier.is_expecting = true;
+  count_bytes(barrier, bytes);
+}
+
+void await_barrier(void* barrier, int parity) { await_word(&barrier_at(barrier).parity, 1 - parity); }
+
+void send_async(int block, void* to, const void* from, void* barrier) {
+  const auto there = [&](void* own) {
+    return shared.at(block) + (static_cast<char*>(own) - static_cast<char*>(shared_memory()));
+  };
+  check_aligned(to);
+  checked_copy(there(to), from, 16);
+  count_bytes(barrier_at(there(barrier)), -16);
+}
 
 void copy_async(void* to, const void* from, bool inside) {
   check_aligned(to);
@@ -194,25 +234,28 @@ float widen(Operand operand, Word bits) {
   return bits_as<float>(operand == Operand::tf32 ? bits & 0xffffe000 : bits << 16);
 }
 
-cudaError_t launch(const void* kernel, int blocks, int threads, std::size_t shared_bytes, void* stream,
+cudaError_t launch(const void* kernel, int blocks, int cluster, int threads, std::size_t shared_bytes, void* stream,
                    const std::function<void()>& body) {
   const std::lock_guard<std::mutex> lock(one_launch_at_a_time);
   if (twin_launch_error) return twin_launch_error;
   const int allowed = allowed_shared.count(kernel) ? allowed_shared[kernel] : 48 << 10;
   if (blocks < 1 || shared_bytes > std::size_t(allowed)) return cudaErrorInvalidValue;
+  if (blocks % cluster || cluster > (allows_large_clusters[kernel] ? 16 : 8)) return cudaErrorInvalidValue;
   ++twin_launches;
   twin_last_stream = stream;
-  twin_last_threads = threads;
-  copies.resize(threads);
-  shared = std::aligned_alloc(16, shared_bytes);
-  for (running_block = 0; running_block < blocks; ++running_block) {
-    checked_fill(shared, 0xff, shared_bytes);
-    run_block(threads, running_block % 2, body);
+  twin_last_threads = block_threads = threads;
+  copies.resize(cluster * threads);
+  shared.resize(cluster);
+  for (char*& own : shared) own = static_cast<char*>(std::aligned_alloc(16, shared_bytes));
+  for (first_block = 0; first_block < blocks; first_block += cluster) {
+    for (char* own : shared) checked_fill(own, 0xff, shared_bytes);
+    barriers.clear();
+    run_cluster(cluster, threads, first_block / cluster % 2, body);
     for (const Copies& own : copies) {
       if (!own.pending.empty()) fail("a thread ended with copies under way");
     }
   }
-  std::free(shared);
+  for (char* own : shared) std::free(own);
   return cudaSuccess;
 }
 
@@ -223,9 +266,15 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
   return cudaSuccess;
 }
 
-cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute, int bytes) {
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   const std::lock_guard<std::mutex> lock(twin::one_launch_at_a_time);
-  if (bytes > twin_shared_limit) return cudaErrorInvalidValue;
-  twin::allowed_shared[kernel] = bytes;
+  if (value > twin_shared_limit) return cudaErrorInvalidValue;
+  const bool is_size = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize;
+  (is_size ? twin::allowed_shared : twin::allows_large_clusters)[kernel] = value;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void*, const cudaLaunchConfig_t* config) {
+  *clusters = twin_processors / config->attrs->val.clusterDim.x;
   return cudaSuccess;
 }

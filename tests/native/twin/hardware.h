@@ -11,8 +11,15 @@ namespace twin {
 using Word = std::uint32_t;
 enum class Operand { tf32, bf16, f16 };
 
-extern int running_block;
-extern void* shared;
+int thread_index();
+int block_index();
+void* shared_memory();
+
+// A message lands at once, and so overwrites what its receiver has yet to read.
+void init_barrier(void* barrier);
+void expect_bytes(void* barrier, int bytes);
+void await_barrier(void* barrier, int parity);
+void send_async(int block, void* to, const void* from, void* barrier);
 
 // The destination reads as NaN from now until the issuing thread has waited for the copy.
 void copy_async(void* to, const void* from, bool inside);

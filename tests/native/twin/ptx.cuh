@@ -16,17 +16,34 @@ constexpr twin::Operand operand(float) { return twin::Operand::tf32; }
 constexpr twin::Operand operand(Bf16) { return twin::Operand::bf16; }
 constexpr twin::Operand operand(F16) { return twin::Operand::f16; }
 
-inline int thread_index() { return twin::running_thread; }
-inline int warp_index() { return twin::running_thread / 32; }
-inline int block_index() { return twin::running_block; }
+inline int warp_index() { return twin::thread_index() / 32; }
+inline void sync_cluster() { twin::meet_cluster(); }
 inline void sync_block() { twin::meet_block(); }
 inline void sync_warp() { twin::meet_warp("bar.warp"); }
+inline int log2_of(int power) { return __builtin_ctz(power); }
 inline float divide(float a, float b) { return a / b; }
 inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
 inline Word as_word(float x) { return __builtin_bit_cast(Word, x); }
-inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared); }
+inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared_memory()); }
 inline void store_streaming(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
 
+inline void store_plain(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
+inline void prefetch_l2(const void*) {}
+
+template <class T>
+T opaque(T value) {
+  return value;
+}
+
+template <int V>
+Unit load_streaming(const void* global) {
+  Unit u;
+  twin::load_constant(global, u.w);
+  return u;
+}
+
+using twin::await_barrier, twin::expect_bytes, twin::init_barrier, twin::send_async;
+using twin::block_index, twin::thread_index;
 using twin::commit_copies, twin::copy_async, twin::shuffle_xor, twin::transpose_matrix;
 
 inline Unit load_constant(const Unit* global) {
