@@ -1,5 +1,4 @@
 // The builds of the clusters' kernel, and their launches. Only this file is compiled for sm_90 alone.
-#include <cstdlib>
 #include "check.cuh"
 #include "cluster_kernel.cuh"
 
@@ -40,13 +39,7 @@ class ClusterLaunch {
   template <int Rank>
   bool match(const Config& config) {
     if (config.padded_rank != Rank) return false;
-#ifdef __CUDACC__
-    const int v = getenv("V") ? atoi(getenv("V")) : 0;
-#define X(n) v == n ? cluster_kernel<Bf16, Rank, n> :
-#else
-#define X(n)
-#endif
-    const auto kernel = config.dtype == Dtype::bf16 ? X(1) X(2) X(3) X(4) X(6) X(8) X(9) X(17) cluster_kernel<Bf16, Rank, 0> : cluster_kernel<F16, Rank, 0>;
+    const auto kernel = config.dtype == Dtype::bf16 ? cluster_kernel<Bf16, Rank> : cluster_kernel<F16, Rank>;
     kernel_ = reinterpret_cast<const void*>(kernel);
     launch_.dynamicSmemBytes = kMostWarps * sizeof(typename Exchange<kTilesAtOnce<Rank>>::Mailboxes) +
                                config.warps * config.slots * kChunkBytes * Rank;

@@ -18,7 +18,7 @@ constexpr int kClusterPanel = 16, kHeldChunks = 8;  // gpm_fast/_backends/cuda/c
 //
 // mma expects a lane's columns to be spread over the span. The order of columns is arbitrary in both
 // products, so the basis is reordered instead, and G goes straight between memory and the operands.
-template <class T, int Rank, int V>
+template <class T, int Rank>
 class Strip {
   using Tile = Tiling<T, false, Rank, kClusterPanel>;
   static constexpr int kSpans = 2 * kHeldChunks, kTiles = Rank / 8;
@@ -50,22 +50,18 @@ class Strip {
 
   // What lies past the matrix's edges becomes zero.
   GPM_DEVICE void load() {
-    GPM_UNROLL for (int chunk = 0; chunk < kHeldChunks; ++chunk) load_chunk(0, chunk);
-  }
-  GPM_DEVICE void load_chunk(int ahead, int chunk) {
-    for_each_unit(ahead, chunk, [](const T* global, Unit& held, bool inside) {
-      held = inside ? load_streaming<V / 4 % 2>(global) : Unit{};
-    });
+    GPM_UNROLL for (int chunk = 0; chunk < kHeldChunks; ++chunk) {
+      for_each_unit(chunk, [](const T* global, Unit& held, bool inside) {
+        held = inside ? load_streaming(global) : Unit{};
+      });
+    }
   }
 
+  // The registers hold only one panel, so the one that lies `ahead` vectors on waits in L2.
   GPM_DEVICE void prefetch(int ahead) const {
-    GPM_UNROLL for (int row = 0; row < 16; row += 8) {
-      GPM_UNROLL for (int half = 0; half < 2; ++half) {
-        const int column = 256 * half + 64 * lane_.word();
-        if (ahead + row < vectors_ && column < columns_) {
-          prefetch_l2(top_ + (ahead + row) * stride_ + column - 8 * lane_.word());
-        }
-      }
+    GPM_UNROLL for (int i = 0; i < 4; ++i) {
+      const int row = ahead + i / 2 * 8, column = 64 * (i % 2 * 4 + lane_.word());
+      if (row < vectors_ && column < columns_) prefetch_line(top_ + row * stride_ + column - 8 * lane_.word());
     }
   }
 
@@ -93,7 +89,7 @@ class Strip {
   }
 
   // Adds `gain` times the product of the `transposed` totals with the basis, and stores the result.
-  GPM_DEVICE void update(const Quad (&totals)[kTiles], float gain, int next) {
+  GPM_DEVICE void update(const Quad (&totals)[kTiles], float gain) {
     const Coefficients<Tile> c = narrowed(totals, gain);
     GPM_UNROLL for (int chunk = 0; chunk < kHeldChunks; ++chunk) {
       if (64 * chunk >= columns_) break;
@@ -110,10 +106,9 @@ class Strip {
           top.w[i] = sum.w[0], bottom.w[i] = sum.w[1], top.w[i + 1] = sum.w[2], bottom.w[i + 1] = sum.w[3];
         }
       }
-      for_each_unit(0, chunk, [](T* global, Unit& held, bool inside) {
-        if (inside) { if (V / 8 % 2) store_plain(global, held); else store_streaming(global, held); }
+      for_each_unit(chunk, [](T* global, Unit& held, bool inside) {
+        if (inside) store_streaming(global, held);
       });
-      if (V / 2 % 2) load_chunk(next, chunk);
     }
   }
 
@@ -134,10 +129,10 @@ class Strip {
   }
 
   template <class Visit>
-  GPM_DEVICE void for_each_unit(int ahead, int chunk, Visit visit) {
+  GPM_DEVICE void for_each_unit(int chunk, Visit visit) {
     GPM_UNROLL for (int row = 0; row < 2; ++row) {
-      T* global = opaque(top_ + (ahead + 8 * row) * stride_);
-      const int columns = ahead + 8 * row < vectors_ ? columns_ - 8 * lane_.word() : 0;
+      T* global = opaque(top_ + 8 * row * stride_);
+      const int columns = 8 * row < vectors_ ? columns_ - 8 * lane_.word() : 0;
       GPM_UNROLL for (int span = 2 * chunk; span < 2 * chunk + 2; ++span) {
         visit(global + 32 * span, held_[span][row], 32 * span < columns);
       }
@@ -175,9 +170,9 @@ GPM_DEVICE void meet_anchors(const Layer& layer, int first_vector, int tile, Lan
 template <int Rank>
 constexpr int kTilesAtOnce = (Rank < 64 ? Rank : 64) / 8;
 
-template <class T, int Rank, int V>
+template <class T, int Rank>
 __global__ void __launch_bounds__(kMostThreads, 1) cluster_kernel(GPM_BY_VALUE(Table) table) {
-  using Held = Strip<T, Rank, V>;
+  using Held = Strip<T, Rank>;
   using Peers = Exchange<kTilesAtOnce<Rank>>;
   const Config& config = table.config;
   const int warp = warp_index(), block = block_index() % config.cluster, warp_bits = log2_of(config.warps);
@@ -196,20 +191,17 @@ __global__ void __launch_bounds__(kMostThreads, 1) cluster_kernel(GPM_BY_VALUE(T
     const int start = (begin > first ? begin - first : 0) + (warp >> warp_bits), step = kMostWarps >> warp_bits;
     const int block_chunks = config.warps * config.slots, skipped = block * block_chunks;
     Held strip(layer, start * kClusterPanel, peers.peer() * config.slots, config.slots, basis, lane);
-    if (V % 2 && start < last) strip.prefetch(0);
-    if (V / 2 % 2) strip.load();
+    if (start < last) strip.prefetch(0);
     sync_block();  // the last layer's basis is no longer in use
     Held::copy_basis(static_cast<const Unit*>(layer.packed) + 2 * skipped * Held::kSpanUnits,
                      2 * lesser((layer.width + 63) / 64 - skipped, block_chunks), slice, warp, lane);
     sync_block();  // every warp has copied its share
 
     GPM_NO_UNROLL for (int panel = start; panel < last; panel += step, strip.advance(step * kClusterPanel)) {
-      const int next = panel + step < last ? step * kClusterPanel : 1 << 30;
       Quad sums[Rank / 8] = {};
-      if (V / 2 % 2 == 0) strip.load();
-      if (V == 17) strip.prefetch(next);
+      strip.load();
       strip.sum(sums);
-      if (V % 2 && V != 17) strip.prefetch(next);
+      if (panel + step < last) strip.prefetch(step * kClusterPanel);
       GPM_UNROLL for (int done = 0; done < Rank / 8; done += kTilesAtOnce<Rank>) {
         const Quad* totals = peers.add_up(sums + done, [&](Quad& total, int tile, Lane holder) {
           if (layer.mode != Mode::remove) meet_anchors(layer, panel * kClusterPanel, done + tile, holder, total);
@@ -217,7 +209,7 @@ __global__ void __launch_bounds__(kMostThreads, 1) cluster_kernel(GPM_BY_VALUE(T
         GPM_UNROLL for (int i = 0; i < kTilesAtOnce<Rank>; ++i) sums[done + i] = strip.transposed(totals + 32 * i);
       }
       // Both products use the basis that was divided.
-      if (V / 2 % 2 || layer.mode != Mode::anchor) strip.update(sums, -layer.gain * layer.gain, next);
+      if (layer.mode != Mode::anchor) strip.update(sums, -layer.gain * layer.gain);
     }
   }
   sync_cluster();  // a block stays until its messages have arrived

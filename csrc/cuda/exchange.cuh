@@ -55,19 +55,20 @@ class Exchange {
       send(quad >> share_bits_, &Mailboxes::terms, peer_ * share + (quad & (share - 1)), sums[tile]);
     }
     await_barrier(&own_->terms.full, phase_);
-    // With a share of under 32, several lanes add up the same total, and take turns to send it.
+    // With a share of under 32, several lanes work on each total, and take turns at the peers.
+    const int first = lane >> share_bits_, step = share < 32 ? 32 >> share_bits_ : 1;
     GPM_NO_UNROLL for (int i = lane & (share - 1); i < share; i += 32) {
       Quad total{};
-      _Pragma("unroll(4)") for (int peer = 0; peer < peers_; ++peer) {
+      _Pragma("unroll(4)") for (int peer = first; peer < peers_; peer += step) {
         const Quad term = own_->terms.quads[peer * share + i];
         GPM_UNROLL for (int j = 0; j < 4; ++j) total.x[j] += term.x[j];
       }
-      sync_warp();  // a peer may answer before all these lanes have sent
-      const int quad = peer_ * share + i, step = share < 32 ? 32 >> share_bits_ : 1;
-      finish(total, quad / 32, Lane{quad % 32});
-      GPM_NO_UNROLL for (int peer = lane >> share_bits_; peer < peers_; peer += step) {
-        send(peer, &Mailboxes::totals, quad, total);
+      GPM_NO_UNROLL for (int lanes = share; lanes < 32; lanes *= 2) {
+        GPM_UNROLL for (float& x : total.x) x += shuffle_xor(x, lanes);
       }
+      const int quad = peer_ * share + i;
+      finish(total, quad / 32, Lane{quad % 32});
+      GPM_NO_UNROLL for (int peer = first; peer < peers_; peer += step) send(peer, &Mailboxes::totals, quad, total);
     }
     await_barrier(&own_->totals.full, phase_);
     phase_ ^= 1;

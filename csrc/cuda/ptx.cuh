@@ -67,24 +67,18 @@ GPM_DEVICE Unit load_constant(const Unit* global) {
   return u;
 }
 
-GPM_DEVICE void store_plain(void* global, Unit u) { __stcg(static_cast<uint4*>(global), make_uint4(u.w[0], u.w[1], u.w[2], u.w[3])); }
-
 // For data that is read once, and so need not stay in L1.
-template <int V>
 GPM_DEVICE Unit load_streaming(const void* global) {
   Unit u;
-  if (V) asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(u.w[0]), "=r"(u.w[1]), "=r"(u.w[2]), "=r"(u.w[3])
-               : "l"(__cvta_generic_to_global(global)));
-  else asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(u.w[0]), "=r"(u.w[1]), "=r"(u.w[2]), "=r"(u.w[3])
                : "l"(__cvta_generic_to_global(global)));
   return u;
 }
 
-GPM_DEVICE void prefetch_l2(const void* global) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
-  asm volatile("prefetch.global.L2 [%0+64];" ::"l"(__cvta_generic_to_global(global)));
+// Starts 128 bytes on their way to L2.
+GPM_DEVICE void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];\nprefetch.global.L2 [%0+64];" ::"l"(__cvta_generic_to_global(global)));
 }
 
 // The result is not read again, so it should leave the L2 before the panels that will be.

@@ -10,7 +10,7 @@ from gpm_fast._backends.interface import Mode, Problem
 
 PANEL = 16
 _HELD_CHUNKS = 8  # in one warp's registers
-_CLUSTER_SIZES = (2, 4, 8, 16)
+_CLUSTER_SIZES = (16, 8, 4, 2)
 _EXCHANGED_RANK = 64  # A larger rank takes two exchanges.
 _BARRIER_BYTES = 16
 
@@ -31,9 +31,10 @@ class Cluster(NamedTuple):
 
 
 def fitting_clusters(problem: Problem, shared_limit: int) -> Iterator[Cluster]:
-    """Yield the ways in which the fewest warps hold a panel, small clusters first.
+    """Yield the ways in which the fewest warps hold a panel, large clusters first.
 
-    A cluster lies within one part of the chip, so large ones leave more processors idle.
+    Those leave a few more processors idle, but each block loads less of the basis, and has more
+    panels under way.
     """
     (_, width, _, transposed), dtype, aligned, rank, mode = problem
     if dtype.itemsize != 2 or transposed or not aligned or mode is Mode.KEEP:

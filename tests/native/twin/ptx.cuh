@@ -26,20 +26,11 @@ inline float as_float(Word bits) { return __builtin_bit_cast(float, bits); }
 inline Word as_word(float x) { return __builtin_bit_cast(Word, x); }
 inline Unit* shared_memory() { return static_cast<Unit*>(twin::shared_memory()); }
 inline void store_streaming(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
-
-inline void store_plain(void* global, Unit u) { *static_cast<Unit*>(global) = u; }
-inline void prefetch_l2(const void*) {}
+inline void prefetch_line(const void*) {}
 
 template <class T>
 T opaque(T value) {
   return value;
-}
-
-template <int V>
-Unit load_streaming(const void* global) {
-  Unit u;
-  twin::load_constant(global, u.w);
-  return u;
 }
 
 using twin::await_barrier, twin::expect_bytes, twin::init_barrier, twin::send_async;
@@ -51,6 +42,8 @@ inline Unit load_constant(const Unit* global) {
   twin::load_constant(global, u.w);
   return u;
 }
+
+inline Unit load_streaming(const void* global) { return load_constant(static_cast<const Unit*>(global)); }
 
 template <int Pending>
 void wait_copies() {
