@@ -67,7 +67,9 @@ class BuildOrExplain(build_ext):
         ]
         with ThreadPoolExecutor() as pool:
             list(pool.map(self.spawn, commands))
-        self.spawn(["nvcc", *NVCC_FLAGS, *ALL_CHIPS, "-shared", *objects.values(), "-o", str(binary)])
+        self.spawn(
+            ["nvcc", *NVCC_FLAGS, *ALL_CHIPS, "-shared", *objects.values(), "-o", str(binary)]
+        )
 
 
 def why_no_cuda() -> str | None:

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 _optimizers = import_module("torch.optim.optimizer")
 
-foreach_add_, foreach_norm = torch._foreach_add_, torch._foreach_norm
+foreach_add_ = torch._foreach_add_
 # These give the mappings of the hooks around a step: an optimiser's own, and those of all.
 step_hooks = attrgetter("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 GLOBAL_STEP_HOOKS = (

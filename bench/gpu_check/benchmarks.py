@@ -54,6 +54,7 @@ def whole_steps(setting: Setting) -> Iterator[Row]:
         return row.to_dict() | {"result": result}
 
     chosen = sorted(workloads.STEPS_ON_GPU, key=lambda workload: workload.optimizer != "rows")
+    chosen += workloads.LONGER_STEPS_ON_GPU if setting.backend is None else []
     if setting.tiny:  # one for each optimiser, at a rank that the interpreter takes quickly
         chosen = list({w.optimizer: replace(w, rank=16).shrunk() for w in chosen[::-1]}.values())
     for workload in chosen:

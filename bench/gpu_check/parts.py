@@ -129,7 +129,7 @@ def _suite(rows: Path, rehearse: bool) -> Command:
 
 def _sanitized(tool: str, rows: Path, rehearse: bool) -> Command:
     shared = "(flat_buffer or ragged_sizes or writes_nothing_else) and (cuda or triton)"
-    cases = f"test_cuda_kernel or test_triton or ({shared})"
+    cases = f"test_cuda_kernel or test_cuda_clusters or test_triton or ({shared})"
     cases = f"({cases}) and few_rows" if rehearse else cases
     marks = "not host and not compiles"
     words = _pytest(rows, rehearse, ROOT / "tests/kernels", "-m", marks, "-k", cases)

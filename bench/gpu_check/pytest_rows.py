@@ -11,7 +11,12 @@ import torch
 
 from gpu_check.workspace import NO_GPU
 
-_ALL_ON_THE_DEVICE = ("test_compile.py", "test_cuda_kernel.py", "test_triton.py")
+_ALL_ON_THE_DEVICE = (
+    "test_compile.py",
+    "test_cuda_clusters.py",
+    "test_cuda_kernel.py",
+    "test_triton.py",
+)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

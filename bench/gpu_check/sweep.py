@@ -3,6 +3,7 @@
 import copy
 import gc
 import multiprocessing
+import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -31,18 +32,15 @@ from gpu_check.summary import Row
 _SHAPES = ((14_336, 4096), (4096, 14_336))  # most of Llama-3-8B's elements
 _SCRATCH_BYTES = 1 << 30  # many waves of blocks, as in a whole model's step
 _HEADLINE_CASES = 3  # bf16 rows at k = 16, 64 and 128
-_COMPILERS = 8
+_COMPILERS = min(16, os.cpu_count() or 1)
 # wgmma needs 64 vectors for every four warps, and the tests refuse a default without it.
+_PANELS = ((64, 4), (128, 8))
 _TRITON_TILINGS = [
     triton.Tiling(block_m, block_d, warps, stages)
-    for block_m, warps in ((64, 4), (128, 8))
-    for block_d, stages in ((32, 3), (64, 3), (64, 4), (128, 2), (128, 3))
+    for block_m, warps in _PANELS
+    for block_d, stages in ((32, 3), (32, 4), (64, 3), (64, 4), (128, 2), (128, 3))
 ]
-_STEP_TILINGS = [
-    triton.Tiling(block_m, block_d, warps, stages)
-    for block_m, warps in ((64, 4), (128, 8))
-    for block_d, stages in ((16, 2), (16, 3), (32, 2), (32, 3), (32, 4), (64, 2), (64, 3))
-]
+_STEP_TURNS = ((64, 3), (128, 2), (128, 3), (128, 4))  # bytes of each vector, and stages
 
 
 class Case(NamedTuple):
@@ -63,7 +61,7 @@ def sweep(device: torch.device, name: str, tiny: bool) -> Iterator[Row]:
     for transposed, dtype, rank in kinds[:1] if tiny else kinds:
         case = Case(name, dtype, transposed, rank, device, tiny)
         if name == "triton" or rank <= cuda.MAX_RANK:
-            by_key.setdefault(backend.config(_problem(case, *_SHAPES[0])).tuning_key, case)
+            by_key.setdefault(_tuned_config(backend, case).tuning_key, case)
     cases = list(by_key.values())
     if name == "triton" and device.type == "cuda":
         steps = check_step.timed_cases(tiny)
@@ -104,6 +102,14 @@ def _problem(case: Case, count: int, width: int) -> Problem:
     return Problem(layout, case.dtype, True, case.rank, Mode.REMOVE)
 
 
+def _tuned_config(backend: Any, case: Case) -> Any:
+    """The CUDA kernel for clusters has nothing to tune, so the other one is swept."""
+    problem = _problem(case, *_SHAPES[0])
+    if case.backend == "cuda":
+        return cuda.choose_config(problem, backend.shared_limit, gpu_arch(case.device))
+    return backend.config(problem)
+
+
 def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
     backend: Any = make_backend(case.backend, case.device)
     problem = _problem(case, *_SHAPES[0])
@@ -112,7 +118,7 @@ def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
         kind = UpdateKind(check_step.rule_of(case.step), case.step.precision, True)
         default, trials = backend.update_config(problem, kind), [_step_trial(case, case.step, kind)]
     else:
-        default, trials = backend.config(problem), _scratches(case, scratch_bytes)
+        default, trials = _tuned_config(backend, case), _scratches(case, scratch_bytes)
     rows: dict[Any, Row] = {}
     steps: dict[tuple[Any, int], Step] = {}
     for tiling in _tilings(case, backend, default):
@@ -162,7 +168,11 @@ def _forced(backend: Any, config: Any, is_step: bool) -> Any:
 
 def _tilings(case: Case, backend: Any, default: Any) -> list[Any]:
     if case.backend == "triton":
-        others = _STEP_TILINGS if case.step else _TRITON_TILINGS
+        steps = (
+            triton.Tiling(block_m, nbytes // case.dtype.itemsize, warps, stages)
+            for (block_m, warps), (nbytes, stages) in product(_PANELS, _STEP_TURNS)
+        )
+        others = steps if case.step else _TRITON_TILINGS
         return list(dict.fromkeys([default.tiling, *others]))[: 2 if case.tiny else None]
     tilings = [cuda.Tiling(*t) for t in product(cuda.built_panels(case.dtype, case.rank), (1, 2))]
     limit = backend.shared_limit
@@ -176,8 +186,11 @@ class SpillError(Exception):
 def _refusing_spills() -> AbstractContextManager[object]:
     kernels = type(triton_launcher._kernel().project_kernel)
 
-    def run_unless_it_spills(*arguments: Any, _run: Any = kernels.run, **settings: Any) -> None:
-        if spills := getattr(_run(*arguments, **settings), "n_spills", 0):
-            raise SpillError(f"{spills} registers")
+    def run_unless_it_spills(*arguments: Any, _run: Any = kernels.run, **settings: Any) -> Any:
+        if compiled := _run(*arguments, **settings):  # The interpreter returns nothing.
+            compiled[1, 1, 1]  # This loads it, and so counts its spills.
+            if compiled.n_spills:
+                raise SpillError(f"{compiled.n_spills} registers")
+        return compiled
 
     return mock.patch.object(kernels, "run", run_unless_it_spills)

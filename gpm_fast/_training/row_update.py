@@ -1,5 +1,6 @@
 """`RowUpdate`: the fused step of `RowAdamW`, which restores only as often as rounding demands."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from math import inf
 from typing import Any
@@ -13,7 +14,6 @@ from gpm_fast._backends.rule import Hyperparameters
 from gpm_fast._memory.tolerances import product_leak, unrestored_bound
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.layer import Route
-from gpm_fast._torch_compat import foreach_norm
 from gpm_fast._training.backlog import MOST_UNRESTORED_STEPS, Backlog, DriftModel
 from gpm_fast._training.fused import FusedUpdate, States, Updated, hyperparameters
 from gpm_fast._training.optimizers import OptimizerInfo
@@ -58,7 +58,7 @@ class RowUpdate(FusedUpdate):
         watched = {} if is_observed else gradients  # Another's hook may move W M at any step.
         self._follow_bases(watched, states, counts, backlogs)
         places, numbers, restores = self._schedule(optimizer, backlogs, counts)
-        ratios, sizes = self._sampled_ratios(watched, states, counts)
+        sampled, ratios = self._sampled_ratios(watched, states, counts)
         self._fuse(optimizer, gradients, is_observed, numbers, places, restores=restores)
         unfused = [own for own in weights if own not in self._fused]
         optimizer._update_rows({weights[own]: numbers[places[own]] for own in unfused})
@@ -66,7 +66,7 @@ class RowUpdate(FusedUpdate):
         owed = set(unfused if restores else ())  # The ordinary restore follows for these.
         if self._models_are_for != (present := (self._step.anchors, self._kind())):
             self._models_are_for, self._models = present, {}
-        for own, norm, size in zip(watched, ratios.tolist(), sizes, strict=True):
+        for (own, size), norm in zip(sampled, ratios.tolist(), strict=True):
             ratio = norm / max(1, size) ** 0.5
             step = (self._model(own), numbers[places[own]], counts[own], ratio, restores)
             backlog, is_urgent = backlogs[own].stepped(*step)
@@ -116,12 +116,12 @@ class RowUpdate(FusedUpdate):
 
     def _sampled_ratios(
         self, gradients: Tensors, states: States, counts: Counts
-    ) -> tuple[Tensor, list[int]]:
-        """Return the norm of some vectors' ratios, for `Backlog.stepped`, and how many those are.
+    ) -> tuple[list[tuple[ProtectedTensor, int]], Tensor]:
+        """Return each weight's number of sampled vectors, and the norms of their ratios.
 
         The norms reach the host by the step's one wait. Each step takes other vectors.
         """
-        samples, sizes = [], []
+        alike = defaultdict[object, dict[ProtectedTensor, tuple[Tensor, Tensor]]](dict)
         for own, gradient in gradients.items():
             placement = own.placement
             values, rows = map(
@@ -130,19 +130,21 @@ class RowUpdate(FusedUpdate):
             axis, inputs = self._axes[own]
             size = min(length := rows.shape[axis], _SAMPLED_VECTORS)
             first = counts[own] * size % (length - size + 1)
-            norms = torch.linalg.vector_norm(values.narrow(axis, first, size), 2, inputs, True)
-            samples.append((norms.flatten(), rows.narrow(axis, first, size).flatten()))
-            sizes.append(norms.numel())
-        if not samples:
-            return torch.zeros(0, device="cpu"), sizes
-        device = samples[0][0].device
-        norms, moments = (
-            torch.cat([t.to(device) for t in own]) for own in zip(*samples, strict=True)
-        )
-        # A vector that has never had a gradient gives 0 / 0.
-        each = (norms * moments.rsqrt()).nan_to_num_(0.0, 1e9).split(sizes)
-        found = torch.stack(foreach_norm(each))
-        return found.to("cpu", non_blocking=self._step.will_wait_for(device)), sizes
+            values, rows = values.narrow(axis, first, size), rows.narrow(axis, first, size)
+            alike[values.shape, inputs, values.dtype, values.device][own] = values, rows
+        if not alike:
+            return [], torch.zeros(0, device="cpu")
+        device, norms, counted = next(iter(gradients.values())).device, [], []
+        # Equal shapes share their launches, each of which takes a GPU longer than its work does.
+        for group in alike.values():
+            vectors, moments = map(torch.stack, zip(*group.values(), strict=True))
+            axes = [axis + 1 for axis in self._axes[next(iter(group))][1]]
+            ratios = torch.linalg.vector_norm(vectors, 2, axes, True) * moments.rsqrt()
+            # A vector that has never had a gradient gives 0 / 0.
+            each = ratios.nan_to_num_(0.0, 1e9).flatten(1)
+            norms.append(torch.linalg.vector_norm(each, dim=1).to(device))
+            counted += [(own, each.shape[1]) for own in group]
+        return counted, torch.cat(norms).to("cpu", non_blocking=self._step.will_wait_for(device))
 
     def _eligible(self, optimizer: Any, gradients: Tensors, is_observed: bool) -> Tensors:
         by_hand = {t for t in gradients if t.placement.master in optimizer._by_hand}

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from functools import partial
 from itertools import product
 from types import SimpleNamespace
@@ -39,6 +40,7 @@ def compile_only(function, *arguments, warmup, **settings):
     if function.__name__ != "write_kernel" or "write" in compiled:
         kernel = run(function, *arguments, warmup=True, **settings)
         compiled[kernel.hash] = kernel
+    return defaultdict(lambda: lambda *_: None)  # For any grid, a launch does nothing.
 
 
 def jobs_and_tensors(call, dtype, transposed, aligned, rank, mode):

@@ -1,4 +1,4 @@
-"""Runs tests of test_cuda_kernel.py on each of several builds of the twin, and prints their output.
+"""Runs the CUDA kernels' tests on each of several builds of the twin, and prints their output.
 
 The argument is JSON: a name for each run, with its module and its tests. A build may abort, so each
 gets a process of its own; these are forked, so that torch is imported only once.
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-TESTS = str(Path(__file__).with_name("test_cuda_kernel.py"))
+TESTS = [str(Path(__file__).with_name(f"test_cuda_{name}.py")) for name in ("kernel", "clusters")]
 OPTIONS = ["-q", "-x", "-s", "--tb=short", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
 
 
@@ -23,7 +23,7 @@ def output_of(module, tests):
         os.dup2(writer, sys.stderr.fileno())
         os.environ.update(GPM_FAST_TEST_TWIN=module, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
         try:
-            pytest.main([*OPTIONS, TESTS, "-k", tests])
+            pytest.main([*OPTIONS, *TESTS, "-k", tests])
         finally:
             sys.stdout.flush()
             os._exit(0)

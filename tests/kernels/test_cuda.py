@@ -18,7 +18,8 @@ from gpm_fast._backends.interface import KERNEL_DTYPES, Layout, Mode, Problem
 pytestmark = pytest.mark.host
 each_arch = pytest.mark.parametrize("arch", SHARED_MEMORY)
 
-SHARED_SUITE = ["test_projection.py", "test_restore.py", "test_gram.py", "test_cuda_kernel.py"]
+SHARED_SUITE = ["test_projection.py", "test_restore.py", "test_gram.py"]
+SHARED_SUITE += ["test_cuda_kernel.py", "test_cuda_clusters.py"]
 GRAM_KERNELS = 9
 RANKS = (16, 32, 64, 128)
 REGISTERS = 65_536  # of a processor, on each chip
@@ -87,12 +88,13 @@ class Kernel(NamedTuple):
 
 
 @cache
-def kernels(arch):
+def kernels(arch, *, clusters=False):
     usage = dump("-res-usage", f"-arch=sm_{arch}")
     rows = re.findall(r"Function (\S+):\s+REG:(\d+) STACK:(\d+) \S+ LOCAL:(\d+)", usage)
     return [
         Kernel(name, int(registers), int(stack) + int(local), config_in(name))
         for name, registers, stack, local in rows
+        if ("cluster_kernel" in name) == clusters
     ]
 
 
@@ -123,6 +125,11 @@ def test_each_chip_has_every_kernel_and_none_spills(arch):
     instances = 2 * sum(len(built_panels(dtype, rank)) for dtype in KERNEL_DTYPES for rank in RANKS)
     assert len(kernels(arch)) == instances + GRAM_KERNELS
     assert [kernel.name for kernel in kernels(arch) if kernel.spilled_bytes] == []
+
+
+def test_only_sm_90_has_the_kernels_for_clusters_and_none_spills():
+    assert [len(kernels(arch, clusters=True)) for arch in (80, 89, 90)] == [0, 0, 2 * len(RANKS)]
+    assert [kernel.name for kernel in kernels(90, clusters=True) if kernel.spilled_bytes] == []
 
 
 @each_arch
@@ -226,7 +233,7 @@ def test_the_kernels_source_passes_the_shared_suite_under_the_sanitizers():
 
 
 # Each is a file of csrc/cuda, some of its text, what takes that text's place, and the tests of
-# test_cuda_kernel.py that must then fail.
+# the CUDA kernels that must then fail.
 FAULTS = {
     "barrier between rounds": ("coefficients.cuh", "sync_block();", "", "wraps"),
     "barrier after the anchors": ("kernel.cuh", "sync_block();", "", "wraps"),
@@ -237,6 +244,15 @@ FAULTS = {
     "fragment index": ("products.cuh", "i % 2, half = i / 2", "i / 2, half = i % 2", "wraps"),
     "edge": ("chunk.cuh", "row < rows)", "row <= rows)", "aligned_edge"),
     "whole chunk at an edge": ("chunk.cuh", "< whole_chunks_", "<= whole_chunks_", "aligned_edge"),
+    "wait for terms": (
+        "exchange.cuh",
+        "await_barrier(&own_->terms.full, phase_);",
+        "",
+        "many_panels",
+    ),
+    "phase": ("exchange.cuh", "phase_ ^= 1;", "", "many_panels"),
+    "barriers ready": ("cluster_kernel.cuh", "sync_cluster();  // no message", "//", "many_panels"),
+    "basis in use": ("cluster_kernel.cuh", "sync_block();  // the last", "//", "many_panels"),
     "barrier between Gram tiles": ("gram.cuh", "sync_block();", "", "gram_tiles"),
     "wide load past an edge": ("gram.cuh", "cols >= kPerUnit", "cols > 0", "gram_tiles"),
     "misaligned wide load": ("gram.cuh", "aligned_ && ", "", "gram_tiles"),
@@ -247,7 +263,12 @@ FAULTS = {
 def test_each_planted_fault_fails_a_test():
     runs = {}
     for name, (file, text, replacement, tests) in FAULTS.items():
-        unit = "gram.cu" if file == "gram.cuh" else "instances_bf16.cu"
+        units = {
+            "gram.cuh": "gram.cu",
+            "exchange.cuh": "cluster.cu",
+            "cluster_kernel.cuh": "cluster.cu",
+        }
+        unit = units.get(file, "instances_bf16.cu")
         runs[name] = (str(twin.faulty_build(unit, file, text, replacement)), f"{tests} and not fp")
     done = run_python(ROOT / "tests/kernels/run_twin_builds.py", json.dumps(runs))
     outputs = json.loads(done.stdout)

@@ -71,7 +71,14 @@ def test_every_instance_projects_and_restores(dtype, rank):
 
 @pytest.mark.parametrize(
     ("width", "rank", "blocks"),
-    [(1024, 3, 2), (2048, 16, 4), (4104, 64, 16), (4096, 128, 8), (14_336, 50, 16), (28_672, 9, 16)],
+    [
+        (1024, 3, 2),
+        (2048, 16, 4),
+        (4104, 64, 16),
+        (4096, 128, 8),
+        (14_336, 50, 16),
+        (28_672, 9, 16),
+    ],
 )
 def test_warps_and_blocks_of_any_number_share_a_panel(width, rank, blocks):
     with twin.setting("processors", 16) if CUDA.device == "cpu" else torch.no_grad():

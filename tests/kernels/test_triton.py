@@ -28,7 +28,7 @@ from gpm_fast._backends.registry import make_backend
 from gpm_fast._backends.rule import Hyperparameters, Update, UpdateKind
 from gpm_fast._backends.triton import grid, launcher
 from gpm_fast._backends.triton.config import (
-    STRIP,
+    STRIP_BYTES,
     WIDTH_UNIT,
     choose_config,
     choose_row_config,
@@ -136,6 +136,26 @@ def test_large_ranks_go_in_rounds_that_share_one_scratch(launches, monkeypatch):
         assert_restored(*layer)
 
 
+def test_rows_too_far_apart_for_32_bit_offsets(backend):
+    stride = 2**30 + 8  # Only the rows' own pages are ever touched.
+    whole = torch.empty(2 * stride + 16, dtype=torch.bfloat16, device=TRITON.device)
+    g, basis = whole.as_strided((3, 16), (stride, 1)), random_basis(16, 4)
+    g.copy_(before := torch.randn(3, 16).bfloat16())
+    TRITON.projector([basis]).project_([g])
+    assert_projected(g.clone(), before, basis)
+
+
+@pytest.mark.parametrize("rank", [9, 130])
+def test_fp32_keeps_its_accuracy_over_more_range_than_fp16_has(backend, rank):
+    """The rows differ in size, and along each the entries grow, fall or start with zeros."""
+    ramp = 2.0 ** torch.linspace(-40, 0, 200)
+    shapes = torch.stack([ramp, ramp.flip(0), (torch.arange(200) > 130).float()])
+    g = (torch.tensor([1e-30, 1, 1e35])[:, None, None] * shapes).flatten(0, 1) * torch.randn(9, 200)
+    basis = random_basis(200, rank)
+    for out, row in zip(TRITON.project(g, basis), g, strict=True):
+        assert_projected(out, row, basis)
+
+
 def test_slices_fill_the_chip_and_only_when_it_would_idle():
     assert grid.slice_length([128, 128], [4096, 14_336], processors=132) is None
     assert grid.slice_length([1], [256], processors=132) is None
@@ -154,7 +174,8 @@ def test_slices_fill_the_chip_and_only_when_it_would_idle():
         (129, torch.bfloat16, True, 128, True),
         (17, torch.float32, True, 32, False),
         (64, torch.float32, True, 64, False),
-        (65, torch.float32, True, 128, True),
+        (128, torch.float32, True, 128, False),
+        (129, torch.float32, True, 128, True),
         (1, torch.bfloat16, False, 64, False),
         (65, torch.bfloat16, False, 64, True),
     ],
@@ -267,15 +288,15 @@ def test_a_larger_rank_is_refused(backend, width, rank, cause, dtype):
     assert backend.update_refusal(problem._replace(rank=rank - 1), UpdateKind(ADAMW)) is None
 
 
-def test_tf32_rounds_the_gradients_products_and_lets_no_drift_grow(backend):
+def test_a_lower_precision_rounds_the_gradients_products_and_lets_no_drift_grow(backend):
     weight = Weight(backend, 16, 48, 40)
-    assert "TF32" in backend.describe_update(weight.job.problem, UpdateKind(ADAMW, "high"))
+    assert "11-bit" in backend.describe_update(weight.job.problem, UpdateKind(ADAMW, "high"))
     step, expected = stepper(backend, [weight], "high"), weight.expected(1000)
     step(1000)
     assert 5e-6 < weight.errors(expected)[1] <= 3e-3 * (1 - GROUP.beta1)
     for number in range(1001, 1020):
         drift = weight.matrices[0].cpu().double() @ weight.basis - weight.anchor
-        assert relative(drift, weight.anchor) <= 1e-6  # one TF32 product would give 3e-4
+        assert relative(drift, weight.anchor) <= 1e-6  # one rounded product would give 3e-4
         step(number)
 
 
@@ -307,7 +328,7 @@ def test_the_step_by_rows_goes_in_strips_and_in_rounds_that_share_one_scratch(
     launches, monkeypatch, form
 ):
     monkeypatch.setattr(grid, "_SCRATCH_BYTES", (16_384, 16_384))  # two panels
-    shapes = [(72, STRIP + 8, 9), (136, 24, 3), (8, 16, 5)]
+    shapes = [(72, STRIP_BYTES // 2 + 8, 9), (136, 24, 3), (8, 16, 5)]
     layers = [form.layer(BY_ROWS, shape, torch.bfloat16) for shape in shapes]
     for layer in layers:
         layer.weight.add_(torch.randn_like(layer.weight))
@@ -333,12 +354,12 @@ def test_the_scratch_of_a_whole_models_step_by_rows_is_bounded(backend):
 
 @pytest.mark.parametrize("rule", [ADAMW, ROWS.rule], ids=lambda rule: rule.name)
 @pytest.mark.parametrize(("rank", "like"), [(32, torch.float32), (64, torch.float16)])
-def test_the_backend_owns_up_to_tf32_only_where_it_uses_it(backend, rule, rank, like):
+def test_the_backend_owns_up_to_rounded_operands_only_where_it_uses_it(backend, rule, rank, like):
     problem = Problem(packed_rows(8, 256), torch.float32, True, rank, Mode.RESTORE)
     assert backend.update_eps(problem, UpdateKind(rule, "high")) == torch.finfo(like).eps
 
 
-def test_tf32_by_rows_rounds_its_operands_and_sums_the_weight_in_full(backend):
+def test_a_lower_precision_by_rows_rounds_its_operands_but_sums_the_weight_in_full(backend):
     layer = ROWS.layer(BY_ROWS, (16, 256, 128), torch.float32)
     layer.g.add_((torch.randn(16, 128) @ layer.basis.float().T).to(TRITON.device), alpha=10)
     layer.exp_avg.zero_(), layer.exp_avg_sq.zero_()
@@ -347,7 +368,7 @@ def test_tf32_by_rows_rounds_its_operands_and_sums_the_weight_in_full(backend):
     layer_stepper([layer], "high")([group])
     # With 99% of the energy in the span, truncation would make the free energy 14% too high.
     assert 1e-4 < relative(layer.results()[2] - expected[2], expected[2]) <= 0.02
-    assert layer.drift() <= 1e-6  # one TF32 product would give 3e-4
+    assert layer.drift() <= 1e-6  # one rounded product would give 3e-4
 
 
 def test_the_anchors_of_a_large_rank_may_share_a_launch_with_updates(backend):

@@ -23,7 +23,7 @@ from gpm_fast._backends.triton.table import WORD_COUNTS
 
 pytestmark = pytest.mark.host
 
-OPERANDS = {"float32": "tf32", "bfloat16": "bf16", "float16": "f16"}
+OPERANDS = {"float32": "f16", "bfloat16": "bf16", "float16": "f16"}
 TOOLCHAINS = [("installed", 90), ("installed", 80), ("oldest", 90), ("installed", 89)]
 RANKS = (16, 32, 64, 128, 300)
 KINDS = ["project", "adamw", "row_adamw"]
@@ -105,18 +105,20 @@ def test_the_rotation_covers_every_configuration_and_each_dtype_on_each_toolchai
 
 def expected_loads(case, config):
     """Return each kernel's name, and the number of loads in each of its sweeps."""
-    patch = [2 + (case.dtype == "float16")]  # in fp16 a patch also loads its rows' scales
+    is_fp32 = case.dtype == "float32"
+    whole = 1 + is_fp32  # the basis's parts in W M, and below in the other products
+    basis = 1 if config.rounded else whole
     if case.kind == "row_adamw":  # the second kernel has a form that restores
-        restoring = [4, 2] if case.dtype == "float32" else [4]
-        return [("row_sums", [2, 2]), ("row_update", [4]), ("row_update", restoring)]
-    if config.tiled:
-        return [("coefficients", [2]), ("update", patch)]
+        restoring = [3 + basis, 1 + basis] if is_fp32 else [4]
+        sums = [1 + whole, 1 + basis]
+        return [("row_sums", sums), ("row_update", [3 + basis]), ("row_update", restoring)]
+    if config.tiled:  # in fp16 a patch also loads its rows' scales
+        return [("coefficients", [1 + basis]), ("update", [2 * basis + (case.dtype != "bfloat16")])]
     if not config.rule:
-        return [("project", [2, 2])]
-    if case.dtype != "float32":
-        return [("adamw", [2, 5, 5])]
-    apart = config.block_k > (64 if config.tf32 else 32) or not case.aligned
-    return [("adamw", [2, 5, 2, 2] if apart else [2, 6, 2])]
+        return [("project", [1 + basis] * 2)]
+    apart = is_fp32 and (config.block_k > 32 or not case.aligned)
+    last = 1 + basis if is_fp32 else 5
+    return [("adamw", [1 + basis, 4 + basis, *[1 + whole] * apart, last])]
 
 
 def check_layer_kernels(case, kernels):
@@ -131,15 +133,15 @@ def check_layer_kernels(case, kernels):
         if case.arch == 90 and (case.aligned or not config.rule or case.dtype != "float32"):
             assert all(name.startswith("wgmma") for name in kernel["mma"])
             assert kernel["wgmmas"], "the check for races has found no wgmma"
-        assert not kernel["transposing_stores"], "in fp32 these have 16-way bank conflicts"
         if case.aligned:
             assert kernel["sweeps"] == [{"async": n, "waiting": 0} for n in loads]
             # Narrower accesses remain for the tables, the anchors and fp16's scales.
-            has_scales = kind == "update" and case.dtype == "float16"
+            has_scales = kind == "update" and operand == "f16"
             # The smallest blocks of the basis have only 8 bytes for each thread.
             block_d = config.tiling.block_d
-            block_d = max(block_d, 64) if kind == "row_sums" and operand != "tf32" else block_d
-            basis_bytes = block_d * config.block_k * config.dtype.itemsize
+            if kind == "row_sums" and case.dtype != "float32":
+                block_d = max(block_d, 64)
+            basis_bytes = block_d * config.block_k * 2
             sizes = {16, min(16, basis_bytes // (32 * config.tiling.num_warps))}
             assert set(kernel["async_bytes"]) == sizes | ({4} if has_scales else set())
             assert not any(name.endswith("b16") for name in kernel["accesses"])

@@ -335,15 +335,15 @@ def test_the_check_of_the_whole_step_passes_the_kernel_and_fails_one_that_idles(
     assert all("past the bound" in row["error"] for row in islice(check_step(setting), 2))
 
 
-def test_the_fp32_floor_counts_three_tf32_products_if_they_are_faster(gpu, monkeypatch):
-    flags, seen = torch.backends.cuda.matmul, []
-    monkeypatch.setattr(torch, "mm", lambda *_, **__: seen.append(flags.fp32_precision))
+def test_the_fp32_floor_counts_three_fp16_products_if_they_are_faster(gpu, monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch, "mm", lambda a, *_, **__: seen.append(a.dtype))
     ceilings = Ceilings(Workload("tiny", ((8, 8),), 2, torch.float32), torch.device("cuda"))
-    scale, plain, tf32 = ceilings.steps
-    for name in (plain, tf32, plain):
+    scale, plain, half = ceilings.steps
+    for name in (plain, half):
         ceilings.steps[name]()
-    assert [precision == "tf32" for precision in seen] == [False, True, False]
-    slow, fast = (ceilings.floor({scale: 0, plain: 6, tf32: seconds}) for seconds in (5, 1))
+    assert seen == [torch.float32, torch.float16]
+    slow, fast = (ceilings.floor({scale: 0, plain: 6, half: seconds}) for seconds in (5, 1))
     assert fast == pytest.approx(slow / 2)
 
 

@@ -54,7 +54,6 @@ def test_the_parts_of_adamws_step():
     state = optimizer.state[weight]
     assert state.keys() == {"step", "exp_avg", "exp_avg_sq"}
     compat.foreach_add_([state["step"]], [torch.tensor(2.0)])
-    assert compat.foreach_norm([torch.tensor([3.0, -4.0])], 1) == (7,)
     calls = []
     optimizer.register_step_post_hook(lambda *_: calls.append("usual"))
     compat.register_first_post_hook(optimizer, lambda *_: calls.append("first"))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpm_fast._backends.triton.arithmetic import mix_bits, round_to
-from gpm_fast._backends.triton.panels import Panel, load_addend, load_pointer
+from gpm_fast._backends.triton.arithmetic import mix_bits
+from gpm_fast._backends.triton.panels import Block, Panel, load_addend, load_pointer
 from gpm_fast._backends.triton.table import GroupWords, StateWords, StepWords
 
 _STATE_WORDS = tl.constexpr(len(StateWords._fields))
@@ -125,28 +125,18 @@ def load_rule(state: tl.tensor, numbers: tl.tensor, step: tl.tensor) -> Numbers:
 @triton.jit
 def average(
     matrices: Matrices,
-    offsets: tl.tensor,
-    inside: tl.tensor,
+    place: Block,
     protected: tl.tensor,
     rule: Numbers,
     TRANSPOSED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return one block's old weight, its gradient without the `protected` part, and new exp_avg."""
     always = rule.rate1 >= 0  # true, but not known to the compiler, as `load_addend` requires
-    g = load_addend(matrices.gradient + offsets, inside, always, TRANSPOSED)
-    m = load_addend(matrices.exp_avg + offsets, inside, always, TRANSPOSED)
-    w = load_addend(matrices.weight + offsets, inside, always, TRANSPOSED)
+    g = load_addend(matrices.gradient, place, always, TRANSPOSED)
+    m = load_addend(matrices.exp_avg, place, always, TRANSPOSED)
+    w = load_addend(matrices.weight, place, always, TRANSPOSED)
     g = (g - protected) * rule.unscale
     return w, g, (1 - rule.rate1) * m + rule.rate1 * g
-
-
-@triton.jit
-def store(
-    matrix: tl.tensor, panel: Panel, start: tl.tensor, inside: tl.tensor, values: tl.tensor
-) -> None:
-    """Round and store a block. Reusing the loads' addresses would hold them through all stages."""
-    addresses = matrix + start * panel.step + panel.offsets
-    tl.store(addresses, round_to(values, matrix.dtype.element_ty), inside)
 
 
 @triton.jit

@@ -1,9 +1,30 @@
-"""Device functions for rounding, and for products on tensor cores."""
+"""Device functions for rounding, and for products on tensor cores.
+
+An fp32 operand becomes two fp16 parts, which have as many bits as TF32's, in half the bytes and at
+twice the rate. fp16 lacks the range, so a power of two first brings each row to a peak near 2¹³.
+"""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_PEAK_EXPONENT = tl.constexpr(127 + 13)
+_LEAST_EXPONENT = tl.constexpr(32)  # so that the scales of a row of zeros stay in range
+
+
+class Parts(NamedTuple):
+    """An operand. The compiler drops a low part that no product takes."""
+
+    high: tl.tensor
+    low: tl.tensor
+
+
+class Sum(NamedTuple):
+    total: tl.tensor
+    carry: tl.tensor  # what the rounding of the total left out
+    exponent: tl.tensor  # of each row's peak, by which both are scaled
 
 
 @triton.jit
@@ -18,90 +39,110 @@ def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _round_to_tf32(x: tl.tensor) -> tl.tensor:
-    """Round to the nearest TF32 value, where tensor cores would truncate. A NaN may be lost."""
-    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+def halve(x: tl.tensor, HALF: tl.constexpr) -> Parts:
+    """Return fp32 values rounded to `HALF`, and what that loses, rounded likewise."""
+    high = round_to(x, HALF)
+    return Parts(high, round_to(x - high.to(tl.float32), HALF))
 
 
 @triton.jit
-def _three_products(a: tl.tensor, b: tl.tensor, start: tl.tensor) -> tl.tensor:
-    """Return `start` + a b at fp32 accuracy. The low parts keep any NaN."""
-    a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
-    start = tl.dot(a - a_high, b_high, start, input_precision="tf32")
-    start = tl.dot(a_high, b - b_high, start, input_precision="tf32")
-    return tl.dot(a_high, b_high, start, input_precision="tf32")
+def cut(x: tl.tensor, HALF: tl.constexpr) -> Parts:
+    """Do as `halve` where both parts are used. Truncating saves a slow conversion."""
+    mask: tl.constexpr = -0x10000 if tl.bfloat16 == HALF else -0x2000
+    high = (x.to(tl.int32, bitcast=True) & mask).to(tl.float32, bitcast=True)
+    return Parts(round_to(high, HALF), round_to(x - high, HALF))
 
 
 @triton.jit
-def _even_and_odd_columns(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return even, odd
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    """Return 1 / x to one ulp. A division takes seven more instructions, for subnormal numbers."""
+    if INTERPRETED:
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1
+        )
 
 
 @triton.jit
-def multiply(a: tl.tensor, b: tl.tensor, start: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
-    """Return `start` + a b in fp32. fp32 operands take three TF32 products, or one with `TF32`."""
-    if a.dtype == tl.float32 and TF32:
-        a = tl.where(a == a, _round_to_tf32(a), a)
-        return tl.dot(a, _round_to_tf32(b), start, input_precision="tf32")
-    elif a.dtype == tl.float32 and a.shape[1] > 64:  # both parts of all of `a` would spill
-        a_even, a_odd = _even_and_odd_columns(a)
-        b_even, b_odd = _even_and_odd_columns(tl.trans(b))
-        start = _three_products(a_even, tl.trans(b_even), start)
-        return _three_products(a_odd, tl.trans(b_odd), start)
-    elif a.dtype == tl.float32:
-        return _three_products(a, b, start)
-    elif INTERPRETED:  # the interpreter cannot multiply bf16
+def transposed(x: Parts) -> Parts:
+    return Parts(tl.trans(x.high), tl.trans(x.low))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """Return `start` + a b in fp32, for operands of 16 bits."""
+    if INTERPRETED:  # the interpreter cannot multiply bf16
         return tl.dot(a.to(tl.float32), b.to(tl.float32), start)
     else:
         return tl.dot(a, b, start)
 
 
 @triton.jit
-def interleave(x: tl.tensor) -> tl.tensor:
-    """Reorder each eight fp32 columns from 0, 1, 2, ... to 0, 2, 4, 6, 1, 3, 5, 7.
-
-    A thread holds neighbouring columns of a product, but columns four apart of a TF32 operand.
-    Unless both operands are reordered so, Triton shuffles the coefficients in each turn of a sweep.
-    """
-    if x.dtype == tl.float32:
-        pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 8, 4, 2))
-        return tl.reshape(tl.permute(pairs, (0, 1, 3, 2)), x.shape)
-    else:
-        return x
+def multiply(a: Parts, b: Parts, start: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
+    """Return `start` + a b. Only an `EXACT` product takes in the low parts."""
+    if EXACT:
+        start = dot(a.high, b.low, dot(a.low, b.high, start))
+    return dot(a.high, b.high, start)
 
 
 @triton.jit
-def accumulate(
-    total: tl.tensor, carry: tl.tensor, a: tl.tensor, b: tl.tensor, TF32: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Add a b to a long sum, and return the sum and what its rounding left out.
-
-    Tensor cores truncate as they add, so at fp32 accuracy the blocks are summed outside them, by
-    Kahan's method. The next product starts from the carry, so the two share their registers.
-    """
-    if a.dtype == tl.float32 and not TF32:
-        term = multiply(a, b, carry, TF32)
-        grown = total + term
-        return grown, term - (grown - total)
-    else:
-        return multiply(a, b, total, TF32), carry
+def _peak_exponents(x: tl.tensor, least: tl.tensor) -> tl.tensor:
+    """Return the biased exponent of each row's largest value."""
+    peak = tl.max(tl.abs(x), axis=1, keep_dims=True)
+    return tl.maximum((peak.to(tl.int32, bitcast=True) >> 23) & 0xFF, least)
 
 
 @triton.jit
-def narrow(coefficients: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return the coefficients in `DTYPE`, and the factor by which their product must be scaled.
+def _power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return (tl.maximum(exponent + 127, 0) << 23).to(tl.float32, bitcast=True)
 
-    fp16 lacks the range, so there each row is brought to a peak near 2¹³ by a power of two.
-    """
-    if tl.float16 == DTYPE:
-        peak = tl.max(tl.abs(coefficients), axis=1, keep_dims=True)
-        exponent = tl.maximum((peak.to(tl.int32, bitcast=True) >> 23) & 0xFF, 32)
-        down = ((267 - exponent) << 23).to(tl.float32, bitcast=True)
-        up = ((exponent - 13) << 23).to(tl.float32, bitcast=True)
-        return (coefficients * down).to(DTYPE), up
+
+@triton.jit
+def narrow(coefficients: tl.tensor, DTYPE: tl.constexpr) -> tuple[Parts, tl.tensor]:
+    """Return the coefficients as an operand, and the factor by which their product is scaled."""
+    if tl.bfloat16 == DTYPE:
+        return halve(coefficients, DTYPE), 1.0
     else:
-        return round_to(coefficients, DTYPE), 1.0
+        exponent = _peak_exponents(coefficients, _LEAST_EXPONENT) - _PEAK_EXPONENT
+        return halve(coefficients * _power_of_two(-exponent), tl.float16), _power_of_two(exponent)
+
+
+@triton.jit
+def empty_sum(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> Sum:
+    zeros = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+    return Sum(zeros, zeros, tl.full((ROWS, 1), _LEAST_EXPONENT, tl.int32))
+
+
+@triton.jit
+def accumulate(own: Sum, a: tl.tensor, b: Parts, EXACT: tl.constexpr) -> Sum:
+    """Add a b to a long sum. The scale of an fp32 row follows its largest value so far.
+
+    Tensor cores truncate as they add, so `EXACT` blocks are summed outside them, by Kahan's
+    method. The next product starts from the carry, so the two share their registers.
+    """
+    if a.dtype == tl.float32:
+        exponent = _peak_exponents(a, own.exponent)
+        a *= _power_of_two(_PEAK_EXPONENT - exponent)
+        shrink = _power_of_two(own.exponent - exponent)
+        total = own.total * shrink
+        if EXACT:
+            term = multiply(cut(a, tl.float16), b, own.carry * shrink, True)
+            grown = total + term
+            return Sum(grown, term - (grown - total), exponent)
+        else:
+            return Sum(dot(a.to(tl.float16), b.high, total), own.carry, exponent)
+    else:
+        return Sum(dot(a, b.high, own.total), own.carry, own.exponent)
+
+
+@triton.jit
+def value_of(own: Sum, unit: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Return the sum of products with rows of `DTYPE`, and with a basis in this `unit`."""
+    if tl.float32 == DTYPE:
+        return own.total * unit * _power_of_two(own.exponent - _PEAK_EXPONENT)
+    else:
+        return own.total
 
 
 @triton.jit

@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from gpm_fast._backends.interface import Problem
 from gpm_fast._backends.tuned import tuned_setting
 
 WIDTH_UNIT = 128  # every block_d divides this; packed bases and slices are multiples of it
 WIDEST_BLOCK = 128  # directions; more coefficients than these would spill from registers
-STRIP = 1024  # elements along d that one program of the step by rows updates
+STRIP_BYTES = 2048  # of each vector, that one program of the step by rows updates
+_LINE_BYTES = 128
+_LONGEST_STRIDE = 1 << 23
 _WITHOUT_WGMMA = range(80, 90)  # these chips need registers for both operands of a product too
 
 
@@ -35,7 +38,7 @@ class Config(NamedTuple):
     tiled: bool  # the coefficients do not fit in registers, so the two products are two kernels
     tiling: Tiling
     rule: str = ""  # the module of a whole step's kernels
-    tf32: bool = False  # the whole step takes one TF32 product, except for W M
+    rounded: bool = False  # an fp32 step leaves out the operands' low parts, except in W M
 
     @property
     def tuning_key(self) -> str:
@@ -43,6 +46,11 @@ class Config(NamedTuple):
         return " ".join(
             f"{name}={value}" for name, value in self._asdict().items() if name != "tiling"
         )
+
+
+def is_aligned(problem: Problem) -> bool:
+    """Return whether the layer suits the kernels with wide loads, whose offsets have 32 bits."""
+    return problem.aligned and problem.layout.stride <= _LONGEST_STRIDE
 
 
 def rank_block(rank: int, dtype: torch.dtype) -> int:
@@ -58,7 +66,7 @@ def choose_config(
     """Return the tiling that a sweep measured on this chip, or else the rule's."""
     # Narrow loads limit an unaligned layer anyway, so one size serves all its ranks.
     block_k = rank_block(rank, dtype) if aligned else 64
-    tiled = rank > (64 if dtype == torch.float32 else block_k)
+    tiled = rank > block_k
     block_d = 64 if aligned and dtype != torch.float32 else 32
     tiling = Tiling(128, block_d, 8, 3) if tiled else Tiling(64, block_d, 4, 3)
     if tiled and dtype == torch.float32 and arch in _WITHOUT_WGMMA:
@@ -75,17 +83,19 @@ def largest_adamw_rank(dtype: torch.dtype, aligned: bool, arch: int) -> int:
 def choose_adamw_config(
     rank: int, dtype: torch.dtype, transposed: bool, aligned: bool, exact: bool, arch: int = 0
 ) -> Config:
-    """Return the whole step's configuration. Unless it must be `exact`, it may use TF32."""
+    """Return the whole step's configuration. Unless it must be `exact`, it may be `rounded`."""
     block_k = rank_block(rank, dtype) if aligned else 64
-    tf32 = not exact and _gains_from_tf32(dtype, aligned, block_k)
+    rounded = not exact and _gains_from_rounding(dtype, aligned, block_k)
     if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
         halves = Tiling(64, 16, 8 if transposed else 4, 2)
         tiling = Tiling(32, 16, 4, 2) if dtype == torch.float32 else halves
-    elif dtype == torch.float32:  # a third stage would spill beside both TF32 parts of 128 columns
-        tiling = Tiling(64, 16, 4, 2 if block_k == WIDEST_BLOCK and not tf32 else 3)
-    else:
-        tiling = Tiling(64, 32, 4, 3)
-    return _tuned(Config(dtype, transposed, aligned, block_k, False, tiling, "adamw", tf32), arch)
+    elif arch in (0, 90):
+        tiling = _in_whole_lines(dtype, block_k)
+    else:  # these have less shared memory
+        tiling = Tiling(64, _LINE_BYTES // 2 // dtype.itemsize, 4, 3)
+    return _tuned(
+        Config(dtype, transposed, aligned, block_k, False, tiling, "adamw", rounded), arch
+    )
 
 
 def choose_row_config(
@@ -93,21 +103,26 @@ def choose_row_config(
 ) -> Config:
     """Do as `choose_adamw_config` for the step by rows."""
     block_k = max(rank_block(rank, dtype), 16 if aligned else 64)
-    tf32 = not exact and _gains_from_tf32(dtype, aligned, block_k)
-    line, is_wide = 128 // dtype.itemsize, block_k == WIDEST_BLOCK
+    rounded = not exact and _gains_from_rounding(dtype, aligned, block_k)
+    line, is_wide = _LINE_BYTES // dtype.itemsize, block_k == WIDEST_BLOCK
     if not aligned:
         tiling = Tiling(32 if dtype == torch.float32 else 64, 16, 4, 2)
     elif arch not in (0, 90) and block_k > line:  # these have less shared memory
         tiling = Tiling(64, line // 2, 4, 2 if is_wide and dtype == torch.float32 else 3)
-    elif is_wide:  # a shorter panel would read more of M than of G
-        tiling = Tiling(128, line // 2 if dtype == torch.float32 and not tf32 else line, 8, 3)
     else:
-        tiling = Tiling(64, line, 4, 3)
-    config = Config(dtype, transposed, aligned, block_k, True, tiling, "row_adamw", tf32)
+        tiling = _in_whole_lines(dtype, block_k)
+    config = Config(dtype, transposed, aligned, block_k, True, tiling, "row_adamw", rounded)
     return _tuned(config, arch)
 
 
-def _gains_from_tf32(dtype: torch.dtype, aligned: bool, block_k: int) -> bool:
+def _in_whole_lines(dtype: torch.dtype, block_k: int) -> Tiling:
+    """Return a step's tiling. On an H100, half a cache line a turn takes 1.4 times as long."""
+    line = _LINE_BYTES // dtype.itemsize
+    # At the widest block, a shorter panel would read more of M than of G.
+    return Tiling(128, line, 8, 3) if block_k == WIDEST_BLOCK else Tiling(64, line, 4, 3)
+
+
+def _gains_from_rounding(dtype: torch.dtype, aligned: bool, block_k: int) -> bool:
     """Return whether the products are a large part of the time. Others keep their accuracy."""
     return dtype == torch.float32 and aligned and block_k >= 64
 

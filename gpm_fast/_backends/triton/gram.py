@@ -8,13 +8,30 @@ TF32 needs the summed axis contiguous.
 import triton
 import triton.language as tl
 
-from gpm_fast._backends.triton.arithmetic import accumulate
-
 SIDE = 64
 OPTIONS = {"num_warps": 4, "num_stages": 2, "maxnreg": 255, "enable_fp_fusion": True}
 
 _SIDE = tl.constexpr(SIDE)
 _DEPTH = tl.constexpr(16)
+
+
+@triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Round to the nearest TF32 value, where tensor cores would truncate. A NaN may be lost."""
+    return ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor, carry: tl.tensor, a: tl.tensor, b: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Do as `arithmetic.accumulate` in TF32, whose range any two columns of samples fit."""
+    a_high, b_high = _round_to_tf32(a), _round_to_tf32(b)
+    term = tl.dot(a - a_high, b_high, carry, input_precision="tf32")
+    term = tl.dot(a_high, b - b_high, term, input_precision="tf32")
+    term = tl.dot(a_high, b_high, term, input_precision="tf32")
+    grown = total + term
+    return grown, term - (grown - total)
 
 
 @triton.jit
@@ -57,7 +74,7 @@ def gram_coefficients_kernel(
         energy += tl.sum(left * left, axis=1).to(tl.float64)
         if not GRAM:
             right = _tile(probe, width, cols, tl.where(cols < columns, 1.0, 0.0), along, width)
-            total, carry = accumulate(total, carry, left, tl.trans(right), False)
+            total, carry = _accumulate(total, carry, left, tl.trans(right))
     if tl.program_id(1) == 0:
         tl.store(energies + rows, energy.to(tl.float32), rows < count)
     if not GRAM:
@@ -97,7 +114,7 @@ def gram_sums_kernel(
                     coefficients, columns, rows, tl.where(scale != 0, 1.0, 0.0), cols, columns
                 )
             weight = 1.0 / tl.where((normalize != 0) & (energy > 0), energy, 1.0)
-            total, carry = accumulate(total, carry, tl.trans(left), right * weight[:, None], False)
+            total, carry = _accumulate(total, carry, tl.trans(left), right * weight[:, None])
         where = sums + lines.to(tl.int64)[:, None] * columns + cols
         inside = (lines < width)[:, None] & (cols < columns)[None, :]
         tl.store(where, tl.load(where, inside) + total.to(tl.float64) * tl.load(gain), inside)

@@ -7,6 +7,10 @@ Where that gives too few programs, each takes only a slice of d, and the two swe
 launches that meet in `parts`. The `Phase` is an argument, so all forms run the same compiled code.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -51,6 +55,7 @@ def project_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     layer = find_layer(table, layers, tile, FIRST_TILE)
@@ -66,7 +71,7 @@ def project_kernel(
     end = tl.minimum(first + slice_blocks, blocks)
 
     summed = tl.where(phase == _UPDATE, first, end)
-    coefficients = sum_coefficients(data, panel, basis, 0, first, summed, BLOCK_K, False)
+    coefficients = sum_coefficients(data, panel, basis, 0, first, summed, BLOCK_K, EXACT)
     in_part = tl.arange(0, BLOCK_M)[:, None] * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     if phase == _SUM:
         tl.store(parts + tile * (BLOCK_M * BLOCK_K) + in_part, coefficients)
@@ -86,7 +91,7 @@ def project_kernel(
     tl.debug_barrier()  # other threads may still be reading G
     add_product(
         data, panel, basis, first, end, coefficients, signed_gain(layer, mode), mode != KEEP,
-        TRANSPOSED, FORWARD=False, TF32=False, STAGES=STAGES,
+        TRANSPOSED, FORWARD=False, EXACT=EXACT, STAGES=STAGES,
     )  # fmt: skip
 
 
@@ -97,10 +102,21 @@ def write_kernel(out: tl.tensor, first: tl.int32, words: tl.tuple) -> None:
         tl.store(out + i, (words[i] - _WORD_MARK) >> 1)
 
 
+def readied(
+    kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object
+) -> Callable[[], object]:
+    """Return a launch with Triton's work on the host done, since the GPU may idle until it runs."""
+    if INTERPRETED:
+        return partial(kernel[grid], *arguments, **options)
+    compiled = kernel.warmup(*arguments, grid=grid, **options)
+    constants = (options[name] for name in kernel.arg_names[len(arguments) :])
+    return partial(compiled[(*grid, 1, 1)[:3]], *arguments, *constants)
+
+
 def settings(config: Config) -> dict[str, object]:
     """Return the compile-time arguments and the compiler's options."""
     return {
-        **({"TF32": config.tf32} if config.rule else {}),
+        "EXACT": config.dtype.itemsize == 4 and not config.rounded,
         "DTYPE": getattr(tl, str(config.dtype).removeprefix("torch.")),
         "TRANSPOSED": config.transposed,
         "ALIGNED": config.aligned,

@@ -30,10 +30,12 @@ from gpm_fast._backends.triton.config import (
     WIDTH_UNIT,
     Config,
     choose_config,
+    is_aligned,
     rank_block,
 )
 from gpm_fast._backends.triton.grid import plan_fused, plan_tiled
 from gpm_fast._backends.triton.table import (
+    FP16_LIFT,
     WORD_COUNTS,
     Phase,
     StateWords,
@@ -93,8 +95,11 @@ class TritonBackend(Backend):
         shape = (width + -width % WIDTH_UNIT, rank + -rank % rank_block(rank, dtype))
         packed = basis.new_zeros(shape, dtype=dtype)
         packed[:width, :rank] = basis
-        packed.div_(basis_divisor(width, dtype))
-        return torch.cat([packed, packed.T.reshape(shape)]) if dtype == torch.float32 else packed
+        if dtype != torch.float32:
+            return packed.div_(basis_divisor(width, dtype))
+        parts = packed.mul_(FP16_LIFT).half().repeat(2, 1)
+        parts[len(packed) :] = packed.sub_(parts[: len(packed)])
+        return parts
 
     def prepare(self, jobs: Sequence[Job]) -> Launch:
         with torch.cuda.device_of(jobs[0].packed):
@@ -116,15 +121,15 @@ class TritonBackend(Backend):
         return find_spec(f"{__package__}.{rule.kernel}") is not None
 
     def update_refusal(self, problem: Problem, kind: UpdateKind) -> str | None:
-        limit = _rule_kernel(kind).largest_rank(problem.dtype, problem.aligned, self._arch)
+        limit = _rule_kernel(kind).largest_rank(problem.dtype, is_aligned(problem), self._arch)
         if problem.rank <= limit:
             return None
-        layer = "this dtype on this GPU" if problem.aligned else "rows not aligned to 16 bytes"
+        layer = "this dtype on this GPU" if is_aligned(problem) else "rows not aligned to 16 bytes"
         return f"fuses the whole step up to rank {limit} for {layer}, and this is {problem.rank:,}"
 
     def update_eps(self, problem: Problem, kind: UpdateKind) -> float:
-        in_tf32 = self.update_config(problem, kind).tf32
-        return product_eps(problem.dtype, kind.precision if in_tf32 else "highest")
+        is_rounded = self.update_config(problem, kind).rounded
+        return product_eps(problem.dtype, kind.precision if is_rounded else "highest")
 
     def prepare_update(self, jobs: Sequence[UpdateJob], kind: UpdateKind) -> UpdateLaunch:
         restores, device = [job.restore for job in jobs], jobs[0].restore.packed.device
@@ -172,18 +177,18 @@ class TritonBackend(Backend):
 
     def describe_update(self, problem: Problem, kind: UpdateKind) -> str:
         config = self.update_config(problem, kind)
-        notes = ", TF32" * config.tf32 + ", interpreted" * bool(_kernel().INTERPRETED)
+        notes = ", 11-bit operands" * config.rounded + ", interpreted" * bool(_kernel().INTERPRETED)
         return f"triton (whole step, {config.tiling.block_m} × {config.block_k} tiles{notes})"
 
     def update_config(self, problem: Problem, kind: UpdateKind) -> Config:
-        (*_, transposed), dtype, aligned, rank, _ = problem
-        layer = (rank, dtype, transposed, aligned, kind.precision == "highest", self._arch)
-        config: Config = _rule_kernel(kind).choose_config(*layer)
+        layer = (problem.rank, problem.dtype, problem.layout.transposed, is_aligned(problem))
+        is_exact = kind.precision == "highest"
+        config: Config = _rule_kernel(kind).choose_config(*layer, is_exact, self._arch)
         return config
 
     def config(self, problem: Problem) -> Config:
-        layout, dtype, aligned, rank, _ = problem
-        return choose_config(rank, dtype, layout.transposed, aligned, self._arch)
+        layout, dtype, _, rank, _ = problem
+        return choose_config(rank, dtype, layout.transposed, is_aligned(problem), self._arch)
 
 
 def _prepare_fused(config: Config, jobs: Sequence[Job], positions: Sequence[int]) -> _Group:
@@ -211,6 +216,7 @@ def _prepare_tiled(config: Config, jobs: Sequence[Job], positions: Sequence[int]
 
     def launch(addresses: Tensor) -> None:
         scratch = addresses.new_empty(rows * config.block_k, dtype=config.dtype)
+        scratch = scratch.view(jobs[0].packed.dtype)  # In fp32, both have two parts.
         scales = addresses.new_empty(rows, dtype=torch.float32)
         given = (table, addresses, scratch, scales, len(positions))
         for tiles, patches in grid.rounds:

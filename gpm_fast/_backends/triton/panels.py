@@ -1,8 +1,8 @@
 """Device functions that find a program's panel in the table, and sweep along it.
 
 A panel is BLOCK_M vectors of one layer, and a sweep takes it in blocks of BLOCK_D along d. The
-packed basis is padded with zeros to whole blocks, so only the panel has ragged edges. In fp32 its
-transpose follows it in memory.
+packed basis is padded with zeros to whole blocks, so only the panel has ragged edges. For fp32 it
+is two matrices, its high and its low part.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,16 @@ import triton
 import triton.language as tl
 
 from gpm_fast._backends.interface import Mode
-from gpm_fast._backends.triton.arithmetic import accumulate, interleave, multiply, narrow, round_to
+from gpm_fast._backends.triton.arithmetic import (
+    Parts,
+    accumulate,
+    empty_sum,
+    multiply,
+    narrow,
+    round_to,
+    transposed,
+    value_of,
+)
 from gpm_fast._backends.triton.config import WIDTH_UNIT
 from gpm_fast._backends.triton.table import Column
 
@@ -29,6 +38,7 @@ MODE = tl.constexpr(Column.MODE.value)
 _STRIDE = tl.constexpr(Column.STRIDE.value)
 _BASIS = tl.constexpr(Column.BASIS.value)
 _PADDED_RANK = tl.constexpr(Column.PADDED_RANK.value)
+_LIFT = tl.constexpr(Column.LIFT.value)
 _ANCHORS = tl.constexpr(Column.ANCHORS.value)
 _COLUMNS = tl.constexpr(len(Column))
 _WIDTH_UNIT = tl.constexpr(WIDTH_UNIT)
@@ -36,15 +46,24 @@ _WIDTH_UNIT = tl.constexpr(WIDTH_UNIT)
 
 class Panel(NamedTuple):
     first: tl.tensor  # the number of its first vector
-    offsets: tl.tensor  # of its first block's elements in the tensor: BLOCK_M × BLOCK_D, int64
+    corner: tl.tensor  # the offset of that in the tensor
+    offsets: tl.tensor  # of its first block's elements from the corner: BLOCK_M × BLOCK_D
     present: tl.tensor  # BLOCK_M × 1: whether the layer has each vector
     step: tl.tensor  # elements between neighbours along d
     width: tl.tensor
 
 
+class Block(NamedTuple):
+    corner: tl.tensor
+    offsets: tl.tensor
+    inside: tl.tensor
+
+
 class Basis(NamedTuple):
-    data: tl.tensor
+    high: tl.tensor
+    low: tl.tensor
     stride: tl.tensor
+    unit: tl.tensor  # turns a product with these parts into one with the divided basis
 
 
 @triton.jit
@@ -90,11 +109,15 @@ def load_pointer(word: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) ->
 @triton.jit
 def open_basis(layer: tl.tensor, DTYPE: tl.constexpr, STRIDE: tl.constexpr) -> Basis:
     """Return the layer's basis. `STRIDE` is its padded rank if that is fixed, or else 0."""
-    data = load_pointer(layer + _BASIS, DTYPE, True)
-    if STRIDE:
-        return Basis(data, STRIDE)
+    stride = STRIDE if STRIDE else tl.multiple_of(tl.load(layer + _PADDED_RANK).to(tl.int32), 16)
+    if tl.float32 == DTYPE:
+        high = load_pointer(layer + _BASIS, tl.float16, True)
+        length = ((tl.load(layer + WIDTH) - 1) // _WIDTH_UNIT + 1) * _WIDTH_UNIT
+        unit = tl.div_rn(1.0, tl.load(layer + _LIFT).to(tl.float32))
+        return Basis(high, high + length * stride, stride, unit)
     else:
-        return Basis(data, tl.multiple_of(tl.load(layer + _PADDED_RANK).to(tl.int32), 16))
+        high = load_pointer(layer + _BASIS, DTYPE, True)
+        return Basis(high, high, stride, 1.0)
 
 
 @triton.jit
@@ -118,27 +141,41 @@ def open_panel(
         else:
             width = tl.multiple_of(width, PER_16_BYTES)
     first = number.to(tl.int64) * BLOCK_M
-    vectors = first + tl.arange(0, BLOCK_M)[:, None]
-    along = tl.arange(0, BLOCK_D)[None, :]
+    vectors, along = tl.arange(0, BLOCK_M)[:, None], tl.arange(0, BLOCK_D)[None, :]
+    near = stride.to(tl.int32) if ALIGNED else stride  # this halves the offsets' registers
     if TRANSPOSED:
-        return Panel(first, vectors + along * stride, vectors < count, stride, width)
+        return Panel(first, first, vectors + along * near, first + vectors < count, stride, width)
     else:
-        return Panel(first, vectors * stride + along, vectors < count, 1, width)
+        present = vectors < tl.minimum(count - first, BLOCK_M).to(tl.int32)
+        return Panel(first, first * stride, vectors * near + along, present, 1, width)
 
 
 @triton.jit
-def block_at(panel: Panel, start: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return the offsets and the mask of the block that begins at `start` along d."""
+def block_at(panel: Panel, start: tl.tensor) -> Block:
+    """Return the place of the block that begins at `start` along d."""
     along = start + tl.arange(0, panel.offsets.shape[1])[None, :]
-    return panel.offsets + start * panel.step, panel.present & (along < panel.width)
+    inside = panel.present & (along < panel.width)
+    return Block(panel.corner + start * panel.step, panel.offsets, inside)
+
+
+@triton.jit
+def load(matrix: tl.tensor, block: Block) -> tl.tensor:
+    # `store` adds in another order. Sharing the sums would hold them through all stages.
+    return tl.load(matrix + (block.corner + block.offsets), block.inside, other=0.0)
+
+
+@triton.jit
+def store(matrix: tl.tensor, block: Block, values: tl.tensor) -> None:
+    rounded = round_to(values, matrix.dtype.element_ty)
+    tl.store(matrix + block.corner + block.offsets, rounded, block.inside)
 
 
 @triton.jit
 def load_addend(
-    addresses: tl.tensor, mask: tl.tensor, wanted: tl.tensor, TRANSPOSED: tl.constexpr
+    matrix: tl.tensor, block: Block, wanted: tl.tensor, TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
     """Load, as fp32, a block that is combined with a product. It is 0 unless `wanted`."""
-    values = tl.load(addresses, tl.where(wanted, mask, False), other=0.0)
+    values = load(matrix, Block(block.corner, block.offsets, tl.where(wanted, block.inside, False)))
     if TRANSPOSED:
         # This changes no value, and works only if `wanted` is not a constant. Without it Triton
         # orders the block in shared memory by rows, as the product is, and can then copy it
@@ -150,29 +187,13 @@ def load_addend(
 @triton.jit
 def basis_block(
     basis: Basis, row: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
+) -> Parts:
     """Load the block of the packed basis whose first entry is at `row` and `column`."""
     columns = tl.arange(0, COLUMNS)[None, :]
-    within = tl.arange(0, ROWS)[:, None] * basis.stride + columns
-    corner = basis.data + row.to(tl.int64) * basis.stride + column
-    return tl.load(corner + within, columns < basis.stride, other=0.0)
-
-
-@triton.jit
-def summed_block(
-    basis: Basis, panel: Panel, start: tl.tensor, first: tl.tensor, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    """Load the block of the basis that meets the panel's block at `start`, for a sum along d."""
-    BLOCK_D: tl.constexpr = panel.offsets.shape[1]
-    if basis.data.dtype.element_ty == tl.float32:
-        # TF32 needs the summed axis contiguous, and transposing on chip has 16-way bank conflicts.
-        length = ((panel.width - 1) // _WIDTH_UNIT + 1) * _WIDTH_UNIT
-        directions = tl.arange(0, BLOCK_K)[:, None]
-        corner = basis.data + length.to(tl.int64) * (basis.stride + first) + start
-        within = directions * length + tl.arange(0, BLOCK_D)[None, :]
-        return tl.trans(tl.load(corner + within, directions < basis.stride, other=0.0))
-    else:
-        return basis_block(basis, start, first, BLOCK_D, BLOCK_K)
+    within, inside = tl.arange(0, ROWS)[:, None] * basis.stride + columns, columns < basis.stride
+    corner = row.to(tl.int64) * basis.stride + column
+    high = tl.load(basis.high + corner + within, inside, other=0.0)
+    return Parts(high, tl.load(basis.low + corner + within, inside, other=0.0))
 
 
 @triton.jit
@@ -184,19 +205,17 @@ def sum_coefficients(
     first_block: tl.tensor,
     end_block: tl.tensor,
     BLOCK_K: tl.constexpr,
-    TF32: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tl.tensor:
     """Sweep forward over these blocks, and return their part of G M."""
     BLOCK_D: tl.constexpr = panel.offsets.shape[1]
-    total = tl.full((panel.offsets.shape[0], BLOCK_K), 0.0, tl.float32)
-    carry = total
+    total = empty_sum(panel.offsets.shape[0], BLOCK_K)
     for block in range(first_block, end_block):
         start = tl.cast(block * BLOCK_D, tl.int32)
-        offsets, inside = block_at(panel, start)
-        g = tl.load(data + offsets, inside, other=0.0)
-        m = summed_block(basis, panel, start, first_direction, BLOCK_K)
-        total, carry = accumulate(total, carry, g, m, TF32)
-    return total
+        g = load(data, block_at(panel, start))
+        m = basis_block(basis, start, first_direction, BLOCK_D, BLOCK_K)
+        total = accumulate(total, g, m, EXACT)
+    return value_of(total, basis.unit, data.dtype.element_ty)
 
 
 @triton.jit
@@ -229,7 +248,7 @@ def add_product(
     kept: tl.tensor,
     TRANSPOSED: tl.constexpr,
     FORWARD: tl.constexpr,
-    TF32: tl.constexpr,
+    EXACT: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
     """Sweep over these blocks, and add gain · coefficients · Mᵀ.
@@ -241,13 +260,12 @@ def add_product(
     BLOCK_D: tl.constexpr = panel.offsets.shape[1]
     BLOCK_K: tl.constexpr = coefficients.shape[1]
     operand, scale = narrow(coefficients, DTYPE)
-    operand = interleave(operand)
+    scale *= gain * basis.unit
     zeros = tl.full(panel.offsets.shape, 0.0, tl.float32)
     # Unless a loop names its stages, Triton pipelines only the loads that feed a product.
     for turn in tl.range(0, end_block - first_block, num_stages=STAGES):
         start = tl.cast(first_block + turn if FORWARD else end_block - 1 - turn, tl.int32) * BLOCK_D
-        offsets, inside = block_at(panel, start)
-        old = load_addend(data + offsets, inside, kept, TRANSPOSED)
-        m = interleave(basis_block(basis, start, 0, BLOCK_D, BLOCK_K))
-        new = old + multiply(operand, tl.trans(m), zeros, TF32) * (scale * gain)
-        tl.store(data + offsets, round_to(new, DTYPE), inside)
+        old = load_addend(data, block_at(panel, start), kept, TRANSPOSED)
+        m = transposed(basis_block(basis, start, 0, BLOCK_D, BLOCK_K))
+        new = old + multiply(operand, m, zeros, EXACT) * scale
+        store(data, block_at(panel, start), new)

@@ -8,7 +8,7 @@ and G comes from memory once. A program of the second updates one patch of G, of
 import triton
 import triton.language as tl
 
-from gpm_fast._backends.triton.arithmetic import accumulate, multiply, narrow, round_to
+from gpm_fast._backends.triton.arithmetic import Parts, multiply, narrow, transposed
 from gpm_fast._backends.triton.panels import (
     ANCHOR,
     FIRST_PATCH,
@@ -18,6 +18,7 @@ from gpm_fast._backends.triton.panels import (
     POSITION,
     RANK,
     RESTORE,
+    Basis,
     anchors_of,
     basis_block,
     block_at,
@@ -28,6 +29,7 @@ from gpm_fast._backends.triton.panels import (
     open_basis,
     open_panel,
     signed_gain,
+    store,
     sum_coefficients,
 )
 
@@ -44,21 +46,30 @@ def _locate_tile(
 
 @triton.jit
 def _store_tile(
-    scratch: tl.tensor, scales: tl.tensor, slot: tl.tensor, coefficients: tl.tensor
+    scratch: tl.tensor,
+    scales: tl.tensor,
+    slot: tl.tensor,
+    coefficients: tl.tensor,
+    EXACT: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = scratch.dtype.element_ty
+    """An `EXACT` row's low part follows its high one."""
+    HALF: tl.constexpr = scratch.dtype.element_ty
     BLOCK_M: tl.constexpr = coefficients.shape[0]
     BLOCK_K: tl.constexpr = coefficients.shape[1]
-    operand, scale = narrow(coefficients, DTYPE)
+    operand, scale = narrow(coefficients, HALF)
     rows = slot * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    tl.store(scratch + rows * BLOCK_K + tl.arange(0, BLOCK_K)[None, :], operand)
-    if tl.float16 == DTYPE:
+    addresses = scratch + rows * ((1 + EXACT) * BLOCK_K) + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(addresses, operand.high)
+    if EXACT:
+        tl.store(addresses + BLOCK_K, operand.low)
+    if tl.float16 == HALF:
         tl.store(scales + rows, scale)
 
 
 @triton.jit
 def _patch_product(
     layer: tl.tensor,
+    basis: Basis,
     scratch: tl.tensor,
     scales: tl.tensor,
     first_tile: tl.tensor,
@@ -68,26 +79,26 @@ def _patch_product(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tl.tensor:
     """Return one patch of the product of the coefficients in `scratch` with Mᵀ."""
-    DTYPE: tl.constexpr = scratch.dtype.element_ty
     rank = tl.load(layer + RANK).to(tl.int32)
     across = (rank - 1) // BLOCK_K + 1
     first_slot = tl.load(layer + FIRST_TILE).to(tl.int32) + own_panel * across - first_tile
-    basis = open_basis(layer, DTYPE, 0)
     DEPTH: tl.constexpr = min(BLOCK_D, BLOCK_K)
     zeros = tl.full((BLOCK_M, BLOCK_K), 0.0, tl.float32)
-    total, carry = zeros, zeros
+    total = zeros
     for block in tl.range(0, (rank - 1) // DEPTH + 1, num_stages=STAGES):
         first = block * DEPTH
         rows = (first_slot + first // BLOCK_K) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         within = block % (BLOCK_K // DEPTH) * DEPTH + tl.arange(0, DEPTH)[None, :]
-        operand = tl.load(scratch + rows * BLOCK_K + within)
-        m = tl.trans(basis_block(basis, start, first, BLOCK_K, DEPTH))
-        if tl.float16 == DTYPE:  # each tile's rows have scales of their own
-            total += multiply(operand, m, zeros, False) * tl.load(scales + rows)
+        addresses = scratch + rows * ((1 + EXACT) * BLOCK_K) + within
+        operand = Parts(tl.load(addresses), tl.load(addresses + EXACT * BLOCK_K))
+        m = transposed(basis_block(basis, start, first, BLOCK_K, DEPTH))
+        if tl.float16 == scratch.dtype.element_ty:  # each tile's rows have scales of their own
+            total += multiply(operand, m, zeros, EXACT) * (tl.load(scales + rows) * basis.unit)
         else:
-            total, carry = accumulate(total, carry, operand, m, False)
+            total = multiply(operand, m, total, False)
     return total
 
 
@@ -106,6 +117,7 @@ def coefficients_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     slot = tl.program_id(0)
     layer = find_layer(table, layers, first_tile + slot, FIRST_TILE)
@@ -114,7 +126,7 @@ def coefficients_kernel(
     panel = open_panel(layer, own_panel, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, BLOCK_D)
     basis = open_basis(layer, DTYPE, 0)
     blocks = (panel.width - 1) // BLOCK_D + 1
-    coefficients = sum_coefficients(data, panel, basis, first, 0, blocks, BLOCK_K, False)
+    coefficients = sum_coefficients(data, panel, basis, first, 0, blocks, BLOCK_K, EXACT)
 
     mode = tl.load(layer + MODE)
     if mode == ANCHOR:
@@ -124,7 +136,7 @@ def coefficients_kernel(
     if mode == RESTORE:
         anchors, real = anchors_of(layer, panel, first, BLOCK_K)
         coefficients -= tl.load(anchors, real, other=0.0)
-    _store_tile(scratch, scales, slot, coefficients)
+    _store_tile(scratch, scales, slot, coefficients, EXACT)
 
 
 @triton.jit(do_not_specialize=["layers", "first_tile", "first_patch", "band"])
@@ -144,6 +156,7 @@ def update_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     patch = first_patch + tl.program_id(0)
     layer = find_layer(table, layers, patch, FIRST_PATCH)
@@ -152,11 +165,12 @@ def update_kernel(
         return
     own_panel, start = locate_patch(layer, patch, band, BLOCK_M, BLOCK_K)
     total = _patch_product(
-        layer, scratch, scales, first_tile, own_panel, start, BLOCK_M, BLOCK_D, BLOCK_K, STAGES
-    )
+        layer, open_basis(layer, DTYPE, 0), scratch, scales, first_tile, own_panel, start,
+        BLOCK_M, BLOCK_D, BLOCK_K, STAGES, EXACT,
+    )  # fmt: skip
     data = load_pointer(addresses + tl.load(layer + POSITION), DTYPE, ALIGNED)
     panel = open_panel(layer, own_panel, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, BLOCK_K)
-    offsets, inside = block_at(panel, start)
-    old = load_addend(data + offsets, inside, mode != KEEP, False)
+    place = block_at(panel, start)
+    old = load_addend(data, place, mode != KEEP, False)
     new = old + total * signed_gain(layer, mode)
-    tl.store(data + offsets, round_to(new, DTYPE), inside)
+    store(data, place, new)

@@ -2,7 +2,7 @@
 
 A program of the first takes one panel. It sums G M and the squares of G along d, updates the
 panel's second moments, and leaves G M in `scratch`, in fp32. A program of the second takes a strip
-of a panel, BLOCK_M × STRIP, with its coefficients on chip. It streams G, the first moment, the
+of a panel, STRIP_BYTES wide, with its coefficients on chip. It streams G, the first moment, the
 weight and M through shared memory in blocks of BLOCK_D, and updates each after its product.
 
 To restore, the first kernel has a second program for each panel, which sums the old W M and leaves
@@ -11,7 +11,6 @@ is rounded once. In fp32 both sets would not fit on chip, so the strip gets a se
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -32,11 +31,21 @@ from gpm_fast._backends.triton.adamw_rule import (
     open_noise,
     open_second_moment,
     state_of,
-    store,
 )
-from gpm_fast._backends.triton.arithmetic import accumulate, multiply, narrow, round_stochastically
-from gpm_fast._backends.triton.config import STRIP, WIDEST_BLOCK, Config, choose_row_config
+from gpm_fast._backends.triton.arithmetic import (
+    Sum,
+    accumulate,
+    dot,
+    empty_sum,
+    multiply,
+    narrow,
+    round_stochastically,
+    transposed,
+    value_of,
+)
+from gpm_fast._backends.triton.config import STRIP_BYTES, WIDEST_BLOCK, Config, choose_row_config
 from gpm_fast._backends.triton.grid import TiledGrid, plan_rounds
+from gpm_fast._backends.triton.kernel import readied
 from gpm_fast._backends.triton.panels import (
     FIRST_PATCH,
     FIRST_TILE,
@@ -49,15 +58,16 @@ from gpm_fast._backends.triton.panels import (
     basis_block,
     block_at,
     find_layer,
+    load,
     load_pointer,
     locate_patch,
     open_basis,
     open_panel,
+    store,
     sum_coefficients,
-    summed_block,
 )
 
-_STRIP = tl.constexpr(STRIP)
+_STRIP_BITS = tl.constexpr(8 * STRIP_BYTES)
 _ENERGY_FLOOR = tl.constexpr(reference.ENERGY_FLOOR)
 
 choose_config = choose_row_config
@@ -68,7 +78,8 @@ def largest_rank(dtype: torch.dtype, aligned: bool, arch: int) -> int:
 
 
 def plan(config: Config, problems: Sequence[Problem]) -> TiledGrid:
-    return plan_rounds(config, problems, STRIP, row_bytes=2 * 4 * config.block_k)
+    strip = STRIP_BYTES // config.dtype.itemsize
+    return plan_rounds(config, problems, strip, row_bytes=2 * 4 * config.block_k)
 
 
 def launches(
@@ -77,11 +88,13 @@ def launches(
     rows = max(len(tiles) for tiles, _ in grid.rounds) * settings["BLOCK_M"]
     scratch = tables[0].new_empty(rows * (1 + restores), settings["BLOCK_K"], dtype=torch.float32)
     variant, found = settings | {"RESTORES": restores}, list[Callable[[], object]]()
+    # A tall panel has a processor to itself, and the sums load one matrix and not three.
+    deeper = settings | {"num_stages": settings["STAGES"] + 2 * (settings["BLOCK_M"] >= 128)}
     for tiles, strips in grid.rounds:
         given = (*tables, scratch, len(grid.tiles), tiles.start)
         found += [
-            partial(row_sums_kernel[len(tiles), 1 + restores], *given, **settings),
-            partial(row_update_kernel[(len(strips),)], *given, strips.start, grid.band, **variant),
+            readied(row_sums_kernel, (len(tiles), 1 + restores), *given, **deeper),
+            readied(row_update_kernel, (len(strips),), *given, strips.start, grid.band, **variant),
         ]
     return found
 
@@ -101,30 +114,27 @@ def _sum_with_squares(
     basis: Basis,
     unscale: tl.tensor,
     BLOCK_K: tl.constexpr,
-    TF32: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the panel's G M, and each vector's ‖g‖² without the loss's scale."""
     BLOCK_D: tl.constexpr = panel.offsets.shape[1]
     zeros = tl.full((panel.offsets.shape[0], BLOCK_K), 0.0, tl.float32)
-    total, carry, squares = zeros, zeros, tl.full(panel.offsets.shape, 0.0, tl.float32)
+    total = empty_sum(panel.offsets.shape[0], BLOCK_K)
+    squares = tl.full(panel.offsets.shape, 0.0, tl.float32)
     for block in range((panel.width - 1) // BLOCK_D + 1):
         start = tl.cast(block * BLOCK_D, tl.int32)
-        offsets, inside = block_at(panel, start)
-        g = tl.load(gradient + offsets, inside, other=0.0)
-        m = summed_block(basis, panel, start, 0, BLOCK_K)
-        if g.dtype == tl.float32:
-            # This changes no value. Without it the product reads G from the squares' buffer, which
-            # is not swizzled, with 8-way bank conflicts.
-            g = tl.where(panel.width > 0, g, 0.0)
+        g = load(gradient, block_at(panel, start))
+        m = basis_block(basis, start, 0, BLOCK_D, BLOCK_K)
         unscaled = g.to(tl.float32) * unscale
         squares += unscaled * unscaled
-        if g.dtype == tl.float32 and not TF32:
-            total, carry = accumulate(total, carry, g, m, False)
+        if g.dtype == tl.float32:
+            total = accumulate(total, g, m, EXACT)
         else:
             # Triton would fold a plain sum into the product, and leave that in flight while the
             # next turn overwrites G's registers.
-            total = tl.fma(multiply(g, m, zeros, TF32), 1.0, total)
-    return total, tl.sum(squares, axis=1, keep_dims=True)
+            total = Sum(tl.fma(dot(g, m.high, zeros), 1.0, total.total), zeros, total.exponent)
+    coefficients = value_of(total, basis.unit, gradient.dtype.element_ty)
+    return coefficients, tl.sum(squares, axis=1, keep_dims=True)
 
 
 @triton.jit(do_not_specialize=["layers", "first_tile"])
@@ -143,7 +153,7 @@ def row_sums_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    TF32: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> None:
     if is_skipped(numbers):
         return
@@ -162,14 +172,14 @@ def row_sums_kernel(
     if tl.program_id(1) == 1:
         weight = open_matrices(state, gradient, ALIGNED).weight
         blocks = (panel.width - 1) // WIDE + 1
-        excess = sum_coefficients(weight, panel, basis, 0, 0, blocks, BLOCK_K, False)
+        excess = sum_coefficients(weight, panel, basis, 0, 0, blocks, BLOCK_K, True)
         addresses, real = anchors_of(layer, panel, 0, BLOCK_K)
         anchors = tl.load(addresses, real, other=0.0)
         correction = rule.decay * damp(excess - anchors, state) - (1 - rule.decay) * anchors
         tl.store(_tile(scratch, slot, BLOCK_M, BLOCK_K), correction)
         return
 
-    coefficients, whole = _sum_with_squares(gradient, panel, basis, rule.unscale, BLOCK_K, TF32)
+    coefficients, whole = _sum_with_squares(gradient, panel, basis, rule.unscale, BLOCK_K, EXACT)
     tl.store(_tile(scratch, slot, BLOCK_M, BLOCK_K), coefficients)
     coefficients *= rule.unscale
     gain = tl.load(layer + GAIN).to(tl.float32)
@@ -200,16 +210,17 @@ def row_update_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
-    TF32: tl.constexpr,
+    EXACT: tl.constexpr,
     RESTORES: tl.constexpr,
 ) -> None:
     if is_skipped(numbers):
         return
     strip = first_strip + tl.program_id(0)
     layer = find_layer(table, layers, strip, FIRST_PATCH)
-    number, left = locate_patch(layer, strip, band, BLOCK_M, _STRIP)
+    STRIP: tl.constexpr = _STRIP_BITS // DTYPE.primitive_bitwidth
+    number, left = locate_patch(layer, strip, band, BLOCK_M, STRIP)
     panel = open_panel(layer, number, DTYPE, TRANSPOSED, ALIGNED, BLOCK_M, BLOCK_D)
-    first, end = left // BLOCK_D, (tl.minimum(left + _STRIP, panel.width) - 1) // BLOCK_D + 1
+    first, end = left // BLOCK_D, (tl.minimum(left + STRIP, panel.width) - 1) // BLOCK_D + 1
     position = tl.load(layer + POSITION).to(tl.int32)
     state = state_of(states, position)
     matrices = open_matrices(state, load_pointer(gradients + position, DTYPE, ALIGNED), ALIGNED)
@@ -230,12 +241,12 @@ def row_update_kernel(
     zeros = tl.full(panel.offsets.shape, 0.0, tl.float32)
     for turn in tl.range(0, end - first, num_stages=STAGES):
         start = tl.cast(first + turn, tl.int32) * BLOCK_D
-        offsets, inside = block_at(panel, start)
-        block = tl.trans(basis_block(basis, start, 0, BLOCK_D, BLOCK_K))
-        protected = multiply(operand, block, zeros, TF32) * (scale * gain)
+        place = block_at(panel, start)
+        block = transposed(basis_block(basis, start, 0, BLOCK_D, BLOCK_K))
+        protected = multiply(operand, block, zeros, EXACT) * (scale * (gain * basis.unit))
         if RESTORES and tl.float32 != DTYPE:
             removed = multiply(correction, block, zeros, False)
-        w, _, m = average(matrices, offsets, inside, protected, rule, TRANSPOSED)
+        w, _, m = average(matrices, place, protected, rule, TRANSPOSED)
         w = (rule.decay * w if RESTORES else w) - rate * m
         if tl.float32 != DTYPE:
             if RESTORES:
@@ -244,11 +255,11 @@ def row_update_kernel(
                 noise = noise_at(counters, start, BLOCK_D)
                 w = round_stochastically(w, noise, DTYPE)
                 m = round_stochastically(m, noise >> 8, DTYPE)
-        store(matrices.weight, panel, start, inside, w)
-        store(matrices.exp_avg, panel, start, inside, m)
+        store(matrices.weight, place, w)
+        store(matrices.exp_avg, place, m)
     if RESTORES and tl.float32 == DTYPE:
         tl.debug_barrier()  # the next sweep may give an element to another thread
         add_product(
             matrices.weight, panel, basis, first, end, tl.load(tile + BLOCK_M * BLOCK_K), -gain,
-            gain > 0, TRANSPOSED, FORWARD=False, TF32=TF32, STAGES=STAGES,
+            gain > 0, TRANSPOSED, FORWARD=False, EXACT=EXACT, STAGES=STAGES,
         )  # fmt: skip

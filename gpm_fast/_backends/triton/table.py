@@ -11,6 +11,7 @@ from gpm_fast._backends.rule import Hyperparameters
 
 WORD_COUNTS = (8, 32, 128)  # the sizes in which values are sent to the device
 WORD_MARK = 1 << 62
+FP16_LIFT = 1 << 14  # This brings a basis's entries to the top of fp16's range.
 
 
 class Column(IntEnum):
@@ -28,6 +29,7 @@ class Column(IntEnum):
     GAIN = 9  # undoes the packed basis's divisor in both products
     MODE = 10
     ANCHORS = 11
+    LIFT = 12  # For fp32, the divided basis was multiplied by this before it was cut in two.
 
 
 class Phase(IntEnum):
@@ -100,6 +102,7 @@ def build_table(
             int(mode),
             0 if anchors is None else anchors.data_ptr(),
         )
+        table.append(int(basis_divisor(width, dtype)) * FP16_LIFT)
         first_tile += own_tiles
         first_patch += own_patches
     return table

@@ -10,7 +10,6 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from gpm_fast._backends.precision import fp32_precision
 from gpm_fast._backends.pytorch import matrix_unit_dtypes
 from gpm_fast._cli.bench.results import Row
 from gpm_fast._cli.bench.workloads import Workload
@@ -35,8 +34,7 @@ PEERS: dict[str, Callable[[Workload, str], bool]] = {
     "project_": lambda w, _: w.restore,
 }
 _LARGEST_SCALED = 1 << 30  # bytes; far past any cache
-_TF32 = "product TF32"
-_TF32_PRODUCTS = 3  # Our GPU kernels take this many for the accuracy of one in fp32.
+_HALF_PRODUCTS = 3  # Our Triton kernels take this many in fp16 for the accuracy of one in fp32.
 
 
 def mm_addmm(g: Tensor, basis: Tensor, anchor: Tensor | None) -> None:
@@ -200,12 +198,10 @@ class Ceilings:
         # A CPU without half-precision arithmetic is fastest in fp32, even for half-precision data.
         is_native = device.type != "cpu" or workload.dtype in matrix_unit_dtypes(device)
         dtypes = [workload.dtype] * is_native + [torch.float32] * (device.type == "cpu")
-        for dtype in dict.fromkeys(dtypes):
+        self._in_halves = device.type == "cuda" and workload.dtype == torch.float32
+        for dtype in dict.fromkeys(dtypes + [torch.float16] * self._in_halves):
             a, b, out = torch.randn(3, self._side, self._side, device=device).to(dtype)
             self.steps[f"product {dtype}"] = partial(torch.mm, a, b, out=out)
-        if device.type == "cuda" and workload.dtype == torch.float32:
-            in_tf32 = fp32_precision(torch.backends.cuda.matmul, "tf32")
-            self.steps[_TF32] = in_tf32(self.steps[f"product {torch.float32}"])
         if device.type == "cpu" and torch.backends.mkldnn.is_available():
             # The BLAS behind mm runs far below the peak on some processors.
             a, b = (torch.randn(self._side, self._side).to_mkldnn() for _ in range(2))
@@ -215,7 +211,8 @@ class Ceilings:
         """Return the larger of the times that memory and arithmetic alone would take."""
         memory = times["scale"] * self._workload.nbytes / self._scaled.nbytes
         products = (name for name in self.steps if name != "scale")
-        product = min(times[name] * (_TF32_PRODUCTS if name == _TF32 else 1) for name in products)
+        repeats = {f"product {torch.float16}": _HALF_PRODUCTS} if self._in_halves else {}
+        product = min(times[name] * repeats.get(name, 1) for name in products)
         return max(memory, product * self._workload.operations / (2 * self._side**3))
 
 

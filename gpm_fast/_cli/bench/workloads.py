@@ -109,7 +109,10 @@ STEPS_ON_GPU = [
     _llama_block(128, torch.bfloat16, optimizer="rows"),
     _llama_block(128, optimizer="rows", precision="high"),
 ]
-ALL = list(dict.fromkeys(ON_CPU + ON_GPU + _SCALING + _ONE_BLOCK + STEPS_ON_CPU + STEPS_ON_GPU))
+# One block is over in two milliseconds. Four are as many as fit an 80 GB card beside their peers.
+LONGER_STEPS_ON_GPU = [replace(w, model="llama8b/8", shapes=LLAMA_BLOCK * 4) for w in STEPS_ON_GPU]
+_STEPS = STEPS_ON_CPU + STEPS_ON_GPU + LONGER_STEPS_ON_GPU
+ALL = list(dict.fromkeys(ON_CPU + ON_GPU + _SCALING + _ONE_BLOCK + _STEPS))
 
 
 def select(patterns: Sequence[str], device: torch.device) -> list[Workload]:
