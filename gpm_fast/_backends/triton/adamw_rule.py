@@ -159,4 +159,9 @@ def open_noise(state: tl.tensor, step: tl.tensor, panel: Panel) -> tuple[tl.tens
 @triton.jit
 def noise_at(counters: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
     """Return 32 random bits for each element of the block that begins at `start` along d."""
-    return mix_bits(counters + (start + tl.arange(0, COLUMNS)).to(tl.uint32)[None, :])
+    # A thread's columns lie eight apart, so in this form it holds two numbers and not one for each.
+    first = (counters + start.to(tl.uint32))[:, :, None] + tl.arange(0, 8).to(tl.uint32)[
+        None, None, :
+    ]
+    eights = (8 * tl.arange(0, COLUMNS // 8)).to(tl.uint32)[None, :, None]
+    return mix_bits(tl.reshape(first + eights, (counters.shape[0], COLUMNS)))

@@ -128,8 +128,8 @@ def accumulate(own: Sum, a: tl.tensor, b: Parts, EXACT: tl.constexpr) -> Sum:
         total = own.total * shrink
         if EXACT:
             term = multiply(cut(a, tl.float16), b, own.carry * shrink, True)
-            grown = total + term
-            return Sum(grown, term - (grown - total), exponent)
+            taken = (total + term) - total  # Adding this, the total can stay in its registers.
+            return Sum(total + taken, term - taken, exponent)
         else:
             return Sum(dot(a.to(tl.float16), b.high, total), own.carry, exponent)
     else:

@@ -89,13 +89,12 @@ def choose_adamw_config(
     if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
         halves = Tiling(64, 16, 8 if transposed else 4, 2)
         tiling = Tiling(32, 16, 4, 2) if dtype == torch.float32 else halves
-    elif arch in (0, 90):
+    elif arch in (0, 90) or block_k == 16:
         tiling = _in_whole_lines(dtype, block_k)
     else:  # these have less shared memory
         tiling = Tiling(64, _LINE_BYTES // 2 // dtype.itemsize, 4, 3)
-    return _tuned(
-        Config(dtype, transposed, aligned, block_k, False, tiling, "adamw", rounded), arch
-    )
+    config = Config(dtype, transposed, aligned, block_k, False, tiling, "adamw", rounded)
+    return _tuned(config, arch)
 
 
 def choose_row_config(
