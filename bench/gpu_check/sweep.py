@@ -124,6 +124,7 @@ def _rows(case: Case, scratch_bytes: int, timed: bool = True) -> Iterator[Row]:
     for tiling in _tilings(case, backend, default):
         row = {"backend": case.backend, "arch": gpu_arch(case.device), "key": default.tuning_key}
         rows[tiling] = row = row | {"name": f"{row['key']} {tiling}", "tiling": list(tiling)}
+        row["is_default"] = tiling == default.tiling
         try:
             with _refusing_spills() if case.backend == "triton" else nullcontext():
                 forced = _forced(backend, default._replace(tiling=tiling), bool(case.step))

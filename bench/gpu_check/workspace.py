@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 NO_GPU = 69  # the exit status of a task that finds none
 
 _BUILT = ("_native*", "*.build-error")
+_MARGIN = 1.03  # A smaller lead over the default may be noise.
 _LONGEST_QUERY = 10  # seconds
 
 
@@ -107,7 +108,7 @@ def write_tilings(rows: Iterable[Row], package: Path) -> None:
     path = package / "_backends/tuned.json"
     settings = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
     timed = (row for row in rows if "seconds" in row)
-    for row in sorted(timed, key=lambda row: -row["seconds"]):
+    for row in sorted(timed, key=lambda r: -r["seconds"] * (1 if r.get("is_default") else _MARGIN)):
         settings.setdefault(f"{row['backend']} sm_{row['arch']}", {})[row["key"]] = row["tiling"]
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(settings, indent=1, sort_keys=True) + "\n", encoding="utf-8")

@@ -29,7 +29,8 @@ class Strip {
   // `basis` is the part of the block's slice for these chunks.
   GPM_DEVICE Strip(const Layer& layer, int first_vector, int first_chunk, int most_chunks, const Unit* basis, Lane lane)
       : stride_(layer.stride),
-        top_(static_cast<T*>(layer.data) + (first_vector + lane.group()) * stride_ + 64 * first_chunk + 8 * lane.word()),
+        top_(static_cast<T*>(layer.data) + (first_vector + lane.group()) * stride_ + 64 * first_chunk +
+             8 * lane.word()),
         vectors_(layer.count - first_vector - lane.group()),
         columns_(lesser(layer.width - 64 * first_chunk, 64 * most_chunks)),
         basis_(basis + lane.index / 8 % 2 * 32 + lane.index / 16 * 8 + lane.index % 8),
@@ -193,8 +194,9 @@ __global__ void __launch_bounds__(kMostThreads, 1) cluster_kernel(GPM_BY_VALUE(T
     Held strip(layer, start * kClusterPanel, peers.peer() * config.slots, config.slots, basis, lane);
     if (start < last) strip.prefetch(0);
     sync_block();  // the last layer's basis is no longer in use
-    Held::copy_basis(static_cast<const Unit*>(layer.packed) + 2 * skipped * Held::kSpanUnits,
-                     2 * lesser((layer.width + 63) / 64 - skipped, block_chunks), slice, warp, lane);
+    const int spans = 2 * lesser((layer.width + 63) / 64 - skipped, block_chunks);
+    Held::copy_basis(static_cast<const Unit*>(layer.packed) + 2 * skipped * Held::kSpanUnits, spans, slice, warp,
+                     Lane{opaque(lane.index)});
     sync_block();  // every warp has copied its share
 
     GPM_NO_UNROLL for (int panel = start; panel < last; panel += step, strip.advance(step * kClusterPanel)) {

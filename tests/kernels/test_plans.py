@@ -117,7 +117,7 @@ def test_no_launch_keeps_an_address_that_has_gone_stale(target, how, monkeypatch
         for tensor in operands:
             moved, old = tensor.clone(), tensor.detach()
             tensor.set_(moved)
-            old.fill_(1e24)
+            old.fill_(min(1e24, torch.finfo(old.dtype).max))
     elif target.device == "cpu":
         addresses = [tensor.data_ptr() for tensor in operands]
         ForkingPickler.dumps((projector, anchors))

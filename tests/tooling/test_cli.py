@@ -69,7 +69,7 @@ def test_globs_choose_among_both_kinds_of_row():
     assert len({workload.name for workload in workloads.ALL}) == len(workloads.ALL)
     assert all(workload.optimizer for workload in workloads.select(["step-*"], CPU))
     assert not any(workload.optimizer for workload in workloads.select(["gpt2-*"], CPU))
-    assert workloads.select(["step-llama*"], CPU) == workloads.STEPS_ON_GPU
+    assert workloads.select(["step-llama8b/32*"], CPU) == workloads.STEPS_ON_GPU
 
 
 @pytest.mark.parametrize("transposed", [False, True])

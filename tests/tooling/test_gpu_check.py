@@ -125,6 +125,7 @@ def test_the_steps_by_rows_are_checked_and_timed_first(monkeypatch):
     checked = [workload.name for workload in check_step.timed_cases(tiny=False)]
     first = [f"step-llama8b/32-{case}-rows" for case in ("bf16-k128", "fp32-k128-high")]
     assert timed[:2] == checked[:2] == first
+    timed = [name.replace("/8-", "/32-") for name in timed]  # Four blocks take one's kernels.
     assert {*timed, *(name.removesuffix("-rows") for name in first)} == set(checked)
 
 
@@ -229,6 +230,7 @@ def test_the_suite_keeps_only_the_tests_that_use_the_gpu():
 def test_the_sweep_times_the_headline_before_it_compiles_the_rest(monkeypatch):
     compiled = []
     monkeypatch.setattr(sweep, "_compile", compiled.append)
+    monkeypatch.setattr(sweep, "_COMPILERS", 8)
     pool = nullcontext(SimpleNamespace(map=map))
     monkeypatch.setattr(sweep, "ProcessPoolExecutor", lambda *_: pool)
     seen = [(case, len(compiled)) for case in sweep._compiled(list(range(13)))]
@@ -353,7 +355,8 @@ def test_the_fastest_measured_tiling_becomes_that_chips_default(tmp_path, monkey
             "tiling": [0] * len(fast),
         }
         rows = [
-            row | {"seconds": 1, "tiling": fast},
+            row | {"seconds": 1, "tiling": fast, "is_default": True},
+            row | {"seconds": 0.99},
             row | {"seconds": 2},
             row | {"error": "wrong"},
         ]

@@ -89,6 +89,10 @@ def choose_adamw_config(
     if not aligned:  # each element needs four addresses of its own, which leaves fewer registers
         halves = Tiling(64, 16, 8 if transposed else 4, 2)
         tiling = Tiling(32, 16, 4, 2) if dtype == torch.float32 else halves
+    elif arch in (0, 90) and block_k == WIDEST_BLOCK and dtype == torch.float16:
+        tiling = Tiling(64, 32, 4, 4)  # whole lines would spill, as would a third stage below
+    elif arch in (0, 90) and block_k == WIDEST_BLOCK and dtype == torch.bfloat16 and transposed:
+        tiling = Tiling(64, 64, 4, 2)
     elif arch in (0, 90) or block_k == 16:
         tiling = _in_whole_lines(dtype, block_k)
     else:  # these have less shared memory
