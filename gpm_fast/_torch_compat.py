@@ -34,6 +34,11 @@ def version_of(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this is a view of."""
+    return tensor._base
+
+
 def fires_step_hooks(optimizer: Optimizer) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
@@ -72,11 +77,6 @@ def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 def children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """Yield a module's children. Unlike in `named_children`, one with two names comes twice."""
     return ((name, child) for name, child in module._modules.items() if child is not None)
-
-
-def conv_padding(module: nn.Conv1d | nn.Conv2d | nn.Conv3d) -> list[int]:
-    """Return a convolution's padding as `functional.pad` takes it."""
-    return module._reversed_padding_repeated_twice
 
 
 def local_tensor(dtensor: Any) -> Tensor:

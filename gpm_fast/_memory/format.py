@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from hashlib import sha256
 from math import prod
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from gpm_fast._memory.memory import Entry, Memory, MemorySettings
 from gpm_fast._memory.migrate import to_present_format
 from gpm_fast._memory.readings import SHAPE, Reading, unknown_scales
 from gpm_fast._memory.tolerances import tolerance
+from gpm_fast._model.layers.found import Layout
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._projection.checks import ORTHONORMAL_ENOUGH, check_orthonormal
 
@@ -27,6 +28,7 @@ FORMAT = "gpm_fast.memory"
 VERSION = 3
 _MAX_WIDTH = 2**40  # An empty basis takes no room in a file, so it could claim any width.
 
+T = TypeVar("T")
 ParameterCounts = dict[str, dict[str, int]]
 """How many of "all" and of the "trainable" parameters are projected, held still and excluded."""
 
@@ -134,6 +136,7 @@ def contents(state: State, dtype: torch.dtype | None = None) -> dict[str, Any]:
         "layers": layers,
         "energies": balances,
         "bypassed": sorted(memory.bypassed),
+        "layouts": {name: layout._asdict() for name, layout in memory.layouts.items()},
         "embedding_sizes": dict(memory.embedding_sizes),
         "seal": seal_rows or None,
         "seal_members": [len(reading.values) for reading in readings.values()],
@@ -156,7 +159,7 @@ def identity(state: State, dtype: torch.dtype | None) -> str:
     ]
     readings = [(n, f"{r.values.norm():.6g}", r[2:]) for n, r in memory.seal.items()]
     own = (memory.recordings, memory.settings, memory.privacy, sorted(memory.bypassed))
-    everything = (entries, readings, own, state[1:], dtype)
+    everything = (entries, readings, own, sorted(memory.layouts.items()), state[1:], dtype)
     return sha256(repr(everything).encode()).hexdigest()
 
 
@@ -189,6 +192,8 @@ def from_dict(source: str, data: object) -> State:
             where = f"layer {name!r}"
             entries[name] = _read_entry(where, layer, data, shared)
             in_use += [name] * _typed(layer["in_use"], bool)
+        where = "its layouts"
+        layouts = {n: _read(Layout, own) for n, own in _typed(data["layouts"], dict).items()}
         where = "its settings"
         settings = MemorySettings(**_typed(data["settings"], dict)).checked()
         where = "its privacy"
@@ -203,7 +208,7 @@ def from_dict(source: str, data: object) -> State:
         raise ValueError(
             f"{source} is damaged: {where}: {cause.removeprefix(f'{where}: ')}"
         ) from error
-    memory = Memory(recordings, entries, bypassed, readings, sizes, settings, privacy)
+    memory = Memory(recordings, entries, bypassed, readings, sizes, settings, privacy, layouts)
     return State(memory, in_use, *notes)
 
 
@@ -225,7 +230,7 @@ def _read_entry(
         raise ValueError(f"its width is {width}")
     if rank and data["recordings"] < 1:
         raise ValueError("it has a basis, but nothing was recorded")
-    history = tuple(map(_read_task, layer["history"]))
+    history = tuple(_read(Task, task) for task in layer["history"])
     if (key := layer.get("energies")) is None:
         balance = once((rank, history), Balance.guessed, rank, history)
     else:
@@ -274,8 +279,8 @@ def _read_seal(data: Mapping[str, Any]) -> dict[str, Reading]:
     }
 
 
-def _read_task(data: Mapping[str, Any]) -> Task:
-    return Task(*(_typed(data[name], kind) for name, kind in Task.__annotations__.items()))
+def _read(record: type[T], data: Mapping[str, Any]) -> T:
+    return record(*(_typed(data[name], kind) for name, kind in record.__annotations__.items()))
 
 
 def _typed(value: Any, kind: Any) -> Any:

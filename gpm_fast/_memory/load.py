@@ -13,15 +13,17 @@ from gpm_fast._memory.format import State, checked_basis
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.seal import lost, reading_names
 from gpm_fast._model.names import near_names
-from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.scan import ModelScan, classify
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn
 
 
 def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: bool) -> Memory:
     """Return the state's memory, to replace `present`. Without `strict`, misfits are left out."""
-    sites, found = {name: site for site in scan.sites for name in site.names}, state.memory
-    layers = {use.name for uses in scan.structure.uses.values() for use in uses}
+    found = state.memory
+    scan = classify(scan.structure, found.facts())
+    sites = {name: site for site in scan.sites for name in site.names}
+    layers = {*sites, *(use.name for uses in scan.structure.uses.values() for use in uses)}
 
     def fits(name: str) -> bool:
         entry, site = found.entries[name], sites.get(name)
@@ -48,8 +50,7 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
     unprotected = [
         site.label
         for site in scan.sites
-        if listed.isdisjoint(site.names)
-        and not (site.name in found.bypassed or site.needs_recording)
+        if listed.isdisjoint(site.names) and not site.needs_recording
     ]
     if unprotected and found.recordings:
         cure = "record the old tasks to protect it"

@@ -1,6 +1,6 @@
 """`Memory`: what the recordings have left behind. It is the only state that is saved."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ from gpm_fast._bases.accumulator import Outcome
 from gpm_fast._bases.privacy import Privacy
 from gpm_fast._memory.balance import EMPTY_BALANCE, Balance, Task
 from gpm_fast._memory.seal import Comparison, Seal
+from gpm_fast._model.layers.found import Layout
 from gpm_fast._model.names import check_setting, setting_for
-from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.scan import Facts, ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._warnings import CoverageWarning, some, warn
 
@@ -69,8 +70,8 @@ class MemorySettings(NamedTuple):
 
 def check_for_layers(scan: ModelScan, threshold: Threshold, max_rank: MaxRank) -> None:
     """Refuse a wrong value, and a pattern that names no layer."""
-    check_setting("threshold", threshold, scan.site_names(), settings.check_threshold)
-    check_setting("max_rank", max_rank, scan.site_names(), settings.check_max_rank)
+    check_setting("threshold", threshold, scan.layer_names(), settings.check_threshold)
+    check_setting("max_rank", max_rank, scan.layer_names(), settings.check_max_rank)
 
 
 def _plain(role: str, setting: Any, check: Callable[[object, str], None], kind: type) -> Any:
@@ -103,12 +104,16 @@ class Memory:
     recordings: int = 0
     # Names that have left the model stay here: a head may be swapped out and in again.
     entries: Mapping[str, Entry] = field(default_factory=dict)
-    bypassed: frozenset[str] = frozenset()  # These layers' weights are used outside their calls.
+    bypassed: frozenset[str] = frozenset()  # These weights do more than multiply their inputs.
     seal: Seal = field(default_factory=Seal)
     # Each embedding had this many rows at the last recording, so any further ones are new tokens.
     embedding_sizes: Mapping[str, int] = field(default_factory=dict)
     settings: MemorySettings = field(default_factory=MemorySettings)  # These come from a file.
     privacy: Mapping[int, Privacy] = field(default_factory=dict)  # The keys count recordings.
+    layouts: Mapping[str, Layout] = field(default_factory=dict)  # Recordings have found these.
+
+    def facts(self) -> Facts:
+        return Facts(self.bypassed, self.recorded(), self.layouts, self.embedding_sizes)
 
     def recorded(self) -> set[str] | None:
         """Return the names of the layers that have been recorded, or None before any recording."""
@@ -149,7 +154,6 @@ class Memory:
     def after_recording(
         self,
         outcomes: Mapping[Site, Outcome],
-        bypassed: Iterable[Site],
         weight: float,
         privacy: Privacy | None,
     ) -> "Memory":
@@ -163,11 +167,8 @@ class Memory:
             basis = outcome.basis if outcome.added else old.basis
             task = Task(number, basis.shape[1], outcome.samples, outcome.captured, outcome.method)
             entries[site] = Entry(basis, site.kind, (*old.history, task), balances[key])
-        names = self.bypassed.union(*(site.names for site in bypassed))
         private = {**self.privacy, number: privacy} if privacy else self.privacy
-        return replace(
-            self.with_entries(entries), recordings=number, bypassed=names, privacy=private
-        )
+        return replace(self.with_entries(entries), recordings=number, privacy=private)
 
     def shrunk(self, caps: Mapping[Site, int | None]) -> "Memory":
         """Return the memory with each layer's strongest directions, or itself if all fit."""

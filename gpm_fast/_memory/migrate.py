@@ -10,6 +10,8 @@ from typing import Any
 
 from gpm_fast._memory.readings import unknown_scales
 from gpm_fast._memory.tolerances import tolerance
+from gpm_fast._model.layers.found import FOUND, Layout
+from gpm_fast._model.names import joined
 from gpm_fast._projection.plan import Anchor
 
 FORMER_FILE = "gpm_memory.safetensors"  # Formats 1 and 2 had this name in a checkpoint's folder.
@@ -32,6 +34,8 @@ def to_present_format(data: Mapping[str, Any]) -> Mapping[str, Any]:
         empty: dict[str, Any] = {"settings": {}, "energies": {}}
         empty |= {"embedding_sizes": {}, "parameters": {}}
         data = {**empty, "seal_members": [1] * count, **data, "tensors": tensors}
+    if "layouts" not in data:
+        data = _with_routers_as_found(data)
     return _without_bounds({"privacy": [], **data})
 
 
@@ -42,6 +46,17 @@ def take_optimizer_anchors(optimizer: object, anchors: Mapping[str, Anchor]) -> 
             change = stored.to(now.values) - now.values
             if change.norm() <= tolerance(now.dtype) * now.values.norm():
                 now.values.copy_(stored)
+
+
+def _with_routers_as_found(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Give a layout to each router, which was a kind of its own."""
+    routers = {n: {**own, "kind": FOUND} for n, own in data["layers"].items() if _is_router(own)}
+    layouts = {joined(name, "weight"): Layout(1)._asdict() for name in routers}
+    return {**data, "layers": {**data["layers"], **routers}, "layouts": layouts}
+
+
+def _is_router(layer: object) -> bool:
+    return isinstance(layer, Mapping) and layer.get("kind") == "Router"
 
 
 def _without_bounds(data: Mapping[str, Any]) -> Mapping[str, Any]:

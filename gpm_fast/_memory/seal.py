@@ -18,10 +18,12 @@ from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.peft import adapted_slot, is_adapter_name
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sharding import placement_of
-from gpm_fast._model.sites import Reason, Site, stacked
+from gpm_fast._model.sites import Reason, Site, adapters_of, stacked
 from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
-_ADAPTERS = ":adapters"  # This ends the name of a reading that leaves out the tensor's own values.
+_ADAPTERS = adapters_of(
+    ""
+)  # This ends the name of a reading that leaves out the tensor's own values.
 _CAUSES = (
     "A drift of inf means a NaN, a new shape, or a tensor that is gone or is now computed, as "
     "under torch.nn.utils.prune.",
@@ -172,8 +174,9 @@ def lost(seal: Iterable[str], model: nn.Module, layers: Iterable[str]) -> list[s
 
     def is_lost(name: str) -> bool:
         if name in sealed_layers:
-            weight = getattr(modules.get(name), "weight", None)
-            return isinstance(weight, Tensor) and joined(name, "weight") not in present
+            path, key, *_ = *name.split(":"), "weight"
+            weight = getattr(modules.get(path), key, None)
+            return isinstance(weight, Tensor) and joined(path, key) not in present
         name = name.removesuffix(_ADAPTERS)
         return not (name in present or is_adapter_name(name) or name.rpartition(".")[0] in gone)
 

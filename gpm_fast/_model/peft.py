@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gpm_fast._model.layers.found import FOUND
 from gpm_fast._model.layers.parts import Region, is_a
 from gpm_fast._model.placement import Slot
 from gpm_fast._model.sharding import placement_of
-from gpm_fast._model.sites import Adapter, Reason, Site
+from gpm_fast._model.sites import Adapter, Reason, Site, adapters_of
 
 WRAPPED_CHILD = {
     "PeftModel": "base_model",
@@ -115,7 +116,10 @@ def _gathered(layer: Any, name: str) -> Any:
 
 
 def set_adapters_apart(
-    sites: Sequence[Site], layers: Iterable[Any], unrecorded: Container[Site]
+    sites: Sequence[Site],
+    layers: Iterable[Any],
+    unrecorded: Container[Site],
+    bypassed: Container[str],
 ) -> tuple[list[Site], list[Adapter], dict[Site, str]]:
     """Return the sites that are no part of an adapter, the adapters, and why others are held."""
     by_slot: defaultdict[Slot, list[Site]] = defaultdict(list)
@@ -132,6 +136,8 @@ def set_adapters_apart(
             apart.update(down, up)
             if not (found := _paired(bases, down, up)):
                 reason = "adapter of a layer that is not projected"
+            elif not _reads_samples(layer, bases[0], bypassed):
+                reason = "adapter that reads other inputs than its layer's weight"
             elif bases[0] in unrecorded:
                 reason = Reason.UNRECORDED
             elif bases[0].is_opaque and down[0].weight.is_meta:
@@ -143,13 +149,22 @@ def set_adapters_apart(
     return [site for site in sites if site not in apart], adapters, held
 
 
+def _reads_samples(layer: Any, base: Site, bypassed: Container[str]) -> bool:
+    """Return whether A meets the very inputs that the base layer's basis was made of."""
+    if not reads_parameter_early(layer):
+        return adapters_of(base.stack_name) not in bypassed
+    # PEFT guesses which axis of a parameter meets the inputs.
+    is_swapped = len(base.placement.shape) == 3 and vars(layer).get("_did_swap_in_out_features")
+    return base.kind != FOUND or base.region._replace(rows=None) == Region(2 if is_swapped else 1)
+
+
 def _paired(bases: Sequence[Site], downs: Sequence[Site], ups: Sequence[Site]) -> list[Adapter]:
     if not (bases and len(downs) == len(ups) == 1):
         return []
     (down,), (up,) = downs, ups
     if len(bases) == 1 and bases[0].part.member is None:
         return [Adapter(bases[0], down, up)] if bases[0].width == down.width else []
-    if bases[0].part.route_to_experts is None or bases[0].width != down.width:
+    if bases[0].part.is_sliced or bases[0].width != down.width:
         return []  # Only for experts does PEFT give each member its own rows of A.
     rank, found = down.placement.shape[0] // len(bases), []
     for member, base in enumerate(bases):

@@ -1,6 +1,6 @@
 """Sorts a model's parameters into those that are projected, held still and excluded."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Container, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -15,12 +15,12 @@ from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._model import peft
 from gpm_fast._model.layers import parts_of
-from gpm_fast._model.layers.experts import router_parts, router_shape
+from gpm_fast._model.layers.found import Layout, may_be_found
 from gpm_fast._model.layers.parts import is_opaque, is_plain
 from gpm_fast._model.names import covers, joined, named_modules
 from gpm_fast._model.placement import Placement, Slot
 from gpm_fast._model.sharding import placement_of, sharded_parameters
-from gpm_fast._model.sites import Adapter, ProtectedTensor, Reason, Site, Use, sites_of
+from gpm_fast._model.sites import Adapter, Candidate, ProtectedTensor, Reason, Site, Use, sites_of
 from gpm_fast._model.tokens import Modules, Tokens, find_tokens
 from gpm_fast._torch_compat import has_running_statistics, persistent_buffers
 
@@ -41,13 +41,25 @@ class Structure(NamedTuple):
     fingerprint: object
 
 
+class Facts(NamedTuple):
+    """What recordings have shown of a model, and the rows that its user has named."""
+
+    bypassed: Set[str] = frozenset()  # These layers or parameters do more than multiply inputs.
+    recorded: Set[str] | None = None  # It is None before the first recording.
+    layouts: Mapping[str, Layout] = {}  # These are by a parameter's name.
+    embedding_sizes: Mapping[str, int] = {}
+    new_tokens: Mapping[str, tuple[int, ...]] = {}
+
+
 @dataclass(frozen=True, eq=False)
 class ModelScan:
     """How each of a model's tensors is protected, as the model was at one time."""
 
     structure: Structure
+    facts: Facts
     tensors: Sequence[ProtectedTensor]
     sites: Sequence[Site]  # These are recorded, whether or not they are projected.
+    candidates: Sequence[Candidate]  # These are held still, unless a recording finds their layout.
     adapters: Sequence[Adapter]
     tokens: Tokens
     is_sharded: bool
@@ -58,6 +70,10 @@ class ModelScan:
 
     def site_names(self) -> list[str]:
         return [name for site in self.sites for name in site.names]
+
+    def layer_names(self) -> list[str]:
+        """Return the names of the sites, and of the layers that a recording may yet find."""
+        return [*self.site_names(), *(name for own in self.candidates for name in own.names)]
 
     def held(self) -> list[ProtectedTensor]:
         """Return the parameters that are held still as a whole."""
@@ -143,24 +159,19 @@ def scan_model(
     return Structure(modules, parameters, excluded, buffers, norms, uses, dict(adapted), mark)
 
 
-def classify(
-    structure: Structure,
-    bypassed: Container[str] = (),
-    recorded: Set[str] | None = None,
-    embedding_sizes: Mapping[str, int] = MappingProxyType({}),
-    new_tokens: Mapping[str, tuple[int, ...]] = MappingProxyType({}),
-) -> ModelScan:
-    """Decide how each tensor is protected, given what the memory knows.
-
-    `bypassed` names the layers whose weight is used outside their own call, and `recorded` those
-    that have been recorded; it is None before the first recording.
-    """
-    sites, reasons = _sites_and_reasons(structure, bypassed)
+def classify(structure: Structure, facts: Facts | None = None) -> ModelScan:
+    """Decide how each tensor is protected, given what the memory knows."""
+    facts = facts or Facts()
+    (candidates, found_uses), recorded = _candidates(structure, facts), facts.recorded
+    uses = {**structure.uses, **found_uses}
+    sites, reasons = _sites_and_reasons(structure, uses, facts.bypassed)
     buffers = []
     for name, (module, key) in structure.buffers.items():
         placement = placement_of(buffer := getattr(module, key))
         if not is_plain(buffer):  # Some quantisers keep the weight in a buffer.
-            sites += sites_of(placement, structure.uses.get(name, ()), is_projected=False)
+            sites += sites_of(
+                placement, (u for u in uses.get(name, ()) if u.part.inputs), is_projected=False
+            )
         elif key in persistent_buffers(module):
             buffers.append(ProtectedTensor(name, placement, [module], slot=(module, key)))
     unrecorded = set[Site]()
@@ -174,7 +185,9 @@ def classify(
             sites[at] = replace(site, is_projected=False)
             unrecorded.add(sites[at])
     layers = chain.from_iterable(structure.adapted.values())
-    sites, adapters, held_adapters = peft.set_adapters_apart(sites, layers, unrecorded)
+    sites, adapters, held_adapters = peft.set_adapters_apart(
+        sites, layers, unrecorded, facts.bypassed
+    )
     reasons |= {site.placement: reason for site, reason in held_adapters.items()}
 
     projected: defaultdict[Placement, dict[Site, None]] = defaultdict(dict)
@@ -188,7 +201,7 @@ def classify(
         name = (own[0].stack_name or "(the model)") if own else next(iter(owners))
         tensors[placement] = ProtectedTensor(name, placement, modules, own, reason)
         held |= dict.fromkeys(owners.values() if reason else (), tensors[placement])
-    found = (structure.modules, held, sites, unrecorded, new_tokens, embedding_sizes)
+    found = (structure.modules, held, sites, unrecorded, facts.new_tokens, facts.embedding_sizes)
     tokens, learning = find_tokens(*found)
     everything = [*(tensors | {own.placement: own for own in learning}).values(), *buffers]
     placements = [
@@ -196,27 +209,50 @@ def classify(
         *map(placement_of, structure.excluded.values()),
     ]
     is_sharded = any(placement.is_sharded for placement in placements)
-    return ModelScan(structure, everything, sites, adapters, tokens, is_sharded)
+    return ModelScan(structure, facts, everything, sites, candidates, adapters, tokens, is_sharded)
 
 
 def _uses(modules: Modules) -> dict[str, list[Use]]:
     """Return the uses of each parameter, by its name."""
     uses: defaultdict[str, list[Use]] = defaultdict(list)
-    routers = {router_shape(module) for _, module in modules} - {None}
     # With trainable tokens, PEFT's layer multiplies by the weight and never calls its module.
     callers = peft.token_layers(module for _, module in modules)
     for path, module in modules:
-        for part in parts_of(module) or (router_parts(module, routers) if routers else []):
+        for part in parts_of(module):
             owner = joined(path, part.weight.rpartition(".")[0])
             uses[joined(path, part.weight)].append(Use(owner, callers.get(module, module), part))
     return dict(uses)
 
 
+def _candidates(structure: Structure, facts: Facts) -> tuple[list[Candidate], dict[str, list[Use]]]:
+    """Return the parameters that a recording may yet find, and the uses of those it has found."""
+    candidates, uses = [], dict[str, list[Use]]()
+    addresses = Counter(map(_address, structure.parameters))
+    addresses.update(_address(placement_of(p)) for p in structure.excluded.values())
+    for placement, owners in structure.parameters.items():
+        weight, own = placement.tensor, Candidate(placement, owners)
+        if is_lazy(weight) or not structure.uses.keys().isdisjoint(owners):
+            continue
+        is_fit = all(
+            may_be_found(module, placement.shape)
+            and not (is_opaque(module, weight) or peft.is_adapter_name(name))
+            for name, (module, _) in owners.items()
+        )
+        if not is_fit or ((address := _address(placement)) and addresses[address] > 1):
+            continue
+        layout = next(filter(None, map(facts.layouts.get, owners)), None)
+        if layout and layout.fits(placement.shape):
+            uses |= own.uses(layout)
+        elif facts.bypassed.isdisjoint(owners):
+            candidates.append(own)
+    return candidates, uses
+
+
 def _sites_and_reasons(
-    structure: Structure, bypassed: Container[str]
+    structure: Structure, uses: Mapping[str, list[Use]], bypassed: Container[str]
 ) -> tuple[list[Site], dict[Placement, str]]:
     """Return the parameters' sites, and why the others are held still."""
-    sites, reasons, uses = list[Site](), {}, structure.uses
+    sites, reasons = list[Site](), {}
     unused = [p for p, owners in structure.parameters.items() if uses.keys().isdisjoint(owners)]
     unused += [placement_of(p) for name, p in structure.excluded.items() if name not in uses]
     # PEFT ties an embedding's adapter to the head's by two parameters over the same memory.
@@ -226,7 +262,7 @@ def _sites_and_reasons(
         all_uses = [use for each in own_uses for use in each]
         if reason := _why_held(placement.tensor, next(iter(owners.values())), own_uses, bypassed):
             reasons[placement] = reason
-            linear = [use for use in all_uses if use.part.kind in ("Linear", "Conv1D")]
+            linear = [u for u in all_uses if u.part.inputs and u.part.kind in ("Linear", "Conv1D")]
             if reason in (Reason.TIED, Reason.OPAQUE):
                 sites += sites_of(placement, linear, is_projected=False)
         elif _address(placement) in aliased:
@@ -275,5 +311,5 @@ def _why_held(
     if len(shape := shape_of(weight)) <= uses[0][0].part.region.dim or shape.numel() == 0:
         return "not a matrix"
     if any(use.name in bypassed for own in uses for use in own):
-        return "used without calling its module"
+        return Reason.BYPASSED
     return ""

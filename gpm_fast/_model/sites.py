@@ -1,7 +1,7 @@
 """The kinds of protection that a scan gives to a model's parameters."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpm_fast._model.layers.found import Layout, found_parts, layer_name
 from gpm_fast._model.layers.parts import Part, Region, is_opaque
 from gpm_fast._model.placement import Placement, Slot
 
@@ -21,6 +22,12 @@ class Reason(StrEnum):
     UNRECORDED = "not recorded yet"
     OPAQUE = "quantised or offloaded"
     TIED = "tied between different kinds of module"
+    BYPASSED = "not seen to only multiply its inputs"
+
+
+def adapters_of(layer: str) -> str:
+    """Return the name that stands for a layer's adapters, in the seal and among the bypassed."""
+    return f"{layer}:adapters"
 
 
 class Use(NamedTuple):
@@ -105,6 +112,31 @@ class Site:
         """Where the whole basis is kept: for a sharded model, which has no room, on the host."""
         is_on_host = self.placement.is_sharded or (self.is_opaque and self.weight.is_meta)
         return torch.device("cpu") if is_on_host else self.weight.device
+
+
+class Candidate(NamedTuple):
+    """A parameter that no class describes. It is a layer once a recording has found its layout."""
+
+    placement: Placement
+    owners: Mapping[str, Slot]  # These hold it, by its names.
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the layer that it would be."""
+        return [layer_name(n.rpartition(".")[0], own) for n, (_, own) in self.owners.items()]
+
+    def uses(self, layout: Layout) -> dict[str, list[Use]]:
+        """Return its uses, by its names."""
+        return {
+            name: [
+                Use(name.rpartition(".")[0], module, part)
+                for part in found_parts(own, self.placement.shape, layout)
+            ]
+            for name, (module, own) in self.owners.items()
+        }
+
+    def sites(self, layout: Layout) -> list[Site]:
+        return sites_of(self.placement, (use for own in self.uses(layout).values() for use in own))
 
 
 class Adapter(NamedTuple):

@@ -103,18 +103,16 @@ def messages(faults: Collection[tuple[str, str]]) -> Iterator[str]:
 
 
 def warn_of_model(
-    scan: ModelScan, bypassed: set[Site], faults: Collection[tuple[str, str]]
+    scan: ModelScan, bypassed: Container[str], faults: Collection[tuple[str, str]]
 ) -> None:
     """Warn of what is held still, and of the observer's `faults`."""
-    if bypassed:
-        sites = [
-            own[0].stack_name or own[0].label for own in stacked(scan.sites) if own[0] in bypassed
-        ]
-        cause = "the weight is used without calling its module, so it is held still"
-        warn(CoverageWarning, f"{some(sites)}: {cause}; exclude it to let it train")
+    sites = [own[0] for own in stacked(scan.sites) if own[0].name in bypassed]
+    if labels := [site.stack_name or site.label for site in sites]:
+        cause = "the weight was not seen to only multiply its inputs, so it is held still"
+        warn(CoverageWarning, f"{some(labels)}: {cause}; exclude it to let it train")
     for message in messages(faults):
         warn(CoverageWarning, message)
-    stuck, held, learning = {site.weight for site in bypassed}, 0, 0
+    stuck, held, learning = {site.weight for site in sites}, 0, 0
     named = {name for name, _ in scan.tokens.named.values()}  # A first recording frees their rows.
     for own in (own for own in scan.tensors if not own.slot):
         size = own.placement.shape.numel() * own.tensor.requires_grad
@@ -129,6 +127,6 @@ def warn_of_model(
         warn(
             CoverageWarning,
             f"{held / (held + learning):.0%} of the trainable weights cannot be projected and are "
-            "held still; gpm.report() lists them, and exclude= or register_layer frees them"
+            "held still; gpm.report() lists them, and exclude= frees them"
             + advice_on_embeddings(scan),
         )

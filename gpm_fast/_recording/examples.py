@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,11 +12,11 @@ from gpm_fast._backends.precision import matmul_precision
 from gpm_fast._bases.private_sums import Examples
 from gpm_fast._bases.samples import check_form
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model.layers.experts import routed_places
-from gpm_fast._model.layers.parts import Part
+from gpm_fast._model.layers.parts import Routed
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site
 from gpm_fast._recording.hooks import Observer
+from gpm_fast._recording.samples import Samples
 from gpm_fast._recording.shared_inputs import WaitingInput
 
 # A row's samples, alone and in a batch, may differ by this share in fp32, and in less than that.
@@ -27,10 +27,10 @@ _COPIED_ELEMENTS = 1 << 20
 class Input(NamedTuple):
     """A copy of one tensor of samples. Each lies along its last `axes`."""
 
-    readers: list[Site]  # A stack is named by its first member.
+    readers: list[Site]  # A whole stack is named by its first member.
     samples: Tensor
     mask: Tensor | None
-    routed: Sequence[tuple[Tensor, Tensor]] = ()  # Each expert has samples, and their places here.
+    routed: Sequence[Routed] = ()
     axes: int = 1
 
     @property
@@ -59,6 +59,8 @@ class Call(NamedTuple):
 class CallObserver(Observer):
     """Keeps the inputs until the call ends, since an example's bound covers all their uses."""
 
+    _reads_values = False
+
     def __init__(self, scan: ModelScan, processes: Processes) -> None:
         super().__init__(scan, lambda *_: None, processes)
         self._inputs: list[Input] = []
@@ -66,26 +68,24 @@ class CallObserver(Observer):
 
     def take_call(self) -> Call:
         """Return what was seen since the last time, and forget it."""
-        bypassed = frozenset(site.name for site in self.bypassed)
+        bypassed = frozenset(self.weights.take_bypassed())
         call = Call(self._inputs, bypassed, frozenset(self.hidden_heads), self.faults())
-        self._inputs, self._live, self._faults = [], [], {}
-        self.bypassed, self.hidden_heads = set(), set()
+        self._inputs, self._live, self._faults, self.hidden_heads = [], [], {}, set()
         return call
 
     def _see_lookup(self, *_: object) -> None:
         """Do nothing, since a warning of new tokens would tell that some example has one."""
 
-    def _deliver(
-        self, sites: list[Site], part: Part, rows: Tensor, mask: Tensor | None, call: Any
-    ) -> None:
-        if not rows.numel():
+    def _deliver(self, sites: list[Site], samples: Samples, mask: Tensor | None) -> None:
+        if not (rows := samples.rows).numel():
             return
         mask = None if mask is None else mask.to(rows.device)
-        if part.route_to_experts:
-            routes = part.route_to_experts(*call, mask), routed_places(*call, mask)  # type: ignore[call-arg]
-            self._inputs.append(Input(sites[:1], rows.clone(), mask, [*zip(*routes, strict=True)]))
-        elif part.sample_axes > 1:  # Patches are a view of a padded copy.
-            self._inputs.append(Input(sites[:1], rows, mask, axes=part.sample_axes))
+        if samples.route:
+            self._inputs.append(Input(sites[:1], rows.clone(), mask, list(samples.route(mask))))
+        elif samples.axes > 1:  # Patches are a view of a padded copy.
+            self._inputs.append(Input(sites[:1], rows, mask, axes=samples.axes))
+        elif sites[0].part.member is not None:  # One member's input is shared with no other layer.
+            self._inputs.append(Input(sites[:1], rows.clone(), mask))
         else:
             check_form(sites[0].label, rows, sites[0].width, mask)
             tensors = [rows] if mask is None else [rows, mask]
@@ -103,8 +103,8 @@ def by_example(
 
     Each input comes with the axis that has the rows, or None if there is only one row.
     """
-    if inputs[0][0].routed:
-        yield _by_expert([own for own, _ in inputs], rows)
+    if (part := inputs[0][0].readers[0].part).member is not None and not part.is_sliced:
+        yield _by_expert(inputs, rows)
         return
     # A convolution's patches are unfolded only now, a few rows at a time.
     step = max(1, rows * _COPIED_ELEMENTS // sum(own.samples.numel() for own, _ in inputs))
@@ -126,10 +126,12 @@ def _of_rows(own: Input, axis: int | None, rows: int, part: slice) -> Examples:
     return samples.reshape(len(samples), -1, members, width), mask
 
 
-def _by_expert(inputs: Sequence[Input], rows: int) -> dict[int, list[Examples]]:
+def _by_expert(inputs: Sequence[tuple[Input, int | None]], rows: int) -> dict[int, list[Examples]]:
     """Return each expert's samples by row, filled up with zeros."""
     parts = defaultdict[int, list[Examples]](list)
-    for own in inputs:
+    for own, axis in inputs:
+        if not own.routed:
+            parts[own.readers[0].part.member or 0].append(_of_rows(own, axis, rows, slice(None)))
         for expert, (samples, places) in enumerate(own.routed):
             if len(samples):
                 owners = places // (own.lead.numel() // rows)

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -18,7 +19,7 @@ from gpm_fast._bases.samples import check_mask
 from gpm_fast._distributed import deepspeed
 from gpm_fast._distributed.dtensor import arrived, as_shard, is_dtensor, joined_columns
 from gpm_fast._distributed.group import Processes
-from gpm_fast._model import peft
+from gpm_fast._model.layers.found import FOUND
 from gpm_fast._model.layers.parts import Part, first_input
 from gpm_fast._model.layers.standard import quantized_weight
 from gpm_fast._model.names import check_setting, setting_for
@@ -26,13 +27,16 @@ from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sharding import StandIns, reshard, sharded_parameters
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
-from gpm_fast._recording.padding import Hook, Padding
+from gpm_fast._recording.padding import ROUTED_PADDING, Hook, Padding, patches_kept
+from gpm_fast._recording.samples import Samples
+from gpm_fast._recording.views import tensors_in
+from gpm_fast._recording.weights import Delivery, WeightWatch
 
 Mask = Tensor | Mapping[str, Tensor | None] | None
 Sink = Callable[[Site, Tensor, Tensor | None], None]
 
 _UNFOLDED_ELEMENTS = 1 << 22
-_PRODUCTS = ("linear", "addmm", "mm", "matmul", "__matmul__")
+_READS_WITHOUT_TENSORS = ("__setitem__", "numpy", "tolist")
 _LOOKUPS = ("embedding", "__getitem__", "index_select", "index_copy")
 MET_NEW_TOKEN = (
     "the recorded data has tokens whose rows are named to learn, so its outputs will change as "
@@ -74,8 +78,11 @@ def _check_mask(mask: object, label: str) -> None:
         check_mask(mask, label)
 
 
-def _mask_per_sample(site: Site, mask: Tensor, rows: torch.Size) -> Tensor | None:
+def _mask_per_sample(site: Site, mask: Tensor, samples: Samples) -> Tensor | None:
     """Return `recording.mask` with one entry for each sample, or None if it does not apply."""
+    rows = samples.lead
+    if (by_patch := patches_kept(mask, samples)) is not None:
+        return by_patch
     if mask.shape == rows[: mask.ndim]:
         return mask.reshape(mask.shape + (1,) * (len(rows) - mask.ndim)).expand(rows)
     if rows == (mask.numel(),):
@@ -104,12 +111,13 @@ def _unfolded(
 
 
 class Observer(TorchFunctionMode):
-    """Feeds each layer's inputs to `sink`, and notices weights that are used elsewhere.
+    """Feeds each layer's inputs to `sink`: from its products, or from a call that vouches for them.
 
-    Hooks cannot see such a use, so its inputs are unknown. With several processes, a fault in the
-    inputs waits for `raise_failure`, since the others need this one to finish its calls.
-    A stack in `batched` is fed whole, under its first member.
+    With several processes, a fault in the inputs waits for `raise_failure`, since the others need
+    this one to finish its calls. A stack in `batched` is fed whole, under its first member.
     """
+
+    _reads_values = True
 
     def __init__(
         self,
@@ -119,8 +127,7 @@ class Observer(TorchFunctionMode):
         batched: Container[Site] = (),
     ) -> None:
         super().__init__()
-        self.recording = Recording(scan.site_names())
-        self.bypassed: set[Site] = set()
+        self.recording = Recording(scan.layer_names())
         self.hidden_heads: set[str] = set()  # These embeddings make logits outside any module.
         self.tensor_parallel_group: set[int] = set()
         self._scan = scan
@@ -128,25 +135,17 @@ class Observer(TorchFunctionMode):
         self._batched = batched
         self._processes = processes
         self._stand_ins = StandIns(sharded_parameters(scan.model))
-        self._padding = Padding(self._note_fault)
+        self._running: Counter[nn.Module] = Counter()
+        self.weights = WeightWatch(scan, self._stand_ins, self._running)
+        self._padding = Padding(self._note_fault, reads_values=self._reads_values)
         self._failure: Exception | None = None
         self._faults: dict[tuple[str, str], Tensor | bool] = {}
         self._tables = {id(weight): name for name, weight in scan.tokens.tables.items()}
         self._heads = {id(s.weight): s.modules for s in scan.sites if id(s.weight) in self._tables}
-        self._by_weight: defaultdict[int, list[Site]] = defaultdict(list)
         self._by_module: defaultdict[nn.Module, list[tuple[list[Site], Part]]] = defaultdict(list)
         for members in stacked(scan.sites):
-            site = members[0]
-            is_wrapped = any(
-                map(peft.reads_parameter_early, scan.structure.adapted.get(site.weight, ()))
-            )
-            if (site.is_projected or site.part.is_held_until_recorded) and not is_wrapped:
-                self._by_weight[id(site.weight)] += members
-            for use in site.uses:
+            for use in (use for use in members[0].uses if use.part.kind != FOUND):
                 self._by_module[use.module].append((members, use.part))
-        self._routers: dict[nn.Module, tuple[Site, Part]] = {}  # These routers are running.
-        self._routed: set[nn.Module] = set()  # Their product with the weight has been seen.
-        self._running: Counter[nn.Module] = Counter()
         self._is_in_hook = False
 
     @contextmanager
@@ -204,16 +203,16 @@ class Observer(TorchFunctionMode):
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._running[module] += 1
         for sites, part in self._by_module[module]:
-            weight = attrgetter(part.weight)(module)
             if part.inputs is None:
-                self._routers[module] = (sites[0], part)
-            elif part.route_to_experts and (
-                is_dtensor(weight) or weight.shape != sites[0].weight.shape
-            ):
-                self.bypassed.update(sites)  # Tensor parallelism hides the experts' samples.
+                self.weights.expect_product(module, sites[0], [*args, *kwargs.values(), None][0])
+                continue
+            weight, route = attrgetter(part.weight)(module), part.route_to_experts
+            if route and (is_dtensor(weight) or weight.shape != sites[0].weight.shape):
+                self.weights.hold(sites[0])  # Tensor parallelism hides the experts' samples.
             else:
-                rows = self._whole_samples(sites[0], weight, part.inputs(module, args, kwargs))
-                self._try_to_feed(sites, part, rows, (module, args, kwargs))
+                own = route and partial(route, module, args, kwargs)
+                samples = Samples(part.inputs(module, args, kwargs), route=own)
+                self._try_to_feed(Delivery(sites, samples, weight))
 
     def _see_lookup(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notice tokens in the data whose rows of an embedding are named to learn."""
@@ -221,32 +220,18 @@ class Observer(TorchFunctionMode):
         if self.recording._is_filler or is_dtensor(ids):
             return
         is_met = torch.isin(ids, torch.tensor(named, device="cpu").to(ids.device))
-        given = self.recording.mask
-        mask = given if isinstance(given, Tensor) else self._padding.mask_for(name, ids, ids.shape)
+        given, tokens = self.recording.mask, Samples(ids[..., None], source=ids)
+        mask = given if isinstance(given, Tensor) else self._padding.mask_for(name, tokens)
         if mask is not None and mask.shape == ids.shape:
             is_met &= mask.to(ids.device) != 0
         self._note_fault(name, MET_NEW_TOKEN, is_met.any())
 
-    def _see_read(self, function: str, operand: object) -> None:
-        """Notice a weight that is read while none of its modules is running."""
-        key, is_running = id(self._stand_ins.original(operand)), self._running.__getitem__
-        if (sites := self._by_weight.get(key)) and not any(map(is_running, sites[0].modules)):
-            self.bypassed.update(sites)
-        is_table_read_whole = key in self._tables and function not in _LOOKUPS
-        if is_table_read_whole and not any(map(is_running, self._heads.get(key, ()))):
+    def _see_table(self, function: str, operand: object) -> None:
+        """Notice an embedding that is read whole while none of its heads is running."""
+        key = id(self._stand_ins.original(operand))
+        is_read_whole = key in self._tables and function not in _LOOKUPS
+        if is_read_whole and not any(map(self._running.get, self._heads.get(key, ()))):
             self.hidden_heads.add(self._tables[key])
-
-    def _see_product(self, name: str, rows: Any, factor: Any) -> None:
-        """Take a router's samples where it multiplies by its weight, or by a cast of it."""
-        for module, (site, part) in self._routers.items():
-            weight, given = getattr(module, part.weight), factor if name == "linear" else factor.mT
-            if given is weight or (
-                not is_dtensor(weight)
-                and given.shape == weight.shape
-                and given.equal(weight.to(given))
-            ):
-                self._routed.add(module)
-                self._try_to_feed([site], part, self._whole_samples(site, weight, rows), None)
 
     def _whole_samples(self, site: Site, weight: Any, rows: Any) -> Tensor:
         """Return whole samples. FSDP2 has gathered `weight`, so only tensor parallelism cuts it."""
@@ -261,48 +246,57 @@ class Observer(TorchFunctionMode):
                 return joined_columns(arrived(rows), split)
         return arrived(rows)
 
-    def _try_to_feed(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+    def _try_to_feed(self, delivery: Delivery) -> None:
         """Feed the samples. With several processes, keep an error for `raise_failure`."""
+        sites, samples, weight = delivery
+        samples = self._padding.prepared(samples)
+        rows = self._whole_samples(sites[0], weight, samples.rows)
         try:
             if not self._failure and not self.recording._is_filler:
-                self._feed(sites, part, rows, call)
+                self._feed(sites, samples._replace(rows=rows))
         except Exception as error:
             if not self._processes.are_several:
                 raise
             self._failure = error
 
-    def _feed(self, sites: list[Site], part: Part, rows: Tensor, call: Any) -> None:
+    def _feed(self, sites: list[Site], samples: Samples) -> None:
         site, label = sites[0], sites[0].stack_name or sites[0].label
-        check_dense(label, rows, "input")
-        rows = rows.to(site.input_device) if site.is_opaque else rows
-        lead, names = rows.shape[: -part.sample_axes], [n for s in sites for n in s.names]
-        if (given := setting_for(names, self.recording.mask, None)) is None:
-            mask = self._padding.mask_for(label, rows, lead)
+        check_dense(label, samples.rows, "input")
+        if site.is_opaque:
+            samples = samples._replace(rows=samples.rows.to(site.input_device))
+        given = setting_for([n for s in sites for n in s.names], self.recording.mask, None)
+        if samples.is_unpadded:
+            mask = None
+        elif given is None:
+            mask = self._padding.mask_for(label, samples)
+        elif samples.is_routed:
+            self._note_fault(label, ROUTED_PADDING, (given == 0).any())
+            mask = None
         else:
-            mask = _mask_per_sample(site, given, lead)
-        self._deliver(sites, part, rows, mask, call)
+            mask = _mask_per_sample(site, given, samples)
+        self._deliver(sites, samples, mask)
 
-    def _deliver(
-        self, sites: list[Site], part: Part, rows: Tensor, mask: Tensor | None, call: Any
-    ) -> None:
+    def _deliver(self, sites: list[Site], samples: Samples, mask: Tensor | None) -> None:
         """Give the sink the samples of each of a stack's members, or of the one site."""
-        site, lead = sites[0], rows.shape[: -part.sample_axes]
-        if part.route_to_experts:
-            for member, own in zip(sites, part.route_to_experts(*call, mask), strict=True):  # type: ignore[call-arg]
+        site, rows = sites[0], samples.rows
+        if samples.route:
+            for member, (own, _) in zip(sites, samples.route(mask), strict=True):
                 self._sink(member, own, None)
             return
-        pieces = [(rows, mask)] if part.sample_axes == 1 else _unfolded(rows, mask, len(lead))
+        if site.part.member is not None and not site.part.is_sliced:
+            # A model may give each expert all tokens, with zeros for those of the others.
+            is_its_own = (rows != 0).any(dim=-1)
+            mask = is_its_own if mask is None else is_its_own * mask.to(rows.device)
+        pieces = [(rows, mask)] if samples.axes == 1 else _unfolded(rows, mask, len(samples.lead))
         members = [site] if site in self._batched else sites
         for piece, own_mask in pieces:
             slices = piece.chunk(len(members), dim=-1) if members[1:] else [piece]
             for member, own in zip(members, slices, strict=True):
                 self._sink(member, own, own_mask)
 
-    def _leave(self, module: nn.Module, *_: object) -> None:
+    def _leave(self, module: nn.Module, _: object, output: object) -> None:
         self._running[module] = max(0, self._running[module] - 1)
-        if (router := self._routers.pop(module, None)) and module not in self._routed:
-            self.bypassed.add(router[0])
-        self._routed.discard(module)
+        self.weights.end_call(module, has_failed=output is None)
 
     def __torch_function__(
         self,
@@ -311,32 +305,32 @@ class Observer(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if self._is_in_hook:
             return result
-        if isinstance(result, Tensor) or _holds_tensors(result):  # It is no shape or dtype.
-            name = getattr(func, "__name__", "")
-            if deepspeed.is_its_own_read(name, sys._getframe(1)):
-                return result
-            factors = args[name == "addmm" :][:2]
-            if self._routers and name in _PRODUCTS and len(factors) > 1 and factors[1].ndim == 2:
-                self._see_product(name, *factors)
-            for operand in _operands(name, args, kwargs or {}):
-                self._padding.note_read(operand)
-                self._see_read(name, operand)
+        name = getattr(func, "__name__", "")
+        if not (tensors_in(result) or name in _READS_WITHOUT_TENSORS):  # It gave a shape or dtype.
+            return result
+        if deepspeed.is_its_own_read(name, sys._getframe(1)):
+            return result
+        if name == "__get__":  # This reads a property, such as `T`.
+            name = getattr(getattr(func, "__self__", None), "__name__", name)
+        operands = _operands(name, args, kwargs)
+        for delivery in self.weights.see(name, func, (args, kwargs), operands, result):
+            self._try_to_feed(delivery)
+        self._padding.follow(name, operands, result)
+        for operand in operands:
+            self._see_table(name, operand)
         return result
 
 
-def _holds_tensors(result: object) -> bool:
-    return isinstance(result, tuple | list) and any(isinstance(item, Tensor) for item in result)
-
-
-def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[object]:
-    """Yield the arguments whose values the function reads."""
-    if name.startswith("new_") or name.endswith("_like"):
-        return
-    for argument in args[:1] if name in ("to", "type_as") else (*args, *kwargs.values()):
-        yield from argument if isinstance(argument, tuple | list) else (argument,)
+def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Return the arguments whose values the function reads."""
+    if name.startswith("new_") or name.endswith("_like") or name == "_cudnn_rnn_flatten_weight":
+        return []
+    read = args[:1] if name == "to" or name.endswith("_as") else (*args, *kwargs.values())
+    return [tensor for argument in read for tensor in tensors_in(argument)]
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Which of a layer's samples are padding, going by the masks of the calls that it runs within."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, NamedTuple
@@ -12,17 +13,33 @@ from torch import Tensor, nn
 from gpm_fast._model import peft
 from gpm_fast._model.layers.parts import is_a
 from gpm_fast._model.names import unwrapped
+from gpm_fast._recording import masks
+from gpm_fast._recording.origins import MODEL, Origins
+from gpm_fast._recording.products import kept_keys
+from gpm_fast._recording.samples import Samples
+from gpm_fast._recording.views import is_same_data
 
 _TORCH_MASKS = {
     nn.TransformerEncoderLayer: "src_key_padding_mask",
     nn.TransformerDecoderLayer: "tgt_key_padding_mask",
 }
 _CACHES = ("past_key_values", "cache_params", "cache")
-_NOT_SEQUENCES = ("mask", "label", "token_type", "position")
+_USUAL_MASKS = ("attention_mask", *_TORCH_MASKS.values(), "memory_key_padding_mask")
 _IGNORED_LABEL = -100
 _NO_MASK_FITS = (
     "no mask of the model's call fits the samples, so padding was recorded; set recording.mask, "
     "or do not pad"
+)
+_MASK_UNCLEAR = (
+    "no mask of the model's call clearly belongs to the samples, so any padding was recorded; name "
+    "their mask attention_mask, set recording.mask, or do not pad"
+)
+ROUTED_PADDING = (
+    "no mask fits the tokens that an expert gets, so padding was recorded; record without padding"
+)
+_RECURRENT_PADDING = (
+    "a recurrent layer reads its padding, so padding was recorded; pack the sequences, or set "
+    "recording.mask if no output that matters comes after padding"
 )
 _MASK_NEVER_READ = (
     "the model never read its attention_mask, so the samples that were left out as padding still "
@@ -47,13 +64,22 @@ class _Scope(NamedTuple):
     keeps_last: bool = False  # The head sees only the last positions.
     is_unclear: bool = False  # There is padding, but nothing says whose.
     model: nn.Module | None = None  # This is the outermost Hugging Face model that is running.
+    streams: Sequence[masks.Stream] = ()  # Each masks what is computed from its sequence alone.
+    joined: masks.Stream | None = None  # This sequence has become a part of a longer one.
+    is_sequence_first: bool = False  # The call is torch's attention, without `batch_first`.
 
 
 class Padding:
-    """Keeps the masks of the calls that are running, and fits them to each layer's samples."""
+    """Keeps the masks of the calls that are running, and fits them to each layer's samples.
 
-    def __init__(self, note_fault: Callable[[str, str, Tensor | bool], None]) -> None:
-        self._note_fault = note_fault
+    Without `reads_values`, no example's values decide which mask is used.
+    """
+
+    def __init__(
+        self, note_fault: Callable[[str, str, Tensor | bool], None], *, reads_values: bool
+    ) -> None:
+        self._note_fault, self._reads_values = note_fault, reads_values
+        self._origins = Origins()
         self._scopes = [_Scope()]
         self._unread: dict[int, _GivenMask] = {}  # The model has not read these masks yet.
 
@@ -66,6 +92,8 @@ class Padding:
     ) -> None:
         """Follow the model's calls, with `wrap` around each hook. Hook `layers` only after this."""
         root = unwrapped(model)
+        for buffer in model.buffers():
+            self._origins.set(buffer, MODEL)
         for module in model.modules():
             is_torch = isinstance(module, (nn.MultiheadAttention, *_TORCH_MASKS))
             if not (is_torch or module is root or _is_hugging_face(module)):
@@ -77,43 +105,84 @@ class Padding:
             else:  # Hooks would miss a direct call of `forward`.
                 stack.enter_context(_around_forward(module, enter, self._leave))
 
-    def note_read(self, operand: object) -> None:
-        self._unread.pop(id(operand), None)
+    def follow(self, name: str, operands: Sequence[Tensor], result: object) -> None:
+        """Note a function of the model that has read these operands."""
+        for operand in operands if self._unread else ():
+            self._unread.pop(id(operand), None)
+        if name in ("cat", "concat") and isinstance(result, Tensor):
+            for operand in operands:  # Another sequence may be joined on, which no mask then fits.
+                stream = self._stream_of(operand)
+                if stream and operand.ndim == 3 and operand.shape[:2] != result.shape[:2]:
+                    self._scopes[-1] = self._scopes[-1]._replace(joined=stream)
+        self._origins.follow(name, operands, result, len(self._scopes) > 1)
 
-    def mask_for(self, label: str, rows: Tensor, lead: torch.Size) -> Tensor | None:
-        """Return which samples count. `lead` is the shape of `rows` without a sample's axes."""
-        scope = self._scopes[-1]
-        is_memory = any(_is_same_data(rows, states) for states in scope.memory_states)
-        mask = scope.memory if is_memory else scope.own
+    def prepared(self, samples: Samples) -> Samples:
+        """Return samples in the axes of their module, and marked if no input has a part in them."""
+        source = samples.rows if samples.source is None else samples.source
+        if self._origins.of(source) is MODEL:
+            samples = samples._replace(is_unpadded=True)
+        if samples.is_turned and self._scopes[-1].is_sequence_first:
+            keep = None if samples.keep is None else samples.keep.T
+            return samples._replace(rows=samples.rows.transpose(0, 1), keep=keep)
+        return samples
+
+    def mask_for(self, label: str, samples: Samples) -> Tensor | None:
+        """Return which samples count, and note padding that must stay among them."""
+        if samples.keep is not None:
+            return samples.keep
+        scope, lead = self._scopes[-1], samples.lead
+        source = samples.rows if samples.source is None else samples.source
+        stream, mask = self._stream_of(source), scope.own
+        if any(is_same_data(source, states) for states in scope.memory_states):
+            mask = scope.memory
+        if stream and (mask is None or mask is scope.own):
+            mask = stream.keep
         if mask is None:
-            if scope.is_unclear and len(lead) > 1:
-                self._note_fault(label, _NO_MASK_FITS, True)
+            self._note_doubts(label, samples, stream)
             return None
         # Whisper takes a mask for its frames and reads them all, so it applies only once read.
         if any(not tokens and m.shape == mask.shape for m, tokens in self._unread.values()):
             return None
-        if lead == mask.shape:
-            return mask
-        if lead == (*mask.shape[:1], 1, *mask.shape[1:]):  # Latent attention has one shared head.
-            return mask[:, None]
-        if lead == (mask.numel(),):
-            return mask.flatten()
-        if lead == mask.shape[::-1]:
-            return mask.T
+        if samples.is_routed or samples.is_recurrent:
+            cause = ROUTED_PADDING if samples.is_routed else _RECURRENT_PADDING
+            self._note_fault(label, cause, ~mask.all())
+            return None
+        if (fitted := _fitted(mask, samples)) is not None:
+            return fitted
         if scope.keeps_last and len(lead) == 2 and lead[0] == len(mask) and lead[1] < mask.shape[1]:
             return mask[:, -lead[1] :]
-        if (lead.numel() not in (1, *mask.shape[:1]) and lead[1:]) or (
-            len(lead) == 1 and lead[0] not in (0, *mask.shape)
-        ):
+        if _may_be_tokens(lead, mask):
             self._note_fault(label, _NO_MASK_FITS, ~mask.all())
         return None
+
+    def _stream_of(self, tensor: Tensor) -> masks.Stream | None:
+        origin = self._origins.of(tensor)
+        return next((stream for stream in self._scopes[-1].streams if stream is origin), None)
+
+    def _note_doubts(self, label: str, samples: Samples, own: masks.Stream | None) -> None:
+        """Note samples without a mask that may be those of a padded sequence."""
+        scope = self._scopes[-1]
+        if scope.is_unclear and len(samples.lead) > 1:
+            self._note_fault(label, _NO_MASK_FITS, True)
+        for stream in scope.streams:
+            mask = masks.by_token(stream.given)
+            is_near = stream is own or stream is scope.joined
+            if _fitted(mask, samples) is not None or (
+                is_near and _may_be_tokens(samples.lead, mask)
+            ):
+                self._note_fault(label, _MASK_UNCLEAR, (mask != mask[:1, :1]).any())
 
     def _enter(
         self, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: Arguments
     ) -> None:
         given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
         outer, mask = self._scopes[-1], given.get("attention_mask")
-        self._scopes.append(_scope(module, given, outer)._replace(model=outer.model))
+        self._scopes.append(
+            _scope(module, given, outer, self._reads_values)._replace(model=outer.model)
+        )
+        for stream in self._scopes[-1].streams:
+            for tensor in (stream.given, *stream.sequences):
+                self._origins.set(tensor, stream)
         if is_a(module, "PreTrainedModel") and outer.model is None:
             self._scopes[-1] = self._scopes[-1]._replace(model=module)
             if isinstance(mask, Tensor):
@@ -155,13 +224,15 @@ def _is_hugging_face(module: nn.Module) -> bool:
     return is_a(module, "PreTrainedModel") or peft.is_model(module)
 
 
-def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
+def _scope(module: nn.Module, given: Arguments, outer: _Scope, reads_values: bool) -> _Scope:
     """Return the masks of a call, from its arguments and the call that it runs within."""
     if isinstance(module, nn.MultiheadAttention):
         keys = _inverted(given.get("key_padding_mask"), module)
-        if _is_same_data(given.get("query"), given.get("key")):
-            return _Scope(keys)
-        return _Scope(outer.own, keys, (given.get("key"), given.get("value")))
+        scope = _Scope(keys, is_sequence_first=not module.batch_first)
+        if is_same_data(given.get("query"), given.get("key")):
+            return scope
+        states = (given.get("key"), given.get("value"))
+        return scope._replace(own=outer.own, memory=keys, memory_states=states)
     for kind, name in _TORCH_MASKS.items():
         if isinstance(module, kind):
             return _Scope(_inverted(given.get(name), module))
@@ -169,7 +240,11 @@ def _scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
         return _encoder_decoder_scope(module, given, outer)
     if _is_hugging_face(module):
         return _hugging_face_scope(module, given, outer)
-    return _custom_model_scope(module, given, outer)
+    for batch in [value for value in given.values() if isinstance(value, Mapping)]:
+        given = {str(name): value for name, value in batch.items()} | given
+    scope = _custom_model_scope(module, given, outer)
+    streams = list(masks.streams_of(given, _USUAL_MASKS, reads_values=reads_values))
+    return _with_streams(scope, streams, module, given)
 
 
 def _custom_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
@@ -180,24 +255,72 @@ def _custom_model_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _
         scope = _Scope(_inverted(source, module))
     if (mask := scope.own) is None:
         return scope._replace(is_unclear=scope.is_unclear or target is not None)
-    sequences = [
-        name
-        for name, value in given.items()
-        if isinstance(value, Tensor)
-        and value.shape[:2] in (mask.shape, mask.shape[::-1])
-        and not any(word in name for word in _NOT_SEQUENCES)
-    ]
+    if len(masks.fitting(masks.inputs_of(given), mask.shape)) > 1 or not _has_one_order(
+        module, mask
+    ):
+        return _Scope(is_unclear=target is not None or not mask.all())
+    return scope
+
+
+def _with_streams(
+    scope: _Scope, streams: list[masks.Stream], module: nn.Module, given: Arguments
+) -> _Scope:
+    """Add masks of other names. That of a model's only input serves all its layers."""
+    if scope.own is not None:
+        streams = [own for own in streams if not masks.fitting(own.sequences, scope.own.shape)]
+    if len(streams) == len(masks.inputs_of(given)) == 1 and not scope.is_unclear:
+        keep = streams[0].keep
+        if keep is not None and _has_one_order(module, keep):
+            return scope._replace(own=keep)
+    owners = Counter(id(sequence) for own in streams for sequence in own.sequences)
+    for at, (_, (sequence, *_), keep) in enumerate(streams):
+        if keep is not None and (owners[id(sequence)] > 1 or _may_be_transposed(module, keep)):
+            streams[at] = streams[at]._replace(keep=None)
+    return scope._replace(streams=streams)
+
+
+def _has_one_order(module: nn.Module, mask: Tensor) -> bool:
+    """Return whether all samples of a mask's shape are surely those of its own tokens."""
     has_decoder = any(
         isinstance(inner, nn.TransformerDecoderLayer)
         or getattr(getattr(inner, "config", None), "is_encoder_decoder", False)
         for inner in module.modules()
     )
-    may_be_transposed = (
-        mask.ndim == 2 and len(mask) == mask.shape[1] and not _is_batch_first(module)
-    )
-    if has_decoder or len(sequences) > 1 or may_be_transposed:
-        return _Scope(is_unclear=target is not None or not mask.all())
-    return scope
+    return not (has_decoder or _may_be_transposed(module, mask))
+
+
+def _may_be_transposed(module: nn.Module, mask: Tensor) -> bool:
+    return mask.ndim == 2 and len(mask) == mask.shape[1] and not _is_batch_first(module)
+
+
+def _fitted(mask: Tensor, samples: Samples) -> Tensor | None:
+    """Return the mask with an entry for each sample, if their shapes show how."""
+    lead = samples.lead
+    if lead == mask.shape:
+        return mask
+    if lead == (*mask.shape[:1], 1, *mask.shape[1:]):  # Latent attention has one shared head.
+        return mask[:, None]
+    if lead == (mask.numel(),):
+        return mask.flatten()
+    if lead == mask.shape[::-1]:
+        return mask.T
+    return patches_kept(mask, samples)
+
+
+def patches_kept(mask: Tensor, samples: Samples) -> Tensor | None:
+    """Return the patches that hold a real token, if a causal convolution has more than tokens."""
+    source = samples.source
+    is_over_tokens = source is not None and source.ndim == 3 and source.shape[::2] == mask.shape
+    if samples.unfold and is_over_tokens and samples.lead[1] > mask.shape[1]:
+        return samples.unfold(mask[:, None].float()).flatten(2).any(dim=2)
+    return None
+
+
+def _may_be_tokens(lead: torch.Size, mask: Tensor) -> bool:
+    """Return whether samples are counted otherwise than after pooling."""
+    if len(lead) == 1:
+        return lead[0] not in (0, *mask.shape)
+    return lead.numel() not in (1, *mask.shape[:1])
 
 
 def _hugging_face_scope(module: nn.Module, given: Arguments, outer: _Scope) -> _Scope:
@@ -248,15 +371,10 @@ def _inverted(mask: Tensor | None, module: nn.Module) -> Tensor | None:
     """Invert one of torch's masks, which are true or −inf for padding and have the batch first."""
     if mask is None:
         return None
-    keep = mask > -1e4 if mask.is_floating_point() else mask == 0
+    keep = kept_keys(mask)
     return keep if _is_batch_first(module) else keep.transpose(0, -1)
 
 
 def _is_batch_first(module: nn.Module) -> bool:
     attentions = (inner for inner in module.modules() if isinstance(inner, nn.MultiheadAttention))
     return next((attention.batch_first for attention in attentions), True)
-
-
-def _is_same_data(a: object, b: object) -> bool:
-    both = isinstance(a, Tensor) and isinstance(b, Tensor)
-    return both and (a.data_ptr(), a.numel()) == (b.data_ptr(), b.numel())  # type: ignore[attr-defined]

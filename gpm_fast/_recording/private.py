@@ -19,6 +19,7 @@ from gpm_fast._bases.private_sums import COUNT_NORM, PrivateSums
 from gpm_fast._distributed.dtensor import local_part
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory.memory import Memory
+from gpm_fast._model.layers.found import Layout
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._recording import examples, rows
@@ -28,7 +29,7 @@ from gpm_fast._recording.examples import Call, CallObserver, Input
 from gpm_fast._recording.loaders import each_example_once
 from gpm_fast._recording.padded_lengths import PaddedLengths, check_fixed
 from gpm_fast._recording.pooling import AnyAccumulator, pooled_outcomes
-from gpm_fast._recording.session import Findings, RecordingSession, Request
+from gpm_fast._recording.session import Findings, RecordingSession, Request, layer_requests
 from gpm_fast._torch_compat import version_of, without_function_modes
 from gpm_fast._utils import format_bytes
 from gpm_fast._warnings import PrivacyWarning, some, warn
@@ -82,6 +83,8 @@ class PrivateSession(RecordingSession):
         self._sums: dict[Site, PrivateSums] = {}
         self._examples = 0
         self._faults: dict[tuple[str, str], None] = {}
+        self._layouts: Mapping[str, Layout] = {}
+        self._other_uses: set[str] = set()  # The blank row has shown these of the candidates.
         super().__init__(processes, start, request)
 
     def _observe(self, requests: Mapping[Site, LayerRequest]) -> Container[Site]:
@@ -91,6 +94,9 @@ class PrivateSession(RecordingSession):
         self._requests, self.observer = requests, CallObserver(self._scan, self._processes)
         self._calls = ExampleCalls(self._scan.model, self.observer, self._add)
         return ()
+
+    def _add_sites(self, sites: list[Site]) -> None:
+        """Do nothing, since the sums are made once the blank row has shown all that it can."""
 
     def checked(self, batches: Iterable[Any]) -> Iterable[Any]:
         own: list[Iterable[Any]] = []
@@ -110,9 +116,17 @@ class PrivateSession(RecordingSession):
         for row in blanks:
             # A model that refuses a blank row only shares fewer inputs.
             call_on_each(self._scan.model, [Attempt(row)], forward)
-            self._share_inputs(call := self.observer.take_call())
+            self._keep_found(call := self.observer.take_call())
+            self._share_inputs(call)
             self._calls.prepare(row, call)
         return chain.from_iterable(map(self._calls.for_batch, chain(first, rest)))
+
+    def _keep_found(self, blank: Call) -> None:
+        """Take the weights that the blank row has found. No example may add to them."""
+        sites, self._layouts, bypassed = self._agree(blank.bypassed)
+        self._other_uses = bypassed & {n for own in self._scan.candidates for n in own.owners}
+        self._requests = {**self._requests, **layer_requests(sites, self._memory, self._request)}
+        self._processes.each(lambda: check_room(self._requests))
 
     def _share_inputs(self, blank: Call) -> None:
         """Make one sum for the layers that read the same tensors.
@@ -185,14 +199,13 @@ class PrivateSession(RecordingSession):
         self._sums.clear()
         distinct.clear()
         found = pooled_outcomes(processes, accumulators, (), own_rank)
-        bypassed = {site for site in self._requests if site.name in names}
         outcomes = {
             site: found.get(site) or _without_samples(request)
             for site, request in self._requests.items()
-            if site not in bypassed
+            if site.name not in names
         }
         faults = dict.fromkeys(fault for own in closings for fault in own.faults)
-        return Findings(outcomes, bypassed, faults, heads)
+        return Findings(outcomes, names | self._other_uses, self._layouts, faults, heads)
 
     def _check_unchanged(self) -> None:
         changed = [
@@ -236,7 +249,7 @@ def _common_structure(structures: set[Structure]) -> Structure:
         used = [bypassed | heads for bypassed, heads in structures]
         names = sorted(frozenset.union(*used) - frozenset.intersection(*used))
         raise ValueError(
-            f"{some(names)}: only some examples make the model use this weight outside its module, "
+            f"{some(names)}: only some examples make the model use this weight in another way, "
             "and the memory would tell of them; exclude it"
         )
     return structures.pop()

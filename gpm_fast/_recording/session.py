@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from gpm_fast._backends.select import Chooser
 from gpm_fast._bases.accumulator import LayerRequest, Outcome
 from gpm_fast._bases.privacy import Privacy
@@ -25,8 +27,9 @@ from gpm_fast._memory.memory import (
     check_for_layers,
     warn_of_losses,
 )
+from gpm_fast._model.layers.found import Layout
 from gpm_fast._model.names import setting_for
-from gpm_fast._model.scan import ModelScan
+from gpm_fast._model.scan import ModelScan, classify
 from gpm_fast._model.sites import Site
 from gpm_fast._recording import advice
 from gpm_fast._recording.batches import Forward
@@ -50,7 +53,8 @@ class Findings(NamedTuple):
     """What all processes together have seen."""
 
     outcomes: dict[Site, Outcome]
-    bypassed: set[Site]
+    bypassed: frozenset[str]
+    layouts: Mapping[str, Layout]  # These are of the weights that this recording has found.
     faults: Collection[tuple[str, str]]  # Each is a layer and a cause for a warning.
     hidden_heads: Container[str]
 
@@ -75,11 +79,17 @@ class RecordingSession:
 
         A recording that ends a task rightly meets the new tokens that the task has learnt.
         """
-        (outcomes, bypassed, faults, heads), scan = self._conclude(), self._scan
+        seen, bypassed, layouts, faults, heads = self._conclude()
+        scan, layouts = self._scan, {**memory.layouts, **layouts}
+        if layouts != memory.layouts:
+            scan = classify(scan.structure, scan.facts._replace(layouts=layouts))
+        by_name = {site.name: outcome for site, outcome in seen.items()}
+        outcomes = {site: by_name[site.name] for site in scan.sites if site.name in by_name}
         advice.warn_of_outcomes(outcomes, scan, memory.recorded())
         later = [fault for fault in faults if ends_task and fault[1] == MET_NEW_TOKEN]
         advice.warn_of_model(scan, bypassed, [fault for fault in faults if fault not in later])
-        new = memory.after_recording(outcomes, bypassed, float(self._request.weight), self._privacy)
+        new = memory.after_recording(outcomes, float(self._request.weight), self._privacy)
+        new = replace(new, bypassed=memory.bypassed | bypassed, layouts=layouts)
         warn_of_losses(memory, new, scan, rebalances=bool(self._request.settings.rebalance))
         sizes = {name: size for name, size in scan.tokens.sizes().items() if name not in heads}
         return replace(new, embedding_sizes=sizes), [*advice.messages(later)]
@@ -94,34 +104,68 @@ class RecordingSession:
 
     def _observe(self, requests: Mapping[Site, LayerRequest]) -> Container[Site]:
         """Make the accumulators and the observer, and return the sites of batched stacks."""
-        self._inputs = inputs = SharedInputs(requests)
-        self.observer = Observer(self._scan, inputs.add, self._processes, inputs.stacks)
-        return inputs.stacks
+        self._inputs = inputs = SharedInputs(requests, self._request.settings.memory_budget)
+        self._found_inputs: dict[Site, SharedInputs] = {}
+        self._batched = set(inputs.stacks)
+        self.observer = Observer(self._scan, self._add_samples, self._processes, self._batched)
+        return self._batched
+
+    def _add_samples(self, site: Site, rows: Tensor, mask: Tensor | None) -> None:
+        self._found_inputs.get(site, self._inputs).add(site, rows, mask)
+
+    def _add_sites(self, sites: list[Site]) -> None:
+        """Make the accumulators of a weight that was just found.
+
+        Its budget goes by its size, since processes may find their weights in any order.
+        """
+        total = sum(own.placement.shape.numel() for own in self._scan.candidates)
+        nbytes = self._inputs.spare_bytes * sites[0].placement.shape.numel() / total
+        inputs = SharedInputs(layer_requests(sites, self._memory, self._request), nbytes)
+        self._found_inputs |= dict.fromkeys(sites, inputs)
+        self._batched.update(inputs.stacks)
+
+    def _agree(self, bypassed: Iterable[str]) -> tuple[list[Site], dict[str, Layout], set[str]]:
+        """End the search. Return what all processes keep of it, and all their bypassed layers."""
+        weights, processes = self.observer.weights, self._processes
+        found, names = zip(*processes.each(lambda: (weights.found(), [*bypassed])), strict=True)
+        layouts = dict(sorted(chain(*(own.items() for own in found))))
+        held = {n for own in found for n in own if own[n] != layouts[n]}.union(*names)
+        layouts = {name: layout for name, layout in layouts.items() if name not in held}
+        sites: list[Site] = []
+        processes.each(lambda: sites.extend(weights.agree(layouts)))
+        return sites, layouts, held
 
     def _conclude(self) -> Findings:
         observer, processes = self.observer, self._processes
+        found, layouts, bypassed = self._agree(observer.weights.take_bypassed())
         accumulators: dict[Site, AnyAccumulator] = {}
 
-        def close() -> tuple[list[str], list[tuple[str, str]], set[str]]:
+        def close() -> tuple[list[tuple[str, str]], set[str]]:
             observer.raise_failure()
-            accumulators.update(self._inputs.take_accumulators())
-            names = [site.name for site in observer.bypassed]
-            return names, observer.faults(), observer.hidden_heads
+            for inputs in dict.fromkeys([self._inputs, *(self._found_inputs[s] for s in found)]):
+                accumulators.update(inputs.take_accumulators())
+            self._found_inputs.clear()
+            return observer.faults(), observer.hidden_heads
 
-        names, faults, heads = (
+        faults, heads = (
             dict.fromkeys(chain(*own)) for own in zip(*processes.each(close), strict=True)
         )
-        bypassed = {site for site in accumulators if site.name in names}
+        held = {site for site in accumulators if site.name in bypassed}
         group = min(observer.tensor_parallel_group, default=processes.global_rank(processes.index))
-        outcomes = pooled_outcomes(processes, accumulators, bypassed, group)
-        return Findings(outcomes, bypassed, faults, heads)
+        outcomes = pooled_outcomes(processes, accumulators, held, group)
+        return Findings(outcomes, frozenset(bypassed), layouts, faults, heads)
 
     def _begin(self, scan: ModelScan, memory: Memory) -> dict[str, Description]:
         """Make the accumulators and the hooks, and return what all processes must agree on."""
-        self._scan, requests = scan, _layer_requests(scan, memory, self._request)
+        _, _, threshold, max_rank, weight, _ = self._request
+        check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
+        check_weight(weight)
+        self._scan, self._memory = scan, memory
+        requests = layer_requests(scan.sites, memory, self._request)
         for backend, device in {(r.settings.backend, s.input_device) for s, r in requests.items()}:
             Chooser(backend, device)  # This raises now if the backend cannot run.
         batched = self._observe(requests)
+        self.observer.weights.on_found = self._add_sites
         _check_meshes(self._processes, scan)
         if not self._processes.are_several:  # A description reads the whole basis.
             return {}
@@ -137,14 +181,14 @@ class RecordingSession:
         }
 
 
-def _layer_requests(scan: ModelScan, memory: Memory, request: Request) -> dict[Site, LayerRequest]:
+def layer_requests(
+    sites: Iterable[Site], memory: Memory, request: Request
+) -> dict[Site, LayerRequest]:
     """Return each layer's old basis, and its settings with the call's overrides applied."""
     usual, backend, threshold, max_rank, weight, _ = request
-    check_for_layers(scan, 1.0 if threshold is None else threshold, max_rank)
-    check_weight(weight)
     requests = {}
-    for site, basis in memory.bases(scan).items():
-        balance = memory.balance(site)
+    for site in sites:
+        basis, balance = memory.entry(site).basis, memory.balance(site)
         own = usual.of_layer(site.names, backend)._replace(weight=balance.relative(float(weight)))
         if threshold is not None:
             own = own._replace(threshold=setting_for(site.names, threshold, own.threshold))

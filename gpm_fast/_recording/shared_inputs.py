@@ -5,7 +5,7 @@ it. Then its readers take it together, and leave any group with a member that di
 """
 
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 
 import torch
@@ -56,14 +56,14 @@ def _differ(tensor: Tensor, values: Tensor) -> Tensor:
 
 def _can_batch(members: list[Site], backend: str | None) -> bool:
     """Return whether one product serves all members. A backend that is named runs its kernel."""
-    is_narrow = members[0].width <= WIDEST_BATCHED and not members[0].part.route_to_experts
+    is_narrow = members[0].width <= WIDEST_BATCHED and members[0].part.is_sliced
     return len(members) > 1 and is_narrow and not requested_backend(backend)
 
 
 class SharedInputs:
     """Gives each layer's inputs to its accumulator, which a stack's members may have in common."""
 
-    def __init__(self, requests: Mapping[Site, LayerRequest]) -> None:
+    def __init__(self, requests: Mapping[Site, LayerRequest], nbytes: float) -> None:
         self._sites = list(requests)
         self.stacks: dict[Site, StackAccumulator] = {}  # Each member has its stack's.
         for sites in stacked(requests):
@@ -80,8 +80,12 @@ class SharedInputs:
             site: MethodChoice.of(site.width, w.basis.shape[1], w.settings)
             for site, w in single.items()
         }
-        nbytes = min((w.settings.memory_budget for w in single.values()), default=0)
         self._budget = Budget(choices.values(), nbytes)
+        needed = sum(
+            self._budget.resolve(c).statistics_bytes * n
+            for c, n in Counter(choices.values()).items()
+        )
+        self.spare_bytes = max(0.0, nbytes - needed)  # This is left even if no layers share.
         # Processes may see different sharing, and must still agree on each method.
         self._unchosen = {} if is_distributed() else dict(choices)
         alike: dict[Hashable, Accumulator] = {}

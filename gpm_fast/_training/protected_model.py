@@ -9,7 +9,7 @@ from gpm_fast._distributed.flat import FlatShard
 from gpm_fast._distributed.group import Description, Group, Processes, SharedGroup, check_alike
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Comparison, Seal
-from gpm_fast._model.scan import ModelScan, classify, fingerprint, scan_model
+from gpm_fast._model.scan import Facts, ModelScan, classify, fingerprint, scan_model
 from gpm_fast._model.tokens import NewTokens, named_rows
 from gpm_fast._training.optimizers import check_model
 
@@ -22,7 +22,7 @@ class ProtectedModel:
     ) -> None:
         self.model, self.exclude, self._group = model, exclude, SharedGroup(group)
         self._new_tokens = named_rows(model, new_tokens)
-        self.scan = classify(scan_model(model, exclude), new_tokens=self._new_tokens)
+        self.scan = classify(scan_model(model, exclude), Facts(new_tokens=self._new_tokens))
         self.memory = Memory()
         self.masters: Mapping[Tensor, FlatShard] = {}  # Attached optimisers step on these copies.
 
@@ -43,8 +43,7 @@ class ProtectedModel:
         memory, structure = new or self.memory, self.scan.structure
         if not new or structure.fingerprint != fingerprint(self.model):
             structure = scan_model(self.model, self.exclude, self.masters)
-        facts = (memory.bypassed, memory.recorded(), memory.embedding_sizes, self._new_tokens)
-        scan = classify(structure, *facts)
+        scan = classify(structure, memory.facts()._replace(new_tokens=self._new_tokens))
         return scan, memory.following(self.scan.sites, scan.sites)
 
     def rescan(self) -> tuple[ModelScan, Memory]:

@@ -43,7 +43,7 @@ class RowUpdate(FusedUpdate):
                 inputs = tuple(region.axes(own.tensor))
                 self._axes[own] = max(set(range(own.tensor.ndim)) - {*inputs}, default=0), inputs
             elif self.deferred.pop(own, None) is not None:
-                self._note(own, "it is outside the optimiser's own GPM, and takes AdamW's rule")
+                self._note(own, "its class or its GPM gives it no rows, so it takes AdamW's rule")
         bases = self.subspaces.bases
         self._checksums = {t: _checksum(bases[site] for site in t.sites) for t in self.deferred}
         self._models: dict[ProtectedTensor, DriftModel] = {}

@@ -16,7 +16,7 @@ from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Seal, reading_names
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
-from gpm_fast._model.scan import ModelScan, fingerprint
+from gpm_fast._model.scan import ModelScan, classify, fingerprint
 from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.plan import Anchor
@@ -137,7 +137,10 @@ class ProtectedStep:
         if is_loaded:
             self._is_verified = False
         else:
-            memory = anchors.carried(self.protected.memory, memory, self.protected.scan)
+            old, scan = self.protected.memory, self.protected.scan
+            if memory.layouts != old.layouts:  # The recording has found layers.
+                scan = classify(scan.structure, memory.facts())
+            memory = anchors.carried(old, memory, scan)
         self.update(memory, reseal=not is_loaded)
 
     def follow_model(self) -> None:

@@ -70,10 +70,13 @@ class Borrower(nn.Module):
 
 @on_ranks(2)
 def test_a_weight_that_is_used_outside_its_module_is_still_noticed():
-    uses = [lambda x, w: x @ w.T, lambda x, w: x @ w.data, lambda x, w: nn.functional.linear(x, w)]
-    for use in uses:
+    for use in (lambda x, w: x @ w.T, lambda x, w: x @ w.data.T, nn.functional.linear):
+        gpm = GPM(engine_of(Borrower(use), 3), threshold=0.5)
+        gpm.consolidate([torch.randn(2, 5)], progress=False)
+        assert [layer.samples for layer in gpm.report().layers] == [8, 4]
+    for use in (lambda x, w: x @ w, lambda x, w: x @ w.data, lambda x, w: x + w[0]):
         gpm = GPM(engine_of(Borrower(use), 3))
-        with pytest.warns(CoverageWarning, match="^first: the weight is used without calling"):
+        with pytest.warns(CoverageWarning, match="^first: the weight was not seen to only"):
             gpm.consolidate([torch.randn(2, 5)], progress=False)
         assert list(gpm.bases) == ["second"]
 

@@ -140,8 +140,8 @@ def test_a_router_that_does_more_to_its_weight_is_held_still():
 
     model, old = models.mixtral(), tokens(2, 5)
     model.get_submodule(f"{BLOCK}.gate").__class__ = Cosine
-    with pytest.warns(CoverageWarning, match=rf"^{BLOCK}.gate: .* held still"):
-        gpm = recorded(model, old)
+    gpm = recorded(model, old)
+    assert f"{BLOCK}.gate.weight" in gpm.report().held_still
     assert_promise(gpm, model, old, tokens(6, 6), steps=8, rate=5e-3)
 
 

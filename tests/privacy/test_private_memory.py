@@ -263,7 +263,7 @@ def test_what_would_break_the_guarantee_is_refused_and_changes_nothing(
 
 
 def test_a_weight_that_every_call_uses_elsewhere_is_held_still():
-    with pytest.warns(CoverageWarning, match="2: the weight is used without calling"):
+    with pytest.warns(CoverageWarning, match="2: the weight was not seen to only multiply"):
         (gpm := GPM(bypassing(always=True))).consolidate([low_rank(2000)], **PRIVATE)
     assert list(gpm.bases) == ["0"]
 

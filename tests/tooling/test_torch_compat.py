@@ -65,10 +65,10 @@ def test_the_parts_of_adamws_step():
 
 def test_modules_insides():
     norm, linear = nn.BatchNorm1d(2), nn.Linear(2, 2)
+    assert compat.base_of(linear.weight[0]) is linear.weight
     norm.register_buffer("scratch", torch.ones(1), persistent=False)
     assert compat.persistent_buffers(norm).keys() == norm.state_dict().keys() - {"weight", "bias"}
     assert [name for name, _ in compat.children(nn.Sequential(linear, linear))] == ["0", "1"]
-    assert compat.conv_padding(nn.Conv2d(1, 1, 3, padding=(1, 2))) == (2, 2, 1, 1)
     modern = nn.utils.parametrizations.spectral_norm(nn.Linear(2, 2)).parametrizations.weight[0]
     norms = [norm, modern, nn.utils.spectral_norm(nn.Linear(2, 2))]
     assert all(map(compat.has_running_statistics, norms))

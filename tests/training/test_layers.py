@@ -1,6 +1,7 @@
 """The promise on real architectures, and on each kind of layer."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +12,8 @@ from support.models import assert_promise, evaluate, recorded, tokens
 from torch import nn
 
 from gpm_fast import GPM, CoverageWarning, register_layer
-from gpm_fast._model.layers import parts_of
 from gpm_fast._recording import hooks as recording
+from gpm_fast._recording.coverage import Coverage
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::gpm_fast.PrivacyWarning", "ignore::gpm_fast.CapacityWarning"
@@ -65,11 +66,10 @@ def test_a_convolution_is_its_weights_times_its_patches(data):
         padding_mode=data.draw(st.sampled_from(["zeros", "reflect", "replicate", "circular"])),
     )
     x = torch.randn(*data.draw(st.sampled_from([(), (2,)])), 4, *sizes(5, 7))
-    outputs = [
-        part.inputs(module, (), {"input": x}).flatten(-part.sample_axes).chunk(groups, -1)[group]
-        @ part.region.select(module.weight).flatten(1).T
-        for group, part in enumerate(parts_of(module))
-    ]
+    seen = []
+    with mock.patch.object(Coverage, "add", lambda _, site, rows, mask: seen.append((site, rows))):
+        GPM(module).coverage([x], progress=False)
+    outputs = [rows @ site.region.select(module.weight).flatten(1).T for site, rows in seen]
     expected = module(x)
     torch.testing.assert_close(torch.cat(outputs, -1).movedim(-1, 1).view_as(expected), expected)
 
@@ -138,9 +138,9 @@ def test_experts_that_are_modules():
 
 
 def test_a_warning_says_if_most_weights_are_held_still():
-    model = nn.Sequential(nn.Linear(24, 24), nn.LSTM(24, 24))
+    model = nn.Sequential(nn.Embedding(200, 24), nn.Linear(24, 24))
     with pytest.warns(CoverageWarning, match="89% of the trainable weights cannot be projected"):
-        recorded(model, torch.randn(4, 24))
+        recorded(model, torch.arange(4))
 
 
 def test_a_layer_unfrozen_later_and_a_head_grown_in_place():

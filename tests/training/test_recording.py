@@ -181,7 +181,7 @@ def with_outlier():
             {},
             lambda net: net(low_rank(99)) @ net.head.weight,
             CoverageWarning,
-            "head: the weight is used without calling",
+            "head: the weight was not seen to only multiply",
         ),
     ],
 )
@@ -217,17 +217,21 @@ def test_looking_at_a_weights_dtype_or_device_is_no_use_of_it():
     assert "head" in gpm.bases
 
 
-class Flipping(nn.Linear):
+class Squashing(nn.Linear):
     def forward(self, x):
-        return super().forward(x.flip(-1))
+        return nn.functional.linear(x, self.weight.tanh())
 
 
 def test_what_cannot_be_projected_is_held_still_and_said_aloud():
     normed = nn.utils.parametrizations.weight_norm(nn.Linear(12, 12))
-    net = nn.Sequential(nn.Linear(12, 12), Flipping(12, 12), normed)
+    net = nn.Sequential(nn.Linear(12, 12), Squashing(12, 12), normed)
     gpm = GPM(net)
-    with pytest.warns(CoverageWarning, match="70% of the trainable weights"), gpm.record():
+    with pytest.warns(CoverageWarning) as caught, gpm.record():
         net(low_rank(99))
+    assert [str(w.message)[:28] for w in caught] == [
+        "1: the weight was not seen t",
+        "70% of the trainable weights",
+    ]
     assert list(gpm.bases) == ["0"]
 
 

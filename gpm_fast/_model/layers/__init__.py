@@ -1,11 +1,16 @@
-"""The kinds of module whose weights can be projected: ours, and those that users register."""
+"""The kinds of module that say how their weights lie: ours, and those that users register."""
 
 from torch import nn
 
 from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._model.layers.experts import expert_parts
 from gpm_fast._model.layers.parts import Inputs, Part, Region, behaves_as, first_input
-from gpm_fast._model.layers.standard import attention_parts, convolution_parts, dense_parts
+from gpm_fast._model.layers.standard import (
+    attention_parts,
+    convolution_parts,
+    dense_parts,
+    recurrent_parts,
+)
 
 _registered: dict[type[nn.Module], dict[str, Part]] = {}
 
@@ -18,7 +23,7 @@ def register_layer(
     inputs: Inputs | None = None,
     part: str = "",
 ) -> None:
-    """Let `GPM` project a parameter of this type of module, instead of holding it still.
+    """Let `GPM` project a parameter whose products a recording cannot see, as in a custom kernel.
 
     The module must use it only in products along `dim` with the (..., d) tensor that
     `inputs(module, args, kwargs)` gives for a call: by default, the first argument. Register each
@@ -41,7 +46,7 @@ def parts_of(module: nn.Module) -> list[Part]:
     for kind in type(module).__mro__:
         if kind in _registered and behaves_as(module, kind):
             return [_checked(module, part) for part in _registered[kind].values()]
-    kinds = (dense_parts, convolution_parts, attention_parts, expert_parts)
+    kinds = (dense_parts, convolution_parts, attention_parts, recurrent_parts, expert_parts)
     return next(filter(None, (parts(module) for parts in kinds)), [])
 
 

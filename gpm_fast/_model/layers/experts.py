@@ -1,13 +1,13 @@
-"""The fused experts of transformers' common interface, and their routers."""
+"""The fused experts of transformers' common interface, whose kernels hide their products."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from gpm_fast._distributed.deepspeed import shape_of
-from gpm_fast._model.layers.parts import Part, Region, first_input, is_opaque
+from gpm_fast._model.layers.parts import Part, Region, Routed, first_input, is_opaque
 
 _INTERFACE = ("has_gate", "has_bias", "is_transposed", "_apply_gate")
 
@@ -16,36 +16,11 @@ def expert_parts(module: nn.Module) -> list[Part]:
     if not _are_experts(module):
         return []
     dim, count = 1 if module.is_transposed else 2, shape_of(module.get_parameter("down_proj"))[0]
-    return [
-        Part(
-            "Experts",
-            weight,
-            Region(dim, (expert, expert + 1)),
-            first_input,
-            f"{weight}:{expert}",
-            member=expert,
-            route_to_experts=route,
-            is_held_until_recorded=True,
-        )
+    stacks = (
+        Part("Experts", weight, Region(dim), first_input, weight, route_to_experts=route)
         for weight, route in ((_up_name(module), _routed), ("down_proj", _activated))
-        for expert in range(count)
-    ]
-
-
-def router_shape(module: nn.Module) -> tuple[int, int] | None:
-    """Return the shape of the weight that would route to this module, if it holds experts."""
-    if not _are_experts(module):
-        return None
-    shape = shape_of(module.get_parameter(_up_name(module)))
-    return shape[0], shape[1 if module.is_transposed else 2]
-
-
-def router_parts(module: nn.Module, shapes: Container[object]) -> list[Part]:
-    """Return a part for a weight of a router's shape. Only a recording shows that it is one."""
-    weight = dict(module.named_parameters(recurse=False)).get("weight")
-    if weight is None or isinstance(module, nn.Embedding) or tuple(shape_of(weight)) not in shapes:
-        return []
-    return [Part("Router", "weight", Region(1), None, is_held_until_recorded=True)]
+    )
+    return [p for s in stacks for p in s._replace(is_held_until_recorded=True).cut(count, count)]
 
 
 def _are_experts(module: nn.Module) -> bool:
@@ -70,35 +45,26 @@ def _tokens_and_choices(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
     return tokens, kwargs.get("top_k_index", chosen).reshape(len(tokens), -1)
 
 
-def routed_places(
+def _routed(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
-) -> tuple[Tensor, ...]:
-    """Return the indices of the tokens that each expert gets, in ascending order."""
-    (_, chosen), count = _tokens_and_choices(args, kwargs), len(module.down_proj)
+) -> Iterator[Routed]:
+    """Yield the tokens that each expert gets."""
+    (tokens, chosen), count = _tokens_and_choices(args, kwargs), len(module.down_proj)
     if keep is not None:
         chosen = chosen.masked_fill(keep.reshape(-1, 1).to(chosen.device) == 0, count)
     experts, order = chosen.flatten().sort(stable=True)
     sizes = experts.bincount(minlength=count).tolist()  # Numbers past the last expert mean none.
-    places: tuple[Tensor, ...] = (order // chosen.shape[1]).split(sizes)
-    return places[:count]
-
-
-def _routed(
-    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
-) -> Iterator[Tensor]:
-    """Yield the tokens that each expert gets."""
-    tokens, _ = _tokens_and_choices(args, kwargs)
-    for places in routed_places(module, args, kwargs, keep):
-        yield tokens[places]
+    for places in (order // chosen.shape[1]).split(sizes)[:count]:
+        yield tokens[places], places
 
 
 def _activated(
     module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: Tensor | None
-) -> Iterator[Tensor]:
+) -> Iterator[Routed]:
     """Yield the inputs of each expert's second projection, which no implementation shows."""
     weights = getattr(module, _up_name(module))
     biases = getattr(module, f"{_up_name(module)}_bias") if module.has_bias else None
-    for expert, tokens in enumerate(_routed(module, args, kwargs, keep)):
+    for expert, (tokens, places) in enumerate(_routed(module, args, kwargs, keep)):
         weight = weights[expert] if module.is_transposed else weights[expert].T
         inner = tokens.to(weight.dtype) @ weight + (0 if biases is None else biases[expert])
-        yield module._apply_gate(inner) if module.has_gate else module.act_fn(inner)
+        yield module._apply_gate(inner) if module.has_gate else module.act_fn(inner), places

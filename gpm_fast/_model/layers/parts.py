@@ -14,7 +14,10 @@ from gpm_fast._projection.checks import FLOAT_DTYPES
 Inputs = Callable[[Any, tuple[Any, ...], dict[str, Any]], Tensor]
 """From the module and the arguments of a call to its samples, which lie along the last axes."""
 
-Routing = Callable[[Any, tuple[Any, ...], dict[str, Any], Tensor | None], Iterator[Tensor]]
+Routed = tuple[Tensor, Tensor]
+"""An expert's samples, and the places of their tokens among the call's, in ascending order."""
+
+Routing = Callable[[Any, tuple[Any, ...], dict[str, Any], Tensor | None], Iterator[Routed]]
 """From the same, and a mask for the call's inputs, to the samples of each member of a stack."""
 
 
@@ -61,12 +64,26 @@ class Part(NamedTuple):
     kind: str
     weight: str  # This is the parameter's name within the module.
     region: Region
-    inputs: Inputs | None  # With None, they are found at the product with the weight.
+    inputs: Inputs | None = None  # With None, they are found at the products with the weight.
     name: str = ""  # It is given where one weight, or one module, has several.
-    sample_axes: int = 1
     member: int | None = None
-    route_to_experts: Routing | None = None  # With None, each member has a slice of each sample.
+    is_sliced: bool = False  # Each member has a slice of each sample, as a convolution's groups do.
+    route_to_experts: Routing | None = None
     is_held_until_recorded: bool = False  # A memory may lack this kind, which must then not train.
+
+    def cut(self, length: int, members: int, *, is_sliced: bool = False) -> list["Part"]:
+        """Return the stack of equal members along a first axis of this length, or only this."""
+        size = length // members
+        parts = [
+            self._replace(
+                region=self.region._replace(rows=(member * size, (member + 1) * size)),
+                name=f"{self.name}:{member}".removeprefix(":"),
+                member=member,
+                is_sliced=is_sliced,
+            )
+            for member in range(members)
+        ]
+        return parts if members > 1 or self.route_to_experts else [self]
 
 
 def is_a(module: nn.Module, class_name: str) -> bool:

@@ -1,31 +1,32 @@
-"""The parts of torch's own layers: linear, convolutional and attention."""
+"""The parts of torch's own layers: linear, convolutional, attention and recurrent.
 
-import copy
+A subclass with its own `forward` has the same parts, and a recording checks its products.
+"""
+
 import sys
-from functools import partial
 from itertools import chain
-from types import SimpleNamespace
-from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
 from gpm_fast._model.layers.parts import Part, Region, behaves_as, first_input, is_plain
-from gpm_fast._torch_compat import conv_padding
 
-Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def dense_parts(module: nn.Module) -> list[Part]:
-    """Serve `nn.Linear`, quantised layers, and GPT-2's `Conv1D`, which stores the transpose."""
+    """Serve `nn.Linear`, quantised layers, and GPT-2's `Conv1D`, which stores the transpose.
+
+    Their calls show their inputs even if the weight is tied, offloaded or in a format of its own.
+    """
     # A model can only hold a Conv1D if transformers is loaded already.
     conv1d = getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
     for kind, name, dim in ((nn.Linear, "Linear", 1), (conv1d, "Conv1D", 0)):
         if behaves_as(module, kind):
             return [Part(name, "weight", Region(dim), first_input)]
-    weight = quantized_weight(module)
-    return [Part("Linear", weight, Region(1), first_input)] if weight else []
+    if weight := quantized_weight(module):
+        return [Part("Linear", weight, Region(1), first_input)]
+    subclass = Part("Linear", "weight", Region(1), is_held_until_recorded=True)
+    return [subclass] * isinstance(module, nn.Linear)
 
 
 def quantized_weight(module: nn.Module) -> str | None:
@@ -44,63 +45,37 @@ def quantized_weight(module: nn.Module) -> str | None:
 
 def convolution_parts(module: nn.Module) -> list[Part]:
     """Return a part for each group. A sample is one patch of that group's channels."""
-    kind = next((k for k in (nn.Conv1d, nn.Conv2d, nn.Conv3d) if behaves_as(module, k)), None)
-    if kind is None or not isinstance(module, Convolution):
+    if not isinstance(module, _CONVOLUTIONS):
         return []
-    size, is_grouped = module.out_channels // module.groups, module.groups > 1
-    return [
-        Part(
-            kind.__name__,
-            "weight",
-            Region(1, (group * size, (group + 1) * size) if is_grouped else None, flattens=True),
-            _patches,
-            str(group) if is_grouped else "",
-            sample_axes=1 + len(module.kernel_size),
-            member=group if is_grouped else None,
-        )
-        for group in range(module.groups)
-    ]
-
-
-def _patches(module: Convolution, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    """Return a view of shape (batch, *positions, channels, *kernel); a copy could be huge."""
-    x, axes = first_input(module, args, kwargs), len(module.kernel_size)
-    x = x if x.ndim == axes + 2 else x[None]
-    mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
-    x = functional.pad(x, conv_padding(module), mode)
-    geometry = zip(module.kernel_size, module.stride, module.dilation, strict=True)
-    for axis, (size, stride, dilation) in enumerate(geometry, 2):
-        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    return x.movedim(1, 1 + axes)
+    kind = next(kind for kind in _CONVOLUTIONS if isinstance(module, kind))
+    region, is_subclass = Region(1, flattens=True), not behaves_as(module, kind)
+    whole = Part(kind.__name__, "weight", region, is_held_until_recorded=is_subclass)
+    return whole.cut(module.out_channels, module.groups, is_sliced=True)
 
 
 def attention_parts(module: nn.Module) -> list[Part]:
     """Return the four projections of `nn.MultiheadAttention`, which are no calls of a module."""
-    if not (
-        behaves_as(module, nn.MultiheadAttention) and isinstance(module, nn.MultiheadAttention)
-    ):
+    if not isinstance(module, nn.MultiheadAttention):
         return []
-    found, size = [], module.embed_dim
+    is_subclass, size = not behaves_as(module, nn.MultiheadAttention), module.embed_dim
+    out = Part(
+        "MultiheadAttention", "out_proj.weight", Region(1), is_held_until_recorded=is_subclass
+    )
+    found = []
     for index, name in enumerate("qkv"):
         weight, region = f"{name}_proj_weight", Region(1)
         if module.in_proj_weight is not None:
             weight, region = "in_proj_weight", Region(1, (index * size, (index + 1) * size))
-        found.append(Part("MultiheadAttention", weight, region, partial(_argument, index), name))
-    return [*found, Part("MultiheadAttention", "out_proj.weight", Region(1), _attended)]
+        found.append(out._replace(weight=weight, region=region, name=name))
+    return found if is_subclass else [*found, out]  # A subclass leaves `out_proj` a Linear.
 
 
-def _argument(
-    index: int, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor:
-    rows: Tensor = args[index] if index < len(args) else kwargs[("query", "key", "value")[index]]
-    return rows
-
-
-def _attended(
-    module: nn.MultiheadAttention, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Tensor:
-    """Return the last projection's input, by running the attention with the identity there."""
-    weight, stand_in = module.out_proj.weight, copy.copy(module)
-    identity = torch.eye(module.embed_dim, dtype=weight.dtype, device=weight.device)
-    stand_in.__dict__["out_proj"] = SimpleNamespace(weight=identity, bias=None)
-    return nn.MultiheadAttention.forward(stand_in, *args, **kwargs)[0]
+def recurrent_parts(module: nn.Module) -> list[Part]:
+    """Return a part for each matrix of an LSTM, a GRU or a plain RNN, or of one of their cells."""
+    if not isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return []
+    return [
+        Part("Recurrent", name, Region(1), name=name, is_held_until_recorded=True)
+        for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+        if name.startswith(("weight_ih", "weight_hh", "weight_hr"))
+    ]
