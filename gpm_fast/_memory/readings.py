@@ -52,6 +52,7 @@ class Subject(NamedTuple):
     bases: Sequence[Tensor] = ()  # A layer has one, and a stack has one for each member.
     adapted: Sequence[Any] = ()
     is_opaque: bool = False  # Only the tensor's shape counts, as its values cannot be read.
+    max_norm: tuple[float, float] | None = None  # The rows count as a lookup would rescale them.
 
     @property
     def columns(self) -> int:
@@ -116,7 +117,7 @@ def read(
             left = left.index_fill(0, places[places < count], 0)
         right, own = _right(subject), []
         deltas = (delta for layer in subject.adapted for delta in active_deltas(layer))
-        tensors = [] if subject.is_opaque else [subject.tensor]
+        tensors = [] if subject.is_opaque else [_as_looked_up(subject)]
         with full_precision(right.device):
             for tensor in chain(tensors, (delta for delta in deltas if not delta.is_meta)):
                 own.append((sums := _local_sums(tensor, subject.region, left, right), tensor.dtype))
@@ -128,6 +129,14 @@ def read(
         _reading(subject, skipped, *own)
         for subject, (_, skipped), own in zip(subjects, spans, terms, strict=True)
     ]
+
+
+def _as_looked_up(subject: Subject) -> Tensor:
+    """Return the tensor, or a table whose every row is as it will be after its first lookup."""
+    if subject.max_norm is None:
+        return subject.tensor
+    kind, limit = subject.max_norm
+    return placement_of(subject.tensor).whole().renorm(kind, 0, limit)
 
 
 def _reading(

@@ -24,6 +24,10 @@ from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 _ADAPTERS = adapters_of(
     ""
 )  # This ends the name of a reading that leaves out the tensor's own values.
+MAX_NORM_CAUSE = (
+    "An embedding's max_norm rescales each row at its first lookup. That changes no lookup, but it "
+    "does change a head that shares the rows: turn it off there"
+)
 _CAUSES = (
     "A drift of inf means a NaN, a new shape, or a tensor that is gone or is now computed, as "
     "under torch.nn.utils.prune.",
@@ -32,6 +36,7 @@ _CAUSES = (
     "this memory. Attach every optimiser, and call gpm.restore_weights() after your own changes.",
     "A buffer is likely updated by its module's forward call, or by update_bn: turn that off, or "
     "exclude it.",
+    f"{MAX_NORM_CAUSE}.",
 )
 
 
@@ -97,7 +102,7 @@ class Seal(dict[str, Reading]):
     ) -> "Comparison":
         """Compare with the model. `layers` are all that the memory knows, present or not."""
         if not self:
-            return Comparison({}, [], self, ())
+            return Comparison({}, [], self, (), ())
         subjects = [_as_sealed(s, self[s.name]) for s in _subjects(scan, bases) if s.name in self]
         found = read(scan, subjects, [(self[s.name].rows, self[s.name].skipped) for s in subjects])
         drifts, drifted, tolerances = {}, [], {}
@@ -114,7 +119,9 @@ class Seal(dict[str, Reading]):
         missing = [name for name in self if name not in drifts]
         gone = lost(missing, scan.model, layers) if missing else []
         drifts |= dict.fromkeys(gone, math.inf)
-        return Comparison(drifts, drifted + gone, self.widened(tolerances), scan.structure.buffers)
+        seal, tables = self.widened(tolerances), {t.tensor for t in scan.tensors if t.max_norm}
+        rescaled = {s.name for s in subjects if s.tensor in tables and not s.max_norm}
+        return Comparison(drifts, drifted + gone, seal, scan.structure.buffers, rescaled)
 
     def warn_of_unchecked(self, scan: ModelScan) -> None:
         forms = self.in_other_form(scan).values()
@@ -132,13 +139,15 @@ class Comparison(NamedTuple):
     drifted: list[str]  # Rounding does not explain the drifts of these.
     seal: Seal  # It allows from now on for any cast that was found.
     buffers: Container[str]
+    rescaled: Container[str]  # An embedding's `max_norm` changes the readings of these.
 
     def warn_of_drift(self) -> None:
         drifts, drifted = self.drifts, sorted(self.drifted, key=lambda name: -self.drifts[name])
         applies = (
             any(math.isinf(drifts[name]) for name in drifted),
-            any(name not in self.buffers for name in drifted),
+            any(name not in self.buffers and name not in self.rescaled for name in drifted),
             any(name in self.buffers for name in drifted),
+            any(name in self.rescaled for name in drifted),
         )
         if drifted:
             listed = some([f"{name or '(the model)'} (by {drifts[name]:.2g})" for name in drifted])
@@ -185,6 +194,8 @@ def lost(seal: Iterable[str], model: nn.Module, layers: Iterable[str]) -> list[s
 
 def _as_sealed(subject: Subject, then: Reading) -> Subject:
     """Leave out columns that a held tensor has gained, as a bias for new tokens does."""
+    if subject.max_norm and then.scales.isnan().any():  # Format 2 has sealed the rows as they were.
+        subject = subject._replace(max_norm=None)
     has_grown = subject.columns > then.columns and not (subject.bases or subject.adapted)
     if has_grown and not placement_of(subject.tensor).is_sharded:
         return subject._replace(tensor=subject.tensor.detach()[..., : then.columns])
@@ -230,7 +241,8 @@ def _held_subjects(scan: ModelScan) -> Iterator[Subject]:
             adapted = scan.structure.adapted.get(tensor, ())
             if tensor in has_site:  # The site answers for the adapters of its own layer.
                 adapted = list(filter(_is_of_embedding, adapted))
-            yield Subject(name, tensor, region, (), adapted)
+            max_norm = own.max_norm if own.is_rescaled_unseen else None
+            yield Subject(name, tensor, region, (), adapted, max_norm=max_norm)
 
 
 def _is_of_embedding(layer: Any) -> bool:

@@ -62,10 +62,10 @@ def _wrapped_child(kind: type) -> str | None:
 
 
 def lineage(name: str) -> list[str]:
-    """Return the name, and those of the modules above it."""
-    module, colon, _ = name.partition(":")
-    above = accumulate(module.split("."), lambda parent, part: f"{parent}.{part}")
-    return [*above, name] if colon else list(above)
+    """Return the name, and those of the modules and the stack above it."""
+    module, *parts = name.split(":")
+    *above, _ = accumulate(module.split("."), lambda parent, part: f"{parent}.{part}")
+    return [*above, *accumulate([module, *parts], lambda parent, part: f"{parent}:{part}")]
 
 
 def covers(pattern: str, name: str) -> bool:

@@ -204,12 +204,24 @@ def classify(structure: Structure, facts: Facts | None = None) -> ModelScan:
     found = (structure.modules, held, sites, unrecorded, facts.new_tokens, facts.embedding_sizes)
     tokens, learning = find_tokens(*found)
     everything = [*(tensors | {own.placement: own for own in learning}).values(), *buffers]
+    for at, own in enumerate(everything):
+        if own.max_norm and _is_only_looked_up(own, facts):
+            everything[at] = replace(own, is_rescaled_unseen=True)
     placements = [
         *(own.placement for own in everything),
         *map(placement_of, structure.excluded.values()),
     ]
     is_sharded = any(placement.is_sharded for placement in placements)
     return ModelScan(structure, facts, everything, sites, candidates, adapters, tokens, is_sharded)
+
+
+def _is_only_looked_up(table: ProtectedTensor, facts: Facts) -> bool:
+    """Return whether one embedding, and nothing else, reads a table.
+
+    A recording notes no size for an embedding that it has seen serve as a head.
+    """
+    is_bag = isinstance(table.modules[0], nn.EmbeddingBag)
+    return len(set(table.modules)) == 1 and (is_bag or table.name in facts.embedding_sizes)
 
 
 def _uses(modules: Modules) -> dict[str, list[Use]]:

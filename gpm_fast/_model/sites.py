@@ -165,6 +165,17 @@ class ProtectedTensor:
     free_rows: tuple[int, ...] = ()  # These are an embedding's new tokens.
     head: Site | None = None  # The free rows also make logits from this layer's inputs.
     slot: Slot | None = None  # A buffer has one, since its module may replace it.
+    is_rescaled_unseen: bool = False  # What its `max_norm` does to it changes no output.
+
+    @property
+    def max_norm(self) -> tuple[float, float] | None:
+        """The kind of norm and its limit, if an embedding scales down each row that it looks up."""
+        limits = (
+            (module.norm_type, module.max_norm)
+            for module in self.modules
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm
+        )
+        return next(limits, None)
 
     @property
     def tensor(self) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gpm_fast._distributed.dtensor import sum_terms_
+from gpm_fast._memory.seal import MAX_NORM_CAUSE
 from gpm_fast._memory.tolerances import is_beyond_rounding
 from gpm_fast._model.sites import ProtectedTensor
 from gpm_fast._projection.checks import extent, fits_storage
@@ -161,6 +162,8 @@ def warn_of_repeats(
             ". A buffer is likely updated by its module's forward call, as in a codebook or a "
             "quantisation observer: turn that off, or exclude it"
         )
+    if any(own.max_norm for own in tensors):
+        message += f". {MAX_NORM_CAUSE}"
     if large := [own.name for own in without_copy]:
         message += f". GPM keeps no copy of {some(large)}, so your code must leave it alone"
     warn(DriftWarning, message)

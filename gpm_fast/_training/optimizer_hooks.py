@@ -53,8 +53,10 @@ class Attachment:
         self._fused: FusedUpdate | None = None
         self._takeover: Takeover | None = None
         self._hooks: dict[object, Any] = {}
+        self._running = 0  # So many hooked steps are under way, one within the other.
         # A wrapper such as SAM may step the optimiser inside it without a step of its own.
         whole = [optimizer, *optimizers.inner_optimizers(optimizer)]
+        self._whole = WeakSet(whole)
         for own in dict.fromkeys(filter(fires_step_hooks, [*whole, *held_optimizers(optimizer)])):
             info = OptimizerInfo.of(own)
             if own in whole:
@@ -74,6 +76,12 @@ class Attachment:
     def _add_hook(self, register: Callable[[Any], object], hook: Callable[..., Any]) -> None:
         eager = disable(hook)
         self._hooks[eager] = register(eager)
+
+    def _protects_step_of(self, optimizer: Optimizer) -> bool:
+        """Return whether a step is hooked, or is a part of one that is, however it is reached."""
+        if optimizer in self._whole or not self._running:
+            return optimizer in self._whole
+        return set(chain(*self._ids)).issuperset(chain(*_parameter_ids(optimizer)))
 
     def _parameters(self, optimizer: Optimizer) -> list[Tensor]:
         """Return the model's parameters that the optimiser trains, itself or through masters."""
@@ -116,6 +124,7 @@ class Attachment:
     def _before_step(
         self, info: OptimizerInfo, optimizer: Optimizer, args: Any, kwargs: Any
     ) -> _Arguments | None:
+        self._running += 1
         self._takeover = None  # The gradients that a failed step has hidden are outdated.
         self._deferred = self._restored = ()
         if not self._attachments.has_stepped:
@@ -234,6 +243,7 @@ class Attachment:
             takeover.reveal()
 
     def _after_step(self, info: OptimizerInfo, optimizer: Optimizer, *_: object) -> None:
+        self._running = max(0, self._running - 1)
         if not (step := self._step).protected.memory.recordings:
             return
         if not self._stepped:  # Another hook brought the first memory, too late for this step.
@@ -273,7 +283,8 @@ def _see_step(optimizer: Optimizer, *_: object) -> None:
     watches = [watch for watch in all_attachments if watch.step.protected.memory.recordings]
     if any(optimizer in watch._attached for watch in watches):
         return
-    if not any(optimizer in held_optimizers(o) for watch in watches for o in watch._attached):
+    attached = (own for watch in watches for own in watch._attached.values())
+    if not any(own._protects_step_of(optimizer) for own in attached):
         for watch in watches:
             watch._see_unattached_step(optimizer)
 

@@ -38,7 +38,8 @@ class OptimizerInfo(NamedTuple):
         cures = [
             on is True for name, on in options.items() if "stochastic" in name or "kahan" in name
         ]
-        has_rule = any(map(rule_of, (optimizer, *held_optimizers(optimizer))))
+        steppers = [own for own in held_optimizers(optimizer) if not held_optimizers(own)]
+        has_rule = bool(rule or (steppers and all(map(rule_of, steppers))))
         is_nearest = bool(rule) and options.get("stochastic_rounding") is False
         is_torchs = type(optimizer).step.__module__.startswith("torch.optim.")
         return cls(rule, is_nearest, not (has_rule or any(cures)), is_torchs)
@@ -62,8 +63,17 @@ def stepping_optimizer(optimizer: Optimizer) -> Optimizer:
 
 
 def held_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Return the optimisers that a wrapper steps, such as SAM's base optimiser."""
-    return [value for value in vars(optimizer).values() if isinstance(value, Optimizer)]
+    """Return the optimisers that a wrapper steps, such as SAM's, or Muon and AdamW in a list."""
+    found, waiting = [optimizer], [optimizer]
+    while waiting:
+        for name, value in vars(waiting.pop()).items():
+            if name not in ("state", "param_groups"):  # These are long, and each step comes here.
+                items = value.values() if isinstance(value, dict) else value
+                for item in items if isinstance(value, dict | list | tuple) else (value,):
+                    if isinstance(item, Optimizer) and item not in found:
+                        found.append(item)
+                        waiting.append(item)
+    return found[1:]
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:

@@ -477,7 +477,9 @@ class ProtectedStep:
         downs, restarted = lora.changed_adapters(moved, self.scan.adapters)
         had_repeats = self._tracker.repeated_changes()
         touched = (own for own in changed if own not in moved)
-        self._tracker.note({t: a for t, a in moved.items() if t not in restarted}, touched)
+        # Only the seal can tell what `max_norm` does to a table from a change that matters.
+        counted = {t: a for t, a in moved.items() if not (t in restarted or t.is_rescaled_unseen)}
+        self._tracker.note(counted, touched)
         if downs:  # Their adapters are prepared again.
             self.anchors = {own: parts for own, parts in self.anchors.items() if own not in downs}
             self._has_prepared_adapters = False

@@ -8,6 +8,7 @@ from support import models, relative
 from support.ranks import assert_same_on_all_ranks, on_ranks, parallel, whole
 from support.sharded import adamw, alone, assert_promise, assert_same_spans, own_tokens, step
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 from gpm_fast import GPM
 
@@ -75,3 +76,42 @@ def test_new_tokens_of_a_tied_head_under_fsdp():
     assert max(gpm.verify().values()) < 1e-5
     rows = (whole(model.get_input_embeddings().weight) != before).any(dim=1)
     assert rows.nonzero().flatten().tolist() == [1, 2]
+
+
+class Branches(nn.Module):
+    """A negative input takes another way, so that each process sees other uses of the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts, self.rare, self.turned, self.added = (
+            nn.Parameter(torch.randn(*lead, 12, 12) / 4) for lead in ((3,), (), (), ())
+        )
+        self.gru = nn.GRU(12, 12, batch_first=True)
+
+    def forward(self, x):
+        y = self.gru((x[:, None] @ self.experts).sum(1))[0]
+        if x.min() < 0:
+            return (y @ self.rare @ self.turned.T) + self.added[0]
+        return y @ self.turned @ self.added
+
+
+@pytest.mark.filterwarnings("ignore:.*of the trainable weights")
+@on_ranks(2)
+def test_processes_agree_on_the_weights_that_each_has_found():
+    for is_sharded in (False, True):
+        torch.manual_seed(0)
+        model, old = Branches(), torch.rand(2, 1, 2, 12) * torch.tensor([1, -1]).view(2, 1, 1, 1)
+        kept = [model(x).detach() for x in old]
+        if is_sharded:
+            fully_shard(model)
+        gpm = GPM(model, threshold=1.0)
+        gpm.consolidate([old[torch.distributed.get_rank()]], progress=False)
+        ranks = {name: basis.shape[1] for name, basis in gpm.bases.items()}
+        assert ranks == {":experts": 4, ":rare": 2, "gru:weight_ih_l0": 4, "gru:weight_hh_l0": 2}
+        assert_same_on_all_ranks(gpm.bases.values())
+        gpm.attach(optimizer := adamw(model))
+        before = whole(model.rare).clone()
+        model(torch.randn(4, 2, 12)).square().sum().backward()
+        optimizer.step()
+        assert not torch.equal(whole(model.rare), before)
+        assert max(relative(model(x) - y, y) for x, y in zip(old, kept, strict=True)) < 1e-5

@@ -62,6 +62,14 @@ def test_experts_and_their_routers(name, setting):
     assert any(layer.endswith(("gate", "router")) for layer in gpm.bases)
 
 
+@pytest.mark.slow
+@on_ranks(2)
+def test_weights_that_are_found_by_their_products():
+    for name, setting in (("llama4", "3"), ("jetmoe", "2"), ("falcon", "3")):
+        _, gpm = as_in_one_process(getattr(models, name)(), under(setting))
+        assert not any(own.endswith(("proj", "linear.weight")) for own in gpm.report().held_still)
+
+
 class Mixed(nn.Module):
     """It has stacks that a shard cuts and does not, attention, a scalar and a full layer."""
 

@@ -8,7 +8,7 @@ from support import models
 from support.privacy import NO_NOISE, assert_same_sums, calls_of, mlp, padded, sums
 from torch import nn
 
-from gpm_fast import GPM
+from gpm_fast import GPM, CoverageWarning
 from gpm_fast._bases.privacy import Privacy, noise_multiplier
 from gpm_fast._bases.private_sums import GRAM_NORM
 from gpm_fast._recording import example_calls, examples
@@ -224,3 +224,55 @@ def test_layers_that_share_only_on_a_blank_row_are_both_protected():
     x = torch.randn(50, 1) * torch.eye(WIDTH)[0]
     (gpm := GPM(Branching(None))).consolidate([x], **NO_NOISE)
     assert min(gpm.coverage([x], progress=False).values()) > 0.999
+
+
+class Found(nn.Module):
+    """Bare weights: a matrix, experts that each get all tokens, and experts that get their own."""
+
+    def __init__(self, is_routed):
+        super().__init__()
+        self.matrix, self.dense, self.routed, self.rare = (
+            nn.Parameter(torch.randn(*lead, WIDTH, WIDTH)) for lead in ((), (2,), (2,), ())
+        )
+        self.lstm, self.is_routed = nn.LSTM(WIDTH, 4, batch_first=True), is_routed
+
+    def forward(self, x):
+        self.lstm(x @ self.matrix), x.flatten(0, 1).expand(2, -1, -1) @ self.dense
+        for at, sign in enumerate((1, -1) if self.is_routed else ()):
+            x[sign * x[..., 0] > 0] @ self.routed[at]
+        return x @ self.rare if x.max() > 50 else x
+
+
+@pytest.mark.filterwarnings("ignore:.*held still")
+@pytest.mark.parametrize("is_routed", [False, True])
+def test_the_blank_row_alone_decides_which_weights_are_found(is_routed):
+    model, x = Found(is_routed), torch.randn(8, 4, WIDTH)
+    x[0] = 99
+    alone, calls = sums(model, x.split(1)), calls_of(model)
+    assert_same_sums(present := sums(model, x.split(4)), alone)
+    assert calls == [1, 4, 1, 1] + ([1] * 8 if is_routed else [4])
+    assert_bounded(sums(model, x[1:].split(4)), present)
+    assert len(present.grams) == 4 + is_routed
+    (gpm := GPM(model, threshold=0.9)).consolidate([x], **NO_NOISE)
+    assert "rare" in gpm.report().held_still
+    assert min(gpm.coverage([x], progress=False).values()) > 0.5
+
+
+@pytest.mark.parametrize("name", ["falcon", "jetmoe", "llama4", "mamba"])
+def test_a_long_example_moves_no_others_in_weights_found_by_their_products(name):
+    model, rows = getattr(models, name)(), [models.tokens(n) for n in (3, 2, 7)]
+    present = sums(model, [padded(rows, "right", extra=2)])
+    assert_same_sums(present, sums(model, [padded([row], "right") for row in rows]))
+    assert_bounded(sums(model, [padded(rows[:-1], "right")]), present)
+
+
+def test_no_examples_values_decide_what_a_mask_means():
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x)
+
+    model, x = Masked(WIDTH, 2), torch.randn(3, 4, WIDTH)
+    mask = torch.arange(4) < torch.tensor([[4], [2], [1]])
+    assert_same_sums(*(sums(model, [{"x": x, "mask": own}]) for own in (mask, None)))
+    with pytest.warns(CoverageWarning, match="name their mask attention_mask"):
+        GPM(model, threshold=0.5).consolidate([{"x": x, "mask": mask}], **NO_NOISE)

@@ -83,6 +83,55 @@ def deepseek(**options):
     return hf.DeepseekV3ForCausalLM(hf.DeepseekV3Config(**sizes, **options))
 
 
+def falcon():
+    return hf.FalconForCausalLM(hf.FalconConfig(**_LAYERS | _TOKENS))
+
+
+def jetmoe():
+    """It takes each expert's matrix from a stack, for the tokens that it has gathered."""
+    sizes = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1, "kv_channels": 12}
+    return hf.JetMoeForCausalLM(
+        hf.JetMoeConfig(num_key_value_heads=2, num_local_experts=4, **sizes, **_TOKENS)
+    )
+
+
+def llama4():
+    """Each of its experts gets all tokens, with zeros for those of the others."""
+    sizes = {"intermediate_size_mlp": 64, "num_key_value_heads": 2, "head_dim": 24}
+    return hf.Llama4ForCausalLM(
+        hf.Llama4TextConfig(num_local_experts=4, **sizes, **_LAYERS, **_TOKENS)
+    )
+
+
+def wavlm():
+    """It hands its layers' weights to torch's function for attention."""
+    front = {"conv_dim": (24,), "conv_stride": (8,), "conv_kernel": (8,), "mask_time_prob": 0}
+    positions = {"num_conv_pos_embeddings": 2, "num_conv_pos_embedding_groups": 2}
+    return hf.WavLMForCTC(hf.WavLMConfig(layerdrop=0, **front, **positions, **_LAYERS, **_TOKENS))
+
+
+def mamba():
+    sizes = {"hidden_size": 24, "num_hidden_layers": 1, "state_size": 4, "time_step_rank": 8}
+    return hf.MambaForCausalLM(hf.MambaConfig(conv_kernel=8, **sizes, **_TOKENS))
+
+
+class _TwoKinds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+        self.mixtral = mixtral(num_local_experts=2, **sizes).model
+        self.lstm = nn.LSTM(16, 16, bias=False, batch_first=True)
+
+    def forward(self, ids):
+        hidden = self.mixtral(ids).last_hidden_state
+        return hidden + self.lstm(hidden)[0]
+
+
+def two_kinds():
+    """Return the model of tests/data/router_and_lstm_v2, which commit 9b96be0 wrote."""
+    return _TwoKinds()
+
+
 def vit():
     return hf.ViTForImageClassification(
         hf.ViTConfig(image_size=8, patch_size=4, num_labels=5, **_LAYERS)

@@ -1,5 +1,7 @@
 """Padding never enters a basis: a padded batch gives the subspaces of its sequences, one by one."""
 
+import warnings
+
 import pytest
 import torch
 import transformers as hf
@@ -203,3 +205,184 @@ def test_a_text_model_that_never_reads_its_mask_is_said_aloud():
     gpm = GPM(Deaf(models.llama().config), threshold=0.5, exclude="model")
     with pytest.warns(CoverageWarning, match="Deaf: the model never read its attention_mask"):
         gpm.consolidate([{"input_ids": tokens(3, 5), "attention_mask": keep(LENGTHS)}])
+
+
+@pytest.mark.parametrize("make", [models.falcon, models.llama4, models.mamba])
+def test_padding_stays_out_of_products(make):
+    model, ids = make(), tokens(3, 5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(no input was seen|under 5%)")
+        assert_same_memory(
+            model,
+            lambda: model(ids, attention_mask=keep(LENGTHS).long(), use_cache=False),
+            lambda: [
+                model(x[None, :n], use_cache=False) for x, n in zip(ids, LENGTHS, strict=True)
+            ],
+        )
+
+
+@pytest.mark.parametrize("is_set_by_hand", [False, True])
+def test_padding_among_gathered_tokens_is_said_aloud(is_set_by_hand):
+    gpm, mask = GPM(model := models.jetmoe(), threshold=0.5), keep(LENGTHS)
+    with pytest.warns(CoverageWarning, match="input_linear.*an expert gets, so padding was"):  # noqa: PT031, SIM117
+        with gpm.record() as recording:
+            recording.mask = mask if is_set_by_hand else None
+            model(tokens(3, 5), attention_mask=mask)
+
+
+class Named(nn.Module):
+    """A model that takes its mask under any name, and may take a second sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.other = (nn.Linear(8, 8) for _ in range(3))
+
+    def forward(self, x, y=None, **masks):
+        hidden = self.second(self.first(x["x"] if isinstance(x, dict) else x).tanh())
+        return self.other(hidden.mean(1) if y is None else y)
+
+
+def samples(batch, model=None, **options):
+    gpm = GPM(model or Named(), threshold=0.5)
+    gpm.consolidate([batch], progress=False, **options)
+    return [layer.samples for layer in gpm.report().layers]
+
+
+def with_padding(mask):
+    return torch.randn(*mask.shape, 8).where(mask[..., None], 1.0)
+
+
+FORMS = {
+    "true for tokens": lambda mask: mask,
+    "true for padding": lambda mask: ~mask,
+    "ones": lambda mask: mask.float(),
+    "additive": lambda mask: mask.float().log(),
+    "for each head": lambda mask: mask[:, None, None],
+    "for each feature": lambda mask: mask[..., None],
+    "with a causal one": lambda mask: mask[:, None] & torch.ones(9, 9).tril().bool(),
+}
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_mask_of_any_name_counts_if_what_it_hides_is_all_alike(form, side):
+    mask = keep(LENGTHS, 9) if side == "right" else keep(LENGTHS, 9).flip(1)
+    assert samples({"x": with_padding(mask), "mask": FORMS[form](mask)}) == [10, 10, 3]
+
+
+def test_a_mask_counts_if_it_can_only_be_padding_on_the_right_or_its_name_says_so():
+    x, left = torch.randn(3, 5, 8), keep(LENGTHS).flip(1)
+    assert samples({"x": x, "mask": keep(LENGTHS)}) == [10, 10, 3]
+    assert samples({"x": x, "text_attention_mask": left}) == [10, 10, 3]
+    assert samples({"x": x, "key_padding_mask": ~left}) == [10, 10, 3]
+    assert samples({"x": {"x": x, "attention_mask": left}}) == [10, 10, 3]
+
+
+@pytest.mark.parametrize("doubt", ["the answers", "scattered", "which value", "whose"])
+def test_a_mask_that_may_mean_something_else_is_said_aloud(doubt):
+    mask = {
+        "the answers": ~keep([1, 2, 3]),
+        "scattered": torch.arange(15).view(3, 5) % 2 == 0,
+        "which value": keep([4, 2, 3]),
+        "whose": keep(LENGTHS),
+    }[doubt]
+    x = with_padding(mask) if doubt in ("scattered", "whose") else torch.randn(3, 5, 8)
+    with pytest.warns(CoverageWarning, match="^first, second.*: no mask .* padding was recorded"):
+        assert samples({"x": x, "y": x + 1 if doubt == "whose" else None, "mask": mask})[0] == 15
+
+
+def test_masks_that_mark_no_padding_are_passed_over():
+    x, causal = torch.randn(5, 5, 8), torch.ones(5, 5).tril()
+    for masks in (
+        {"mask": causal},
+        {"attn_mask": causal.log()},
+        {"mask": torch.ones(5, 5)},
+        {"mask": torch.rand(5, 8) < 0.5},
+        {"loss_mask": keep([5, 1, 2, 3, 2])},
+        {"mask": torch.tensor(True)},
+    ):
+        assert samples({"x": x} | masks) == [25, 25, 5]
+
+
+class Prompted(nn.Module):
+    """Cuts an image into tokens and projects a prompt before it reads that, as PixArt does."""
+
+    def __init__(self, mix):
+        super().__init__()
+        self.caption, self.key, self.last = (nn.Linear(8, 8) for _ in range(3))
+        self.mix = mix
+
+    def forward(self, image, encoder_hidden_states, encoder_attention_mask):
+        keys = self.key(self.caption(encoder_hidden_states).relu())
+        return self.last(self.mix(image.flatten(2).mT, keys))
+
+
+def test_a_prompts_mask_serves_only_what_is_computed_from_the_prompt():
+    def batch(size):
+        prompt = {"encoder_hidden_states": torch.randn(3, 5, 8)}
+        return {
+            "image": torch.randn(3, 8, 1, size),
+            "encoder_attention_mask": keep(LENGTHS),
+        } | prompt
+
+    attending = Prompted(lambda image, keys: image @ keys.mT @ keys)
+    assert samples(batch(4), attending) == [10, 10, 12]
+    with pytest.warns(CoverageWarning, match="^last: no mask"):
+        assert samples(batch(5), attending) == [10, 10, 15]
+    with pytest.warns(CoverageWarning, match="^last: no mask"):
+        assert samples(batch(4), Prompted(lambda *both: torch.cat(both, 1))) == [10, 10, 27]
+
+
+@pytest.mark.parametrize("is_set_by_hand", [False, True])
+@pytest.mark.parametrize("lengths", [[10, 5], [5]], ids=["a batch", "as long as the table"])
+def test_a_position_table_is_no_padding(lengths, is_set_by_hand):
+    sizes = {"hidden_size": 48, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 40}
+    table = {"position_buckets": 8, "share_att_key": True, "pos_att_type": ["p2c", "c2p"]}
+    config = hf.DebertaV2Config(num_attention_heads=2, relative_attention=True, **sizes, **table)
+    model, mask = hf.DebertaV2Model(config), keep(lengths, 10 if lengths[1:] else 16)
+    with (gpm := GPM(model, threshold=0.5)).record() as recording:
+        recording.mask = mask if is_set_by_hand else None
+        model(tokens(*mask.shape), attention_mask=mask.long())
+    query, _, value, *_ = gpm.report().layers
+    assert (query.samples, value.samples) == (sum(lengths) + 16, sum(lengths))
+
+
+def test_a_parameter_that_tokens_are_written_into_has_their_padding():
+    class Writing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.places, self.layer = nn.Parameter(torch.randn(5, 8)), nn.Linear(8, 8)
+
+        def forward(self, x, attention_mask):
+            hidden = self.places.repeat(3, 1, 1)
+            hidden[..., :4].add_(x[..., :4])
+            return self.layer(hidden)
+
+    assert samples({"x": torch.randn(3, 5, 8), "attention_mask": keep(LENGTHS)}, Writing()) == [10]
+
+
+def test_a_recurrent_layer_keeps_the_padding_that_it_reads_and_says_so():
+    class Reading(nn.GRU):
+        def forward(self, x, attention_mask):
+            return super().forward(x)[1]
+
+    model = Reading(8, 12, batch_first=True)
+    batch = {"x": torch.randn(3, 5, 8), "attention_mask": keep(LENGTHS)}
+    with pytest.warns(CoverageWarning, match="reads its padding, .* pack the sequences"):
+        assert samples(batch, model) == [15, 15]
+    with (gpm := GPM(model, threshold=0.5)).record() as recording:
+        recording.mask = keep(LENGTHS)
+        model(**batch)
+    assert [layer.samples for layer in gpm.report().layers] == [10, 10]
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_attention_over_as_many_rows_as_tokens(batch_first):
+    model, lengths = nn.MultiheadAttention(16, 2, batch_first=batch_first), [5, 2, 3, 1, 1]
+    x = torch.randn(5, 5, 16)
+    turned = x if batch_first else x.transpose(0, 1)
+    assert_same_memory(
+        model,
+        lambda: model(turned, turned, turned, ~keep(lengths)),
+        lambda: [model(*[row[:n]] * 3) for row, n in zip(x, lengths, strict=True)],
+    )
