@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gpm_fast._memory.balance import Balance, Task
 from gpm_fast._memory.format import State, checked_basis
 from gpm_fast._memory.memory import Entry, Memory
 from gpm_fast._memory.seal import lost, reading_names
+from gpm_fast._model.layers.found import layer_name
 from gpm_fast._model.names import near_names
 from gpm_fast._model.scan import ModelScan, classify
 from gpm_fast._model.sites import Site
@@ -24,6 +26,11 @@ def loaded(source: str, state: State, scan: ModelScan, present: Memory, strict: 
     scan = classify(scan.structure, found.facts())
     sites = {name: site for site in scan.sites for name in site.names}
     layers = {*sites, *(use.name for uses in scan.structure.uses.values() for use in uses)}
+    # A found weight that is now excluded, quantised or offloaded has no site, and still fits.
+    idle = {*scan.structure.excluded, *chain(*scan.structure.parameters.values())}
+    idle -= {name for own in scan.candidates for name in own.owners}
+    idle_layers = {layer_name(*name.rpartition(".")[::2]) for name in idle & found.layouts.keys()}
+    layers.update(n for n in found.entries if not idle_layers.isdisjoint((n, n.rpartition(":")[0])))
 
     def fits(name: str) -> bool:
         entry, site = found.entries[name], sites.get(name)

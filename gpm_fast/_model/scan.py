@@ -204,9 +204,9 @@ def classify(structure: Structure, facts: Facts | None = None) -> ModelScan:
     found = (structure.modules, held, sites, unrecorded, facts.new_tokens, facts.embedding_sizes)
     tokens, learning = find_tokens(*found)
     everything = [*(tensors | {own.placement: own for own in learning}).values(), *buffers]
-    for at, own in enumerate(everything):
-        if own.max_norm and _is_only_looked_up(own, facts):
-            everything[at] = replace(own, is_rescaled_unseen=True)
+    for at, table in enumerate(everything):
+        if table.max_norm and _is_only_looked_up(table, facts):
+            everything[at] = replace(table, is_rescaled_unseen=True)
     placements = [
         *(own.placement for own in everything),
         *map(placement_of, structure.excluded.values()),

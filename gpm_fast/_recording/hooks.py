@@ -316,6 +316,8 @@ class Observer(TorchFunctionMode):
             return result
         if name == "__get__":  # This reads a property, such as `T`.
             name = getattr(getattr(func, "__self__", None), "__name__", name)
+        elif str(getattr(func, "__module__", "")).startswith("torch._ops"):
+            name = f"ops.{name}"  # A library's operator may have the name of one of torch's.
         operands = _operands(name, args, kwargs)
         for delivery in self.weights.see(name, func, (args, kwargs), operands, result):
             self._try_to_feed(delivery)

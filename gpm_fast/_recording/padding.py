@@ -14,7 +14,7 @@ from gpm_fast._model import peft
 from gpm_fast._model.layers.parts import is_a
 from gpm_fast._model.names import unwrapped
 from gpm_fast._recording import masks
-from gpm_fast._recording.origins import MODEL, Origins
+from gpm_fast._recording.origins import MODEL, Origins, Repeats
 from gpm_fast._recording.products import kept_keys
 from gpm_fast._recording.samples import Samples
 from gpm_fast._recording.views import is_same_data
@@ -79,7 +79,7 @@ class Padding:
         self, note_fault: Callable[[str, str, Tensor | bool], None], *, reads_values: bool
     ) -> None:
         self._note_fault, self._reads_values = note_fault, reads_values
-        self._origins = Origins()
+        self._origins, self._repeats = Origins(), Repeats()
         self._scopes = [_Scope()]
         self._unread: dict[int, _GivenMask] = {}  # The model has not read these masks yet.
 
@@ -115,12 +115,15 @@ class Padding:
                 if stream and operand.ndim == 3 and operand.shape[:2] != result.shape[:2]:
                     self._scopes[-1] = self._scopes[-1]._replace(joined=stream)
         self._origins.follow(name, operands, result, len(self._scopes) > 1)
+        self._repeats.follow(name, operands, result)
 
     def prepared(self, samples: Samples) -> Samples:
-        """Return samples in the axes of their module, and marked if no input has a part in them."""
-        source = samples.rows if samples.source is None else samples.source
+        """Return the samples in the axes of their module, with what their origin says of them."""
+        source = samples.as_given
         if self._origins.of(source) is MODEL:
             samples = samples._replace(is_unpadded=True)
+        if source in self._repeats:
+            samples = samples._replace(is_routed=False)
         if samples.is_turned and self._scopes[-1].is_sequence_first:
             keep = None if samples.keep is None else samples.keep.T
             return samples._replace(rows=samples.rows.transpose(0, 1), keep=keep)
@@ -131,7 +134,7 @@ class Padding:
         if samples.keep is not None:
             return samples.keep
         scope, lead = self._scopes[-1], samples.lead
-        source = samples.rows if samples.source is None else samples.source
+        source = samples.as_given
         stream, mask = self._stream_of(source), scope.own
         if any(is_same_data(source, states) for states in scope.memory_states):
             mask = scope.memory

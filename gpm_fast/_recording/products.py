@@ -25,7 +25,7 @@ class Product(NamedTuple):
     argument: str
     across: tuple[int, ...]  # A sample meets these axes of the factor, in this order.
     samples: Callable[[], Samples]  # They may be costly, so they are made only for a weight.
-    index: int | None = None  # This is the factor's place in an argument that is a list.
+    place: int | None = None  # This is the factor's place in an argument that is a list.
     paired: Mapping[int, int] = MappingProxyType({})  # These axes run along ones of the samples.
     groups: int = 1  # The factor's first axis has so many parts, each with a slice of a sample.
     rows: slice | None = None  # Only this part of the factor's first axis meets the samples.
@@ -33,7 +33,7 @@ class Product(NamedTuple):
 
     def factor(self, given: Arguments) -> Any:
         value = given[self.argument]
-        return value if self.index is None else value[self.index]
+        return value if self.place is None else value[self.place]
 
 
 def products_of(
@@ -167,7 +167,7 @@ def _attended(given: Arguments) -> Tensor:
     """Return the last projection's input, by running the attention with the identity there."""
     weight = given["out_proj_weight"]
     identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-    last = {"out_proj_weight": identity, "out_proj_bias": None}
+    last: Arguments = {"out_proj_weight": identity, "out_proj_bias": None}
     return functional.multi_head_attention_forward(**given | last)[0]
 
 

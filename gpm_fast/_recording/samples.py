@@ -27,3 +27,8 @@ class Samples(NamedTuple):
     def lead(self) -> torch.Size:
         """The shape that counts the samples."""
         return self.rows.shape[: -self.axes]
+
+    @property
+    def as_given(self) -> Tensor:
+        """The tensor that the model gave to the function."""
+        return self.rows if self.source is None else self.source

@@ -34,6 +34,9 @@ class ByTensor(Generic[T]):
     def __init__(self) -> None:
         self._entries: dict[int, tuple[object, T]] = {}
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def get(self, tensor: object) -> T | None:
         entry = self._entries.get(id(tensor))
         return None if entry is None else entry[1]

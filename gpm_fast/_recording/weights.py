@@ -160,7 +160,7 @@ class WeightWatch:
             view = views[id(factor := product.factor(given))]
             if not self._is_vouched_for(view) and (own := self._deliveries(view, factor, product)):
                 deliveries += own
-                used.add((product.argument, product.index, id(factor)))
+                used.add((product.argument, product.place, id(factor)))
                 self._unused.pop(view.read, None)
                 self._note_product(view.weight, own[0].samples)
         for key in reads - Counter(key for *_, key in used):
@@ -265,4 +265,4 @@ def _dealt(
         if axis is not None and size == 1:
             rows = samples.rows.select(axis, (site.part.member or 0) - reach.rows[0])
             own = samples._replace(rows=rows)
-        yield site, own._replace(is_routed=is_member and axis is None and len(own.lead) == 1)
+        yield site, own._replace(is_routed=is_member and len(own.lead) == 1)

@@ -122,12 +122,16 @@ class RowAdamW(AdamW):
         """Return how a weight's vectors lie, if it is of a kind that takes the rule by rows."""
         if weight not in self._regions and (protected := self._protected):
             # Without the memory's facts, a scan tells the kinds alone.
-            tensors = classify(scan_model(protected.model, protected.exclude)).tensors
+            scan = classify(scan_model(protected.model, protected.exclude))
             found = {
                 t.placement.master: t.sites[0].region._replace(rows=None)
-                for t in tensors
+                for t in scan.tensors
                 if t.sites
             }
+            # The state's shapes cannot wait for a recording, so only this convention gives rows.
+            for placement, owners in scan.candidates:
+                if len(placement.shape) == 2 and all(n == "weight" for _, n in owners.values()):
+                    found[placement.master] = Region(1)
             self._regions = {p: self._regions.get(p, found.get(p)) for p in parameters_of(self)}
         return self._regions.get(weight)
 

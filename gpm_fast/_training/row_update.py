@@ -39,11 +39,12 @@ class RowUpdate(FusedUpdate):
         # Each has the axis along which samples of vectors are cut, and the axes of a vector.
         self._axes: dict[ProtectedTensor, tuple[int, tuple[int, ...]]] = {}
         for own in list(self._groups):
-            if step.projects(own) and (region := optimizer._region(own.placement.master)):
+            region = optimizer._region(own.placement.master) if step.projects(own) else None
+            if region and all(site.region._replace(rows=None) == region for site in own.sites):
                 inputs = tuple(region.axes(own.tensor))
                 self._axes[own] = max(set(range(own.tensor.ndim)) - {*inputs}, default=0), inputs
             elif self.deferred.pop(own, None) is not None:
-                self._note(own, "its class or its GPM gives it no rows, so it takes AdamW's rule")
+                self._note(own, "only a recording or another GPM shows its rows")
         bases = self.subspaces.bases
         self._checksums = {t: _checksum(bases[site] for site in t.sites) for t in self.deferred}
         self._models: dict[ProtectedTensor, DriftModel] = {}

@@ -230,6 +230,20 @@ def test_padding_among_gathered_tokens_is_said_aloud(is_set_by_hand):
             model(tokens(3, 5), attention_mask=mask)
 
 
+def test_experts_with_room_for_all_tokens_are_not_taken_to_have_them_in_order():
+    class Dispatching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.Parameter(torch.randn(2, 8, 8))
+
+        def forward(self, x, attention_mask):
+            return x.flatten(0, 1).repeat(2, 1)[torch.randperm(30)].view(2, 15, 8) @ self.experts
+
+    batch = {"x": torch.randn(3, 5, 8), "attention_mask": keep(LENGTHS)}
+    with pytest.warns(CoverageWarning, match="an expert gets, so padding was recorded"):
+        assert samples(batch, Dispatching()) == [15, 15]
+
+
 class Named(nn.Module):
     """A model that takes its mask under any name, and may take a second sequence."""
 

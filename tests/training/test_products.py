@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -79,6 +80,7 @@ OTHER_USES = {
     "as an input": ((5, D), lambda x, w: f.linear(w, x[0])),
     "written": ((D, D), lambda x, w: (y := x + 0).__setitem__((0, 0), w[0]) or y @ w),
     "rounded": ((D, 5), lambda x, w: x @ w + x @ w.to(torch.int32).float()),
+    "an operator": ((5, D), lambda x, w: torch.ops.aten.linear(x, w)),
     "other groups": ((6, 8, 2), lambda x, w: f.conv1d(x.mT, w[:2], groups=2)),
 }
 
@@ -197,6 +199,16 @@ def test_pruning_a_found_weight_is_drift():
         gpm.verify()
 
 
+def test_a_memory_loads_though_a_found_weight_is_excluded_or_has_no_values():
+    model = nn.Sequential(Bare((2, D, 5), torch.bmm))
+    state = recorded(model, torch.randn(2, 4, D)).state_dict()
+    (gpm := GPM(model, exclude="0.w")).load_state_dict(state)
+    assert list(gpm.bases) == ["0.layer"]
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    (gpm := GPM(model)).load_state_dict(state)
+    assert gpm.state_dict()["layouts"] == state["layouts"]
+
+
 def test_a_damaged_or_unfit_layout_is_refused():
     state = recorded(Bare((2, D, 5), torch.bmm), torch.randn(2, 4, D)).state_dict()
     with pytest.raises(ValueError, match="':w:0' is not in the model as a Product"):
@@ -247,18 +259,31 @@ def test_each_expert_has_only_its_own_tokens(name):
     assert sum(counts) == 10 * model.config.num_experts_per_tok
 
 
+class Turned(nn.Module):
+    """Its matrix has the usual name, but lies the other way."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(D, D) / 4)
+
+    def forward(self, x):
+        return x @ self.weight
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_found_weight_under_the_rule_by_rows(dtype):
-    model, old = Bare((2, D, 5), torch.bmm).to(dtype), torch.randn(2, 2, D, dtype=dtype)
-    gpm, kept, before = recorded(model, old), evaluate(model, old), model.w.clone()
-    assert ("anchor" in gpm.state_dict()["layers"][":w:0"]) == (dtype is torch.bfloat16)
+def test_found_weights_under_the_rule_by_rows(dtype):
+    model = nn.Sequential(Turned(), Bare((2, D, 5), torch.bmm)).to(dtype)
+    gpm = recorded(model, old := torch.randn(2, 2, D, dtype=dtype))
+    kept, before = evaluate(model, old), copy.deepcopy(model.state_dict())
+    assert ("anchor" in gpm.state_dict()["layers"]["1:w:0"]) == (dtype is torch.bfloat16)
     optimizer = RowAdamW(model.parameters(), gpm, 1e-2)
     for _ in range(5):
         optimizer.zero_grad()
         model(torch.randn_like(old)).square().sum().backward()
         optimizer.step()
     assert relative(evaluate(model, old) - kept, kept) < (1e-5 if dtype.itemsize > 2 else 2e-2)
-    assert relative(model.w - before, before) > 0.04
+    for name in ("0.weight", "1.w"):
+        assert relative(model.get_parameter(name) - before[name], before[name]) > 0.04
     RowAdamW(model.parameters(), GPM(model)).load_state_dict(optimizer.state_dict())
 
 
