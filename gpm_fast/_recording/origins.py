@@ -57,7 +57,7 @@ class Repeats:
     def follow(self, name: str, operands: Sequence[Tensor], result: object) -> None:
         if not operands or not (name in ("repeat", "expand") or self._repeats):
             return
-        for tensor in tensors_in(result):
+        for tensor in operands[:1] if name == "__setitem__" else tensors_in(result):
             if name in ("repeat", "expand"):
                 is_repeat = tensor.shape[1:] in (operands[0].shape, operands[0].shape[1:])
             elif name in _BY_ENTRY:
