@@ -91,7 +91,7 @@ def _mask_per_sample(site: Site, mask: Tensor, samples: Samples) -> Tensor | Non
         return None
     raise ValueError(
         f"{site.label}: recording.mask has shape {tuple(mask.shape)}, "
-        f"but the layer's samples come as {tuple(rows)}"
+        f"but the layer's samples come as {tuple(rows)}; map layers' patterns to their own masks"
     )
 
 

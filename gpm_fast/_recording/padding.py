@@ -27,8 +27,8 @@ _CACHES = ("past_key_values", "cache_params", "cache")
 _USUAL_MASKS = ("attention_mask", *_TORCH_MASKS.values(), "memory_key_padding_mask")
 _IGNORED_LABEL = -100
 _NO_MASK_FITS = (
-    "no mask of the model's call fits the samples, so padding was recorded; set recording.mask, "
-    "or do not pad"
+    "no mask of the model's call fits the samples, so padding was recorded; set recording.mask "
+    "to {layer: a mask in the shape of its samples}, or do not pad"
 )
 _MASK_UNCLEAR = (
     "no mask of the model's call clearly belongs to the samples, so any padding was recorded; name "

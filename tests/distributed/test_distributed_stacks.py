@@ -95,6 +95,7 @@ class Branches(nn.Module):
         return y @ self.turned @ self.added
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*of the trainable weights")
 @on_ranks(2)
 def test_processes_agree_on_the_weights_that_each_has_found():

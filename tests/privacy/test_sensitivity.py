@@ -259,6 +259,7 @@ def test_the_blank_row_alone_decides_which_weights_are_found(is_routed):
 
 
 @pytest.mark.parametrize("name", ["falcon", "jetmoe", "llama4", "mamba"])
+@pytest.mark.slow
 def test_a_long_example_moves_no_others_in_weights_found_by_their_products(name):
     model, rows = getattr(models, name)(), [models.tokens(n) for n in (3, 2, 7)]
     present = sums(model, [padded(rows, "right", extra=2)])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import relative
+from support import ROOT, models, relative
 from support.scene import Scene
 from torch import nn, optim
 
@@ -102,3 +102,16 @@ def test_max_norm_under_a_tied_head_is_named_as_the_cause():
     assert change > 0.1
     with pytest.warns(DriftWarning, match="have changed. An embedding's max_norm rescales"):
         gpm.verify()
+
+
+def test_a_seal_of_format_2_has_the_rows_as_they_were():
+    """Commit 9b96be0 wrote the file, after recording the first three ids."""
+    model = nn.Sequential(nn.Embedding(20, 8, max_norm=0.01), nn.Linear(8, 2, bias=False))
+    models.with_fixed_weights(model)(torch.arange(3))
+    (gpm := GPM(model)).load(ROOT / "tests/data/max_norm_v2.safetensors")
+    assert gpm.verify()["0.weight"] < 1e-6
+    model(torch.arange(20))
+    with pytest.warns(DriftWarning, match="have changed. An embedding's max_norm rescales"):
+        gpm.verify()
+    gpm.reanchor()
+    assert gpm.verify()["0.weight"] < 1e-6
