@@ -50,9 +50,9 @@ def streams_of(
             keep = mask != 0
         elif raw.ndim == 2 and name.endswith("key_padding_mask"):
             keep = kept_keys(mask)
-        elif (mask == mask.flatten()[:1]).all() or _is_causal(mask):
-            continue
         elif reads_values:
+            if (mask == mask.flatten()[:1]).all() or _is_causal(mask):
+                continue
             keep = _clear_reading(mask, own[0])
         yield Stream(raw, own, None if own[1:] else keep)
 

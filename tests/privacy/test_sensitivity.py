@@ -269,11 +269,13 @@ def test_a_long_example_moves_no_others_in_weights_found_by_their_products(name)
 
 def test_no_examples_values_decide_what_a_mask_means():
     class Masked(nn.Linear):
-        def forward(self, x, mask):
+        def forward(self, x, mask, own_attention_mask=None):
             return super().forward(x)
 
     model, x = Masked(WIDTH, 2), torch.randn(3, 4, WIDTH)
     mask = torch.arange(4) < torch.tensor([[4], [2], [1]])
     assert_same_sums(*(sums(model, [{"x": x, "mask": own}]) for own in (mask, None)))
+    both = ({"x": x, "mask": own, "own_attention_mask": mask} for own in (mask, mask | True))
+    assert_same_sums(*(sums(model, [batch]) for batch in both))
     with pytest.warns(CoverageWarning, match="name their mask attention_mask"):
         GPM(model, threshold=0.5).consolidate([{"x": x, "mask": mask}], **NO_NOISE)
