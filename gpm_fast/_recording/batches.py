@@ -1,6 +1,7 @@
 """Calls a model on each batch of a loader, in the way that its form suggests."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,13 +12,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.names import unwrapped
 from gpm_fast._model.sharding import is_sharded
 from gpm_fast._recording.hooks import Recording
 
 Forward = Callable[[Any], object]
+Parameters = Mapping[str, inspect.Parameter]
 
+_COLUMN_INPUT = re.compile(r"(.+_|)(input_ids|pixel_values|input_features|input_values)\w*")
 _ADVICE_FOR_TEXT = (
     "for text, chats or a datasets.Dataset pass text_batches(tokenizer, data), and with no data "
     "generated_batches(model, tokenizer), both from gpm_fast.integrations.transformers"
@@ -158,16 +162,13 @@ def map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
 def call_model(model: nn.Module, batch: Any) -> object:
     """Call the model on a batch: a dict by keyword, and a tuple without its labels."""
     parameters = inspect.signature(unwrapped(model).forward).parameters
+    if dtype := _half_dtype(model):
+        batch = map_leaves(batch, lambda x: x.to(dtype) if _is_floating(x) else x)
     if isinstance(batch, Mapping):
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        unknown = set() if takes_any else batch.keys() - parameters.keys()
-        if masks := [key for key in unknown if "mask" in str(key)]:
-            raise ValueError(f"the model takes no argument {masks[0]!r}; pass forward=")
-        return model(**{key: value for key, value in batch.items() if key not in unknown})
+        return [_call_on_dict(model, own, parameters) for own in _inputs_in(batch, parameters)]
     if not isinstance(batch, tuple | list):
         return model(batch)
-    positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
-    needed = max(1, sum(p.default is p.empty for p in positional))
+    needed = max(1, len(_needed(parameters)))
     takes_mask = any("mask" in name for name in list(parameters)[needed:])
     # One more item is the labels, unless it could as well be the mask.
     if len(batch) > needed + 1 or (
@@ -178,6 +179,62 @@ def call_model(model: nn.Module, batch: Any) -> object:
             "clear place; use dicts, or pass forward=lambda batch: model(...)"
         )
     return model(*batch[:needed])
+
+
+def _half_dtype(model: nn.Module) -> torch.dtype | None:
+    """Return the dtype of a model whose matrices, adapters aside, are all fp16 or all bf16."""
+    weights = (p for name, p in model.named_parameters() if "lora_" not in name)
+    dtypes = {p.dtype for p in weights if p.is_floating_point() and len(shape_of(p)) > 1}
+    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
+
+
+def _is_floating(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+
+def _needed(parameters: Parameters) -> list[str]:
+    positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
+    return [p.name for p in positional if p.default is p.empty]
+
+
+def _takes_the_dict(batch: Mapping[str, Any], parameters: Parameters) -> bool:
+    """Return whether the model needs just one argument, and the batch has none of that name."""
+    needed = _needed(parameters)
+    return len(needed) == 1 and needed[0] not in batch
+
+
+def _inputs_in(batch: Mapping[str, Any], parameters: Parameters) -> list[Mapping[str, Any]]:
+    """Return the batch, or each of its columns if the model takes those one at a time.
+
+    The keys then have a column's name in front, as "anchor_input_ids" and "chosen_input_ids" do.
+    """
+    found = (_COLUMN_INPUT.fullmatch(str(key)) for key in batch)
+    prefixes = dict.fromkeys(own[1] for own in found if own)
+    takes_one = "input_ids" in parameters or _takes_the_dict(batch, parameters)
+    # An input without a prefix, or an argument with one, shows that the model takes them together.
+    are_joined = any(name.startswith(tuple(prefixes)) for name in parameters)
+    if are_joined or not (takes_one and prefixes):
+        return [batch]
+    return [
+        {key.removeprefix(prefix): value for key, value in batch.items() if key.startswith(prefix)}
+        for prefix in prefixes
+    ]
+
+
+def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: Parameters) -> object:
+    if _takes_the_dict(batch, parameters):
+        try:
+            return model(dict(batch))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise TypeError(
+                f"a batch has the keys {list(batch)}, and the model takes {list(parameters)}; it "
+                f"failed on the whole dict ({type(error).__name__}: {error}); pass forward="
+            ) from error
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    unknown = set() if takes_any else batch.keys() - parameters.keys()
+    if masks := [key for key in unknown if "mask" in str(key)]:
+        raise ValueError(f"the model takes no argument {masks[0]!r}; pass forward=")
+    return model(**{key: value for key, value in batch.items() if key not in unknown})
 
 
 def _is_like_a_mask(item: object) -> bool:
