@@ -151,10 +151,9 @@ class PrivateSession(RecordingSession):
         self._examples += count
         self._faults |= dict.fromkeys(call.faults)
 
-    def _conclude(self) -> Findings:
-        processes, privacy = self._processes, self._privacy
-        assert privacy
-        distinct = [*dict.fromkeys(self._sums.values())]
+    def checked_closings(self) -> tuple[list[_Closing], Structure]:
+        """End the calls, and refuse what would break the guarantee. No noise is drawn yet."""
+        processes, distinct = self._processes, dict.fromkeys(self._sums.values())
         own_rank = processes.global_rank(processes.index)
         # A tensor-parallel group repeats or divides each example. Its mean keeps the bound in both.
         group = self.observer.tensor_parallel_group or {own_rank}
@@ -169,7 +168,14 @@ class PrivateSession(RecordingSession):
         closings = processes.each(close)
         _check_own_data(closings)
         check_fixed([*{own.leader: own.lengths for own in closings}.values()])
-        names, heads = _common_structure(set().union(*(own.structures for own in closings)))
+        return closings, _common_structure(set().union(*(own.structures for own in closings)))
+
+    def _conclude(self) -> Findings:
+        processes, privacy = self._processes, self._privacy
+        assert privacy
+        closings, (names, heads) = self.checked_closings()
+        distinct = [*dict.fromkeys(self._sums.values())]
+        own_rank = processes.global_rank(processes.index)
         if privacy.is_weak:
             warn(
                 PrivacyWarning,
@@ -208,6 +214,13 @@ class PrivateSession(RecordingSession):
                 "the memory's seal would tell of the examples; stop that in eval mode (an "
                 "embedding's max_norm does it), or exclude it"
             )
+
+
+class PrivateRehearsal(PrivateSession):
+    """Makes a private recording's calls and checks. It keeps no sums, so it spends no privacy."""
+
+    def _add(self, call: Call, axes: Sequence[int | None], count: int) -> None:
+        pass
 
 
 def _without_samples(request: LayerRequest) -> Outcome:

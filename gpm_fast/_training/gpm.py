@@ -32,7 +32,7 @@ from gpm_fast._model.tokens import NewTokens
 from gpm_fast._recording.batches import Forward, run_batches
 from gpm_fast._recording.coverage import Coverage
 from gpm_fast._recording.hooks import Observer, Recording
-from gpm_fast._recording.private import PrivateSession
+from gpm_fast._recording.private import PrivateRehearsal, PrivateSession
 from gpm_fast._recording.session import RecordingSession, Request
 from gpm_fast._training.attachments import Attachments
 from gpm_fast._training.gradient_stats import GradientStats
@@ -283,10 +283,23 @@ class GPM:
     def _settings(self) -> MemorySettings:
         return self._protected.memory.settings.overridden(self._given)
 
-    def _check_private(self, epsilon: object, delta: object) -> None:
-        """Refuse now what a private recording would refuse before it reads any data."""
-        request = Request(self._settings, self._backend, None, None, 1.0, (epsilon, delta))
-        PrivateSession(self._protected.processes, self._protected.checked_rescan, request)
+    def _rehearse(
+        self,
+        batches: Iterable[Any],
+        forward: Forward | None,
+        privacy: tuple[object, object] | None,
+        progress: bool,
+    ) -> None:
+        """Raise what a recording of these batches would raise, and keep nothing of them."""
+        protected, kind = self._protected, PrivateRehearsal if privacy else RecordingSession
+        request = Request(self._settings, self._backend, None, None, 1.0, privacy)
+        session = kind(processes := protected.processes, protected.checked_rescan, request)
+        with self._watching(session.observer) as recording:
+            bar = "trying the recording" if progress else None
+            run_batches(protected.model, batches, forward, bar, processes, recording, session.calls)
+        processes.each(session.observer.raise_failure)
+        if isinstance(session, PrivateRehearsal):
+            session.checked_closings()
 
     def _settle_for_checkpoint(self) -> None:
         """Do only what leaves a checkpoint whole, in whichever order its files are written."""
