@@ -1,7 +1,7 @@
 """`generated_batches`: a language model's own text, to record when its training data is gone."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import cycle, islice, repeat
 from math import ceil
@@ -18,18 +18,10 @@ from gpm_fast._model.names import unwrapped
 from gpm_fast._model.sharding import is_sharded
 from gpm_fast._recording.batches import input_device
 from gpm_fast._recording.hooks import evaluating
-from gpm_fast.integrations._examples import (
-    Tokens,
-    as_row,
-    bare,
-    chat_text,
-    chat_tokens,
-    examples_in,
-    has_template,
-    is_chat,
-    rows_in,
-    text_tokens,
-)
+from gpm_fast._warnings import CoverageWarning, some, warn
+from gpm_fast.integrations._chats import has_template, rendered
+from gpm_fast.integrations._examples import examples_in
+from gpm_fast.integrations._forms import Example, Reader
 from gpm_fast.integrations._text import (
     Batch,
     padded_batch,
@@ -37,9 +29,10 @@ from gpm_fast.integrations._text import (
     token_bar,
     within_budget,
 )
+from gpm_fast.integrations._tokens import Tokens, bare, text_tokens
 
 GENERATED_TOKENS = 16384
-_NEW_TOKENS, _BATCH_SIZE = 128, 32
+NEW_TOKENS, _BATCH_SIZE = 128, 32
 _QUESTION_TOKENS = 48
 _PLACEHOLDER = "GPMFASTQUESTION"
 # Without top_k=0, generate keeps only the 50 likeliest tokens.
@@ -52,7 +45,7 @@ def generated_batches(
     prompts: Any = None,
     *,
     tokens: int = GENERATED_TOKENS,
-    max_new_tokens: int = _NEW_TOKENS,
+    max_new_tokens: int = NEW_TOKENS,
     batch_size: int = _BATCH_SIZE,
     seed: int = 0,
     progress: bool = True,
@@ -66,7 +59,12 @@ def generated_batches(
     check_count(max_new_tokens, "max_new_tokens", least=1)
     check_count(batch_size, "batch_size", least=1)
     sampler = TextSampler(model, tokenizer)
-    return sampler.batches(prompts, tokens, max_new_tokens, batch_size, seed, progress)
+    starts = None
+    if prompts is not None:
+        with torch.random.fork_rng(devices=[]):  # A DataLoader draws from the global generator.
+            examples = examples_in(prompts, "prompts", random.Random(seed), tokens, 0)
+            starts = cycle(sampler.prompts(examples, tokens, max_new_tokens))
+    return sampler.batches(starts, tokens, max_new_tokens, batch_size, seed, progress)
 
 
 class TextSampler:
@@ -95,16 +93,38 @@ class TextSampler:
         self._pad: int = next(pad for pad in pads if pad is not None and pad < config.vocab_size)
         self._max_positions = max(0, getattr(config, "max_position_embeddings", None) or 0)
 
+    def prompts(self, examples: Iterable[Example], tokens: int, new_tokens: int) -> list[Tokens]:
+        """Return the first prompts, up to `tokens` tokens. One that is too long keeps its end."""
+        reader, limit, prompts, too_long = Reader(self._tokenizer), self._max_positions, [], []
+        for example in examples:
+            prompt = reader.prompt(example)
+            if 0 < limit <= len(prompt):
+                too_long.append(example.where)
+                prompt = prompt[min(new_tokens, limit // 2) - limit :]
+            prompts += [prompt] if prompt else []
+            if (tokens := tokens - len(prompt)) <= 0:
+                break
+        if not prompts:
+            raise ValueError("prompts has no text; pass None to let the model write freely")
+        reader.warn_of_losses()
+        if too_long:
+            warn(
+                CoverageWarning,
+                f"{some(too_long)}: the prompt leaves none of the model's {limit} positions for an "
+                "answer, so only its end is recorded; shorten it",
+            )
+        return prompts
+
     def batches(
         self,
-        prompts: Any,
+        prompts: Iterable[Tokens] | None,
         tokens: int,
-        max_new_tokens: int = _NEW_TOKENS,
+        max_new_tokens: int = NEW_TOKENS,
         batch_size: int = _BATCH_SIZE,
         seed: int = 0,
         progress: bool = True,
     ) -> list[Batch]:
-        """Continue one prompt after another until there are `tokens` tokens."""
+        """Continue one prompt after another until there are `tokens` tokens, or no prompts."""
         sequences, count, seeded = list[Tokens](), 0, _seeded(self._device, seed)
         with (
             deepspeed.calls_without_backward(self._model),
@@ -112,17 +132,14 @@ class TextSampler:
             seeded,
             token_bar("generating", tokens, progress) as bar,
         ):
-            if prompts is None:
-                starts = self._own_prompts(min(batch_size, ceil(tokens / max_new_tokens)))
-            else:
-                examples = examples_in(prompts, "prompts", random.Random(seed))
-                starts = cycle(filter(None, (_prompt(self._tokenizer, one) for one in examples)))
+            own = self._own_prompts(min(batch_size, ceil(tokens / max_new_tokens)))
+            starts = own if prompts is None else iter(prompts)
             while count < tokens:
                 usual_length = count / len(sequences) if sequences else max_new_tokens
                 rows = list(islice(starts, min(batch_size, ceil((tokens - count) / usual_length))))
-                if not rows:
-                    raise ValueError("prompts has no text; pass None to let the model write freely")
-                sequences += (written := self._continued(rows, max_new_tokens))
+                if not (written := self._continued(rows, max_new_tokens)):
+                    break
+                sequences += written
                 count += sum(map(len, written))
                 bar.update(min(count, tokens) - bar.n)
             while self._lockstep and any(self._lockstep.each(lambda: False)):
@@ -131,14 +148,22 @@ class TextSampler:
 
     def _continued(self, prompts: Sequence[Tokens], new_tokens: int) -> list[Tokens]:
         """Return each prompt with its continuation, up to and including the first eos token."""
-        if self._lockstep:
-            self._lockstep.each(lambda: True)
-        return self._generated(prompts, new_tokens)
+        if self._processes:
+            prompts = self._processes.from_process(0, prompts)
+        limit = self._max_positions
+        sequences = [prompt[1 - limit :] if limit else prompt for prompt in prompts]
+        rooms = [min(new_tokens, limit - len(own)) if limit else new_tokens for own in sequences]
+        # A batch ends with its longest row, so a prompt near the limit must not join the others.
+        for room in dict.fromkeys(rooms):
+            if self._lockstep:
+                self._lockstep.each(lambda: True)
+            group = [at for at, own in enumerate(rooms) if own == room]
+            written = self._generated([sequences[at] for at in group], room)
+            for at, sequence in zip(group, written, strict=True):
+                sequences[at] = sequence
+        return sequences
 
     def _generated(self, prompts: Sequence[Tokens], new_tokens: int) -> list[Tokens]:
-        if self._max_positions:
-            prompts = [prompt[: self._max_positions - 1] for prompt in prompts]
-            new_tokens = min(new_tokens, self._max_positions - max(map(len, prompts)))
         batch = padded_batch(prompts, self._pad, "left")
         # None undoes each option that the model's own generation_config sets.
         options = dict.fromkeys(self._model.generation_config.to_diff_dict()) | _PLAIN_SAMPLING
@@ -161,7 +186,7 @@ class TextSampler:
         if not has_template(tokenizer):
             yield from repeat(self._document_start([]))
         # A model that is shown the opening of a user's turn writes a question there.
-        asked = chat_text(tokenizer, [{"role": "user", "content": _PLACEHOLDER}], {}, ask=True)
+        asked, _ = rendered(tokenizer, [{"role": "user", "content": _PLACEHOLDER}], {}, ask=True)
         before, _, after = asked.partition(_PLACEHOLDER)
         opening, closing = (text_tokens(tokenizer, text, special=False) for text in (before, after))
         document = self._document_start(opening)
@@ -201,19 +226,3 @@ def _checked_logits(input_ids: Tensor, logits: Tensor) -> Tensor:
     if not logits.amax(dim=-1).isfinite().all():
         raise ValueError("the model's logits have a NaN or inf, so no text can be sampled")
     return logits
-
-
-def _prompt(tokenizer: Any, example: Any) -> Tokens:
-    """Return the tokens of an example that the model should continue."""
-    row = as_row(example)
-    prompt = example if isinstance(example, str) else row.get("prompt", row.get("messages"))
-    if isinstance(prompt, str):
-        if not (has_template(tokenizer) and prompt.strip()):
-            return text_tokens(tokenizer, prompt)
-        prompt = [{"role": "user", "content": prompt}]
-    if is_chat(prompt):
-        return chat_tokens(tokenizer, prompt, row, ask=True)
-    sequences = [sequence for own in rows_in(tokenizer, example) for sequence in own]
-    if len(sequences) > 1:
-        raise ValueError("a prompt holds several sequences; pass them one by one")
-    return sequences[0] if sequences else []

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -13,22 +14,21 @@ from gpm_fast._bases.privacy import Privacy
 from gpm_fast._bases.settings import check_count
 from gpm_fast._distributed.group import Processes
 from gpm_fast._memory import file
-from gpm_fast._recording.batches import call_model
+from gpm_fast._recording.batches import Forward, call_model
 from gpm_fast._recording.hooks import evaluating
+from gpm_fast._recording.rehearsal import leaving_no_trace
 from gpm_fast._training.gpm import GPM
 from gpm_fast._warnings import CoverageWarning, PrivacyWarning, some, warn
-from gpm_fast.integrations._examples import Tokens, bare, unpacked
 from gpm_fast.integrations._generation import GENERATED_TOKENS, TextSampler, generated_batches
 from gpm_fast.integrations._text import (
     DEFAULT_TOKENS,
     Batch,
-    all_training_batches,
-    check_whole_dataset,
     first_pieces,
     padded_batches,
     text_batches,
-    training_batches,
 )
+from gpm_fast.integrations._tokens import Tokens, bare, unpacked
+from gpm_fast.integrations._trainer_data import TrainerData, own_part
 
 __all__ = ["GPMCallback", "generated_batches", "text_batches"]
 
@@ -45,7 +45,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     data as `text_batches` takes it, or with `True` of the model's own text.
 
     With `record=True`, about `tokens` tokens of the training data are recorded when training ends,
-    and the memory is saved in `output_dir`.
+    and the memory is saved in `output_dir`. A trial before the first step checks that it can be.
 
     With `epsilon` and `delta`, the training data and any data given as `protect` are recorded with
     differential privacy for each example. All examples are then read, whatever `tokens` says.
@@ -78,6 +78,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self._tokens = tokens
         self._resume_from = resume_from
         self._saved_step: int | None = None
+        self._data: TrainerData | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -98,12 +99,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
                     "resume_from=, or call gpm.load() first"
                 )
         self._gpm.attach(kwargs["optimizer"])
-        if self._privacy and self._record:  # A refusal after the last step would waste the run.
-            self._gpm._check_private(*self._privacy)
-            check_whole_dataset(loader := kwargs["train_dataloader"])
-            first_batch = all_training_batches(loader, None, args.train_batch_size, slice(None))
-            with torch.random.fork_rng(devices=[]):
-                next(first_batch, None)
+        if self._record:  # A refusal after the last step would waste the run.
+            self._gpm._protected.processes.each(partial(_check_output, args))
+            self._rehearse(args, kwargs)
         if args.push_to_hub:
             self.on_push_begin(args, state, control)
         if self._recordings:
@@ -117,6 +115,33 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
             return
         self._record_protected_text(args, kwargs["model"], kwargs["processing_class"])
         self._gpm.attach(kwargs["optimizer"])  # This prepares adapters, and warns in time.
+
+    def _training_data(self, args: TrainingArguments, parts: dict[str, Any]) -> TrainerData:
+        own = (parts["train_dataloader"], parts["model"], parts.get("processing_class"), args)
+        return TrainerData(*own, self._gpm._protected.processes, self._tokens, bool(self._privacy))
+
+    def _rehearse(self, args: TrainingArguments, parts: dict[str, Any]) -> None:
+        """Raise now what the recording at the end would raise, and leave the run as it was."""
+        model, self._data = parts["model"], self._training_data(args, parts)
+        progress = bool(self._privacy) and not args.disable_tqdm
+        try:
+            with leaving_no_trace(model), evaluating(model):
+                if (batches := self._data.trial_batches()) is not None:
+                    self._gpm._rehearse(batches, self._forward(model), self._privacy, progress)
+        except (MemoryError, torch.OutOfMemoryError, Warning):  # The Trainer may retry the second.
+            raise
+        except Exception as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(
+                f"record=True would fail after training, so no step was taken. A trial on the "
+                f"Trainer's data gave {type(error).__name__}: {error}. To record by hand, leave it "
+                "out, and call gpm.consolidate(batches, forward=...) and gpm.save after training"
+            ) from error
+
+    def _forward(self, model: Any) -> Forward | None:
+        """Return a call of the Trainer's model if that wraps GPM's, since FSDP2's root must run."""
+        inner = self._gpm._protected.model
+        is_wrapper = model is not inner and inner in model.modules()
+        return partial(call_model, model) if is_wrapper else None
 
     def _record_protected_text(self, args: TrainingArguments, model: Any, tokenizer: Any) -> None:
         source = getattr(model, "name_or_path", None)
@@ -140,17 +165,13 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
     def _consolidate(
         self, batches: Iterable[Any], model: Any, args: TrainingArguments, privacy: Privacy | None
     ) -> None:
-        """Record through the Trainer's model if that wraps GPM's, since FSDP2's root must run."""
-        inner = self._gpm._protected.model
-        is_wrapper = model is not inner and inner in model.modules()
-        forward = partial(call_model, model) if is_wrapper else None
         epsilon, delta = privacy or (None, None)
         with evaluating(model):
             self._gpm.consolidate(
                 batches,
                 epsilon=epsilon,
                 delta=delta,
-                forward=forward,
+                forward=self._forward(model),
                 progress=not args.disable_tqdm,
             )
 
@@ -194,19 +215,9 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         if not self._record:
             self._verify()
             return
-        loader, model, processes = (
-            kwargs["train_dataloader"],
-            kwargs["model"],
-            self._gpm._protected.processes,
-        )
+        data, self._data = self._data or self._training_data(args, kwargs), None
         with torch.random.fork_rng(devices=[]):  # A loader draws its order from the global one.
-            rows = args.train_batch_size
-            batches = (
-                all_training_batches(loader, model, rows, _own_part(model, args, processes))
-                if self._privacy
-                else training_batches(loader, model, self._tokens, rows, processes)
-            )
-            self._consolidate(batches, model, args, self._privacy)
+            self._consolidate(data.batches(), kwargs["model"], args, self._privacy)
         if args.should_save:
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
             _rename_former_file(args)
@@ -247,7 +258,7 @@ def _protected_batches(
     """
     if tokenizer is None:
         raise ValueError("protect= needs a tokenizer; give it to the Trainer as processing_class")
-    progress, part = not args.disable_tqdm, _own_part(model, args, processes)
+    progress, part = not args.disable_tqdm, own_part(model, args, processes)
     if is_private:  # The first new token is stored, so the data must not decide it.
         own = first_pieces(tokenizer, protect)[part]
         return padded_batches(own, None), _first_new_token(bare(tokenizer), [])
@@ -261,19 +272,21 @@ def _protected_batches(
     return padded_batches(sequences[part], None), _first_new_token(bare(tokenizer), known)
 
 
-def _own_part(model: Any, args: Any, processes: Processes) -> slice:
-    """Return this process's examples. The neighbours of a tensor-parallel group take the same."""
-    owners = (model, getattr(args, "parallelism_config", None))
-    group = max(getattr(owner, "tp_size", None) or 1 for owner in owners)
-    return slice(processes.index // group, None, max(1, processes.size // group))
-
-
 def _first_new_token(tokenizer: Any, known: list[Tokens]) -> int | None:
     """Return the first id that was added since the tokenizer was loaded, past all that is known."""
     if (loaded := tokenizer.init_kwargs.get("added_tokens_decoder")) is None:
         return None
     last = max(tokenizer.vocab_size - 1, *map(int, loaded), *map(max, known), -1)
     return min((token for token in tokenizer.added_tokens_decoder if token > last), default=None)
+
+
+def _check_output(args: TrainingArguments) -> None:
+    """Refuse a folder in which the memory could not be saved."""
+    if args.should_save:
+        (folder := Path(args.output_dir)).mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+        if (path := folder / file.CHECKPOINT_FILE).exists() and path.stat().st_size:
+            file.read(path)
 
 
 def _set_aside(path: Path) -> None:

@@ -14,7 +14,7 @@ from support.text import ASSISTANT, BOS, EOS, USER, chat, sequences
 from torch import nn
 from torch.utils.data import DataLoader
 
-from gpm_fast import GPM
+from gpm_fast import GPM, CoverageWarning
 from gpm_fast.integrations.transformers import generated_batches, text_batches
 
 pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.PrivacyWarning")]
@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.host, pytest.mark.filterwarnings("ignore::gpm_fast.Pri
 TEXTS, TEXT_IDS = ["7 8 9", "10 11"], [[BOS, 7, 8, 9], [BOS, 10, 11]]
 CHATS = [chat("7 8", "9"), chat("10", "11")]
 CHAT_IDS = [[BOS, USER, 7, 8, EOS, ASSISTANT, 9, EOS], [BOS, USER, 10, EOS, ASSISTANT, 11, EOS]]
+PAIR_IDS = [CHAT_IDS[1], [BOS, USER, 10, EOS, ASSISTANT, 9, EOS]]
 LEFT_PADDED = {
     "input_ids": [TEXT_IDS[0], [9, BOS, 10, 11]],
     "attention_mask": [[1] * 4, [0, 1, 1, 1]],
@@ -42,6 +43,32 @@ ROWS = {
         [{"text": TEXTS[0], "messages": None}, {"text": None, "messages": CHATS[0]}],
         [TEXT_IDS[0], CHAT_IDS[0]],
     ),
+    "blanks": (
+        [{"text": t, "id": 1} for t in (None, TEXTS[0], "", " \n", TEXTS[1])],
+        TEXT_IDS,
+    ),
+    "alpaca": (
+        [
+            {"instruction": "7", "input": "8", "output": "9"},
+            {"instruction": "10", "input": "", "output": "11"},
+            {"instruction": "", "input": "", "output": None},
+        ],
+        CHAT_IDS,
+    ),
+    "pair": (
+        [{"prompt": "7", "chosen": " 8 9", "rejected": " 10"}],
+        [TEXT_IDS[0], [BOS, 7, 10]],
+    ),
+    "pair of chats": ([{"chosen": CHATS[0], "rejected": CHATS[1]}], CHAT_IDS),
+    "pair of answers": (
+        [{"prompt": CHATS[1][:1], "chosen": CHATS[1][1:], "rejected": CHATS[0][1:]}],
+        PAIR_IDS,
+    ),
+    "pair that repeats its prompt": (
+        [{"prompt": "10", "chosen": CHATS[1], "rejected": chat("10", "9")}],
+        PAIR_IDS,
+    ),
+    "pair for a question": ([{"question": "10", "chosen": "11", "rejected": "9"}], PAIR_IDS),
     "tokens": ([{"input_ids": ids, "labels": [-100] * len(ids)} for ids in TEXT_IDS], TEXT_IDS),
     "packed": ([{"input_ids": [*TEXT_IDS[0], *TEXT_IDS[1]], "seq_lengths": [4, 3]}], TEXT_IDS),
 }
@@ -57,16 +84,18 @@ def test_rows_from_a_list_a_dataset_a_stream_and_a_file(form, tmp_path):
     )
     lines.write_text("\n\n".join(map(json.dumps, rows)), encoding="utf-8-sig")
     whole.write_text(json.dumps(rows, indent=1))
+    dataset.to_parquet(table := tmp_path / "a.parquet")
     sources = [rows, iter(rows), dataset, dataset.with_format("torch"), pandas.DataFrame(rows)]
     sources += [dataset.with_format("numpy"), dataset.to_pandas()]
-    for data in [*sources, dataset.to_iterable_dataset(), lines, str(lines), whole]:
+    for data in [*sources, dataset.to_iterable_dataset(), str(lines), whole, table]:
         assert sequences(text_batches(words, data)) == sorted(expected), data
 
 
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        ([*TEXTS, " \n"], TEXT_IDS),
+        ([*TEXTS, " \n", None, float("nan"), {}, []], TEXT_IDS),
+        (["7/8", "9 10"], [[BOS, 5], [BOS, 9, 10]]),
         (TEXTS[0], TEXT_IDS[:1]),
         ({"text": TEXTS}, TEXT_IDS),
         (datasets.Dataset.from_dict({"question": TEXTS})["question"], TEXT_IDS),
@@ -94,10 +123,11 @@ def test_other_forms(data, expected):
 
 
 def test_tools_and_options_reach_the_template_and_a_datasets_nones_do_not():
-    template = "{{ tools | length + 5 }} {{ mood }} {{ 9 if 'tool_calls' in messages[0] else 8 }}"
+    template = "{{ tools[0].name }} {{ mood }} {{ 9 if 'tool_calls' in messages[0] else 8 }} 7"
     row = {"messages": [{"role": "user", "content": "7", "tool_calls": None}]}
-    row |= {"tools": json.dumps([{"name": "a"}]), "chat_template_kwargs": {"mood": 20}}
-    assert sequences(text_batches(text.tokenizer(chat_template=template), [row])) == [[6, 20, 8]]
+    row |= {"tools": json.dumps([{"name": "6"}]), "chat_template_kwargs": {"mood": 20}}
+    words = text.tokenizer(chat_template=template)
+    assert sequences(text_batches(words, [row])) == [[6, 20, 8, 7]]
 
 
 @pytest.mark.parametrize("options", [{"pad_token": None}, {"padding_side": "left"}])
@@ -141,6 +171,13 @@ def test_a_long_text_is_cut_into_pieces_with_their_special_tokens(limit, tmp_pat
     assert sequences(batches) == [[BOS, *piece, EOS] for piece in pieces]
 
 
+def test_alpacas_rows_are_plain_text_for_a_model_without_a_template():
+    row = {"system": "6", "history": [["7", "8"]], "instruction": "9", "input": "10", "output": 11}
+    assert sequences(text_batches(text.tokenizer(chat_template=None), [row])) == [
+        [BOS, *range(6, 12)]
+    ]
+
+
 def test_long_documents_share_the_budget():
     data = [f"{n} " * 100 for n in range(5, 15)]
     batches = text_batches(text.tokenizer(), data, tokens=100, max_length=5)
@@ -154,7 +191,13 @@ def test_long_documents_share_the_budget():
         (7, {}, TypeError, "data is a int"),
         ("chats.jsonl", {}, FileNotFoundError, "chats.jsonl"),
         ("owner/dataset", {}, FileNotFoundError, "owner/dataset"),
-        ("rows.parquet", {}, ValueError, "datasets.load_dataset"),
+        ("imdb", {}, FileNotFoundError, "'imdb'.*datasets.load_dataset"),
+        ("my chats.jsonl", {}, FileNotFoundError, "my chats.jsonl"),
+        (["a.jsonl", "old/b.xlsx"], {}, FileNotFoundError, "a.jsonl"),
+        ("", {}, ValueError, "data has no text"),
+        (["7", "8 \ud83d"], {}, ValueError, r"data\[1\]: not UTF-8 text.*surrogates"),
+        ([{"messages": [{"role": "user", "text": "7"}]}], {}, TypeError, r"data\[0\].*'text'"),
+        ([{"prompt": "7", "answer": "8"}], {}, TypeError, "'prompt', 'answer'"),
         ([{"question": "7"}], {}, TypeError, r"'question'.*dataset\[name\]"),
         ([{"messages": "7"}], {}, TypeError, "role and content"),
         (torch.rand(2, 3), {}, TypeError, "whole numbers"),
@@ -174,14 +217,11 @@ def test_bad_data(data, options, error, cause):
         text_batches(text.tokenizer(), data, **options)
 
 
-def test_bad_tokenizers_and_files(tmp_path):
+def test_bad_tokenizers():
     with pytest.raises(TypeError, match="tokenizer is a list"):
         text_batches(TEXTS, text.tokenizer())
     with pytest.raises(ValueError, match="no chat template"):
         text_batches(text.tokenizer(chat_template=None), CHATS)
-    (tmp_path / "a.jsonl").write_text('"7"\n{"text"')
-    with pytest.raises(ValueError, match=r"a\.jsonl, line 2, is not JSON"):
-        text_batches(text.tokenizer(), tmp_path / "a.jsonl")
 
 
 def test_both_show_progress_unless_told_not_to(capsys):
@@ -285,6 +325,8 @@ def test_tokens_are_not_cut_to_the_fifty_that_generate_keeps_by_default():
         (CHATS[0], CHAT_IDS[0][:6]),
         ({"prompt": "7 8", "completion": "9"}, CHAT_IDS[0][:6]),
         ({"prompt": CHATS[0][:1]}, CHAT_IDS[0][:6]),
+        ({"instruction": "7", "input": "8", "output": "9"}, CHAT_IDS[0][:6]),
+        ({"chosen": CHATS[0], "rejected": chat("7 8", "10")}, CHAT_IDS[0][:6]),
         ({"text": "7 8"}, [BOS, 7, 8]),
         ([9, 9], [9, 9]),
     ],
@@ -295,6 +337,31 @@ def test_prompts(prompt, start):
     assert len(whole) >= len(rows) - 1
     assert all(row[: len(start)] == start for row in whole)
     assert len({row[len(start)] for row in whole}) > 2
+
+
+def never_ending(model):
+    model.lm_head.register_forward_hook(
+        lambda *call: call[2].index_fill(-1, torch.tensor(EOS), -99)
+    )
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("q.txt", "7 8\r\n\r\n10\r\n"), ("q.json", '["7 8", null, "10"]')]
+)
+def test_a_file_of_questions_gets_an_answer_to_each(tmp_path, name, content):
+    (tmp_path / name).write_text(content, encoding="utf-8-sig")
+    rows = generated(never_ending(models.llama()), text.tokenizer(), tmp_path / name, tokens=19)
+    assert [row[:-4] for row in rows] == [CHAT_IDS[0][:6], CHAT_IDS[1][:5]]
+
+
+def test_a_prompt_near_the_models_limit_shortens_no_other_answer():
+    model, words = never_ending(models.gpt2()), text.tokenizer()  # It has 16 positions.
+    rows = generated(model, words, [[7] * 15, [8], [9, 9]], tokens=27)
+    assert {row[0]: len(row) for row in rows} == {7: 16, 8: 5, 9: 6}
+    with pytest.warns(CoverageWarning, match=r"prompts\[0\]: .* 16 positions"):
+        [row] = generated(model, words, [[*range(5, 25)]], tokens=16)
+    assert (row[:12], len(row)) == ([*range(13, 25)], 16)
 
 
 def test_a_chat_model_asks_itself_questions_and_also_writes_documents():

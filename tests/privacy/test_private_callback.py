@@ -1,6 +1,8 @@
 """`GPMCallback` records each example once, whatever the Trainer's loader would do."""
 
 import copy
+import os
+from types import SimpleNamespace
 
 import datasets
 import pytest
@@ -11,8 +13,11 @@ import trl
 from support import models, text
 from support.privacy import NO_NOISE, PRIVATE, assert_same_sums, sums, sums_of
 from support.ranks import as_under_torchrun, on_ranks
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 
 from gpm_fast import GPM, PrivacyWarning
+from gpm_fast._bases import privacy
 from gpm_fast._memory import file
 from gpm_fast.integrations.transformers import GPMCallback, text_batches
 
@@ -64,6 +69,15 @@ def test_a_packed_row_to_protect_is_one_example_and_a_batch_is_several(tmp_path)
     data, model = [PACKED, {"input_ids": [[5, 6], [7, 8]]}], models.llama()
     own = trainer(model, tmp_path, GPMCallback(GPM(model), protect=data, **EXACT))
     assert sums_of(own.train).examples == pytest.approx(3, abs=0.01)
+
+
+def test_a_text_file_to_protect_is_one_example_however_long(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("7 8 9 10\n" * 5000)
+    model, paths = models.llama(), sorted(tmp_path.iterdir())
+    own = trainer(model, tmp_path, GPMCallback(GPM(model), protect=paths, **EXACT))
+    own.callback_handler.processing_class = text.tokenizer(model_max_length=5)
+    assert_same_sums(sums_of(own.train), sums(model, [torch.tensor([[1, 7, 8, 9, 10]] * 2)]))
 
 
 def test_sampled_text_can_be_saved_and_loaded_without_the_package(tmp_path):
@@ -118,12 +132,78 @@ def test_a_refusal_comes_before_the_first_step(tmp_path, case):
     assert not models.moved(model, before)
 
 
+class Pooled(nn.Module):
+    """Takes sequences of vectors, and has no mask. With `counts`, its calls change a buffer."""
+
+    def __init__(self, counts=False):
+        super().__init__()
+        self.layer, self.counts = nn.Linear(4, 2), counts
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, extra=None):
+        self.calls += self.counts
+        return {"loss": self.layer(x).square().mean()}
+
+
+def padded_to_the_longest(rows):
+    keys = set.intersection(*map(set, rows))
+    return {key: pad_sequence([row[key] for row in rows], batch_first=True) for key in keys}
+
+
+def pooled_trainer(model, folder, callbacks, rows):
+    options = {"max_steps": 1, "per_device_train_batch_size": 2, "save_strategy": "no"}
+    arguments = hf.TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **options)
+    return hf.Trainer(model, arguments, padded_to_the_longest, rows, callbacks=callbacks)
+
+
+@pytest.mark.parametrize(
+    ("last", "counts", "message"),
+    [
+        ({"x": torch.ones(5, 4)}, False, "changes its shape between batches"),
+        ({"x": torch.ones(3, 4), "extra": torch.ones(1)}, False, "only some batches have"),
+        ({"x": torch.ones(3, 4)}, True, "calls: the model's calls change this tensor"),
+    ],
+)
+def test_what_only_the_last_batch_shows_is_refused_before_the_first_step(
+    tmp_path, last, counts, message
+):
+    before = copy.deepcopy((model := Pooled(counts)).state_dict())
+    rows = [{"x": x} for x in torch.randn(6, 3, 4)] + [last] * 2
+    own = pooled_trainer(
+        model, tmp_path, [GPMCallback(gpm := GPM(model), record=True, **EXACT)], rows
+    )
+    with pytest.raises(ValueError, match=message):
+        own.train()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert gpm.report().recordings == 0
+
+
+def test_the_trial_of_a_private_recording_draws_no_noise_and_leaves_no_trace(tmp_path, monkeypatch):
+    draws, seen, rows = [], [], [{"x": x} for x in torch.randn(8, 3, 4)]
+    entropy = SimpleNamespace(urandom=lambda count: draws.append(count) or os.urandom(count))
+    monkeypatch.setattr(privacy, "os", entropy)
+
+    class Spy(hf.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            state = (torch.get_rng_state(), model.layer.weight.clone())
+            seen.append((len(draws), gpm.report().recordings, *state))
+
+    for options in ({}, {"record": True, **EXACT}):
+        torch.manual_seed(0)
+        gpm = GPM(model := Pooled(), max_rank=2)
+        pooled_trainer(model, tmp_path, [GPMCallback(gpm, **options), Spy()], rows).train()
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+    assert draws
+    assert list(gpm.report().privacy) == [1]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"tokens": 9}, "displaces others; pass tokens=None"),
         ({"max_length": 4}, "into pieces"),
         ({"data": [PACKED]}, "split packed rows"),
+        ({"data": [{"chosen": "7", "rejected": "8"}]}, "or pairs"),
     ],
 )
 def test_text_whose_rows_are_not_its_examples_is_refused(options, message):

@@ -1,8 +1,8 @@
 """A tokenizer of numbered words for the tiny models, and data for it."""
 
 import transformers as hf
-from tokenizers import Tokenizer, pre_tokenizers, processors
-from tokenizers.models import WordLevel
+from tokenizers import Tokenizer, decoders, pre_tokenizers, processors
+from tokenizers.models import BPE, WordLevel
 
 from support.models import WORDS
 
@@ -25,6 +25,16 @@ def tokenizer(*, closes=False, **options):
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=words, **defaults | {"chat_template": TEMPLATE} | options
     )
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """Each byte is a token, so that what was recorded can be read back."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    own = Tokenizer(BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    own.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    own.decoder = decoders.ByteLevel()
+    ends = {"bos_token": "<s>", "eos_token": "</s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=own, chat_template=template, **ends)
 
 
 def chat(question, answer):

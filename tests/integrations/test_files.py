@@ -1,0 +1,143 @@
+"""Files as people save them give what the same rows in a list give, or an error with the place."""
+
+import bz2
+import gzip
+import json
+import random
+import tracemalloc
+from itertools import islice
+
+import datasets
+import pytest
+from support import text
+from support.text import BOS, chat, sequences
+
+from gpm_fast.integrations import _files
+from gpm_fast.integrations._forms import Example
+from gpm_fast.integrations.transformers import text_batches
+
+pytestmark = pytest.mark.host
+
+TEXTS = ['She said "é, 你"\nand left', "007", "NA", "2020-01-01"]
+LINES = "".join(json.dumps({"text": own}, ensure_ascii=False) + "\n" for own in TEXTS)
+TABLE = 'id,text\r\n1,"She said ""é, 你""\nand left"\r\n2,007\r\n\r\n3,\r\n4,NA\r\n5,2020-01-01\r\n'
+
+
+def recorded(data, **options):
+    letters = text.byte_tokenizer()
+    return sorted(map(letters.decode, sequences(text_batches(letters, data, **options))))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.JSONL", LINES.encode()),
+        ("a.ndjson", ("null\n\n" + LINES + "{}").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.json", LINES.encode()),
+        ("a.json", b"\n " + json.dumps([None, *TEXTS], indent=1).encode()),
+        ("my rows [1].v2.jsonl", LINES.encode()),
+        ("a.jsonl.GZ", gzip.compress(LINES.encode())),
+        ("a.CSV", TABLE.encode("utf-8-sig")),
+        ("a.csv.bz2", bz2.compress(TABLE.encode())),
+        ("a.tsv", TABLE.replace(",", "\t").replace("é\t", "é,").encode()),
+    ],
+    ids=lambda own: own if isinstance(own, str) else "",
+)
+def test_each_format_gives_its_rows_as_they_are_written(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert recorded(str(tmp_path / name)) == sorted(TEXTS)
+
+
+def test_a_file_may_mix_the_forms_of_its_rows(tmp_path):
+    typed = [{"role": "user", "content": [{"type": "text", "text": "8"}]}]
+    rows = [chat("7", "true"), {"messages": chat("9", "[1]")}, {"messages": typed}, "plain"]
+    (tmp_path / "a.jsonl").write_text("\n\n".join(map(json.dumps, rows)))
+    assert recorded(tmp_path / "a.jsonl") == recorded(rows)
+    (tmp_path / "a.json").write_text(json.dumps(rows[0]))
+    assert recorded(tmp_path / "a.json") == ["<s> user 7 </s> assistant true </s> "]
+
+
+def test_a_folder_and_any_collection_of_paths_give_their_files_text(tmp_path):
+    (tmp_path / "more").mkdir()
+    files = {"a.jsonl": LINES, "more/b.TXT": "one\r\n\r\ntwo", "empty.csv": "text\n", "c.txt": ""}
+    for name, content in (files | {"README.md": "About", ".DS_Store": "x"}).items():
+        (tmp_path / name).write_bytes(content.encode())
+    paths = [tmp_path / name for name in files]
+    for data in (tmp_path, str(tmp_path), paths, {*map(str, paths)}, iter(paths)):
+        assert recorded(data) == sorted([*TEXTS, "one\n\ntwo"])
+    with pytest.raises(FileNotFoundError, match="a typo"):
+        recorded([str(paths[0]), "a typo"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.jsonl", b'"7"\n\n{"text"', r"a\.jsonl: line 3 is not JSON"),
+        ("a.json", b'[\n"7",\n]', r"a\.json: not JSON: .*line [23]"),
+        ("a.jsonl", b'"7"\n\n{"body": "8"}', r"a\.jsonl, line 3: .*\['body'\]"),
+        ("a.json", b'["7", {"messages": 8}]', r"a\.json, row 2: a chat is 8"),
+        ("a.jsonl", LINES.encode("utf-16"), r"a\.jsonl: not UTF-8"),
+        ("a.csv", "text\ncafé".encode("cp1252"), r"a\.csv: not UTF-8"),
+        ("a.csv", b"text\nhello, world\n", r"a\.csv: .*1 fields in line 2, saw 2"),
+        ("a.csv", b"prompt;completion\n7;8\n", r"a\.csv, row 1: .*'prompt;completion'"),
+        ("a.txt.gz", gzip.compress(LINES.encode())[:-20], r"a\.txt\.gz: .*ended before"),
+        ("a.parquet", b"version https://git-lfs", r"a\.parquet: .*not a parquet file"),
+        ("a.yaml", b"- text: 7", r"a\.yaml is none of .*read_text"),
+    ],
+    ids=lambda own: own[:12] if isinstance(own, str) else "",
+)
+def test_an_error_gives_the_file_the_row_and_the_cause(tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises((TypeError, ValueError), match=cause):
+        recorded(tmp_path / name)
+
+
+def test_a_saved_dataset_is_refused_with_the_call_that_opens_it(tmp_path):
+    datasets.Dataset.from_dict({"text": TEXTS}).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="load_from_disk"):
+        recorded(tmp_path)
+
+
+@pytest.mark.parametrize("room", [1, 300, 10**6])
+def test_a_stream_is_shuffled_whole_and_alike_whatever_room_there_is(room):
+    rows = [Example("", "x" * random.Random(n).randrange(40) + str(n)) for n in range(200)]
+    shuffled = [*_files.in_random_order(lambda: rows, room, random.Random(0))]
+    assert sorted(shuffled) == sorted(rows)
+    assert shuffled == [*_files.in_random_order(lambda: rows, 10**7, random.Random(0))]
+    assert 70 < sum(map(rows.index, islice(shuffled, 30))) / 30 < 130
+
+
+@pytest.mark.parametrize("form", ["a.txt", "a.jsonl", "one line.txt", "string"])
+def test_a_long_sorted_text_is_sampled_throughout_and_only_that_is_tokenised(
+    tmp_path, monkeypatch, form
+):
+    words, sizes, lines = text.tokenizer(), [], [f"{n} " * 20 for n in range(10, 40)]
+    lines = [line for line in lines for _ in range(100)]
+    lines = map(json.dumps, lines) if form == "a.jsonl" else lines
+    (tmp_path / form).write_text(whole := ("" if "line" in form else "\n").join(lines))
+    tokenise = type(words).__call__
+    spy = lambda self, own, **options: sizes.append(len(own)) or tokenise(self, own, **options)  # noqa: E731
+    monkeypatch.setattr(type(words), "__call__", spy)
+    data = [whole] if form == "string" else tmp_path / form
+    rows = sequences(text_batches(words, data, tokens=640, max_length=32))
+    assert sum(map(len, rows)) == 640
+    assert sum(sizes) < 64 * 640 < len(whole) / 4
+    assert min(row[1] for row in rows) < 15 < 35 < max(row[1] for row in rows)
+    everything = sequences(text_batches(words, data, tokens=None, max_length=512))
+    assert sorted(t for row in everything for t in row if t != BOS) == sorted(
+        [*range(10, 40)] * 2000
+    )
+
+
+@pytest.mark.parametrize("suffix", ["txt", "jsonl"])
+def test_memory_follows_the_budget_and_not_the_file(tmp_path, suffix):
+    (path := tmp_path / f"a.{suffix}").write_text(('"' + "7 8 " * 1000 + '"\n') * 4000)
+    words = text.tokenizer()
+    text_batches(words, path, tokens=1)  # Imports would count.
+    tracemalloc.start()
+    try:
+        text_batches(words, path, tokens=1000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 4
