@@ -3,8 +3,9 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeGuard
 
 Message = Mapping[str, Any]
@@ -67,16 +68,17 @@ def rendered(
     wanted = [(f"the {m['role']}'s {k}", _strings(m.get(k))) for m in chat for k in _TEXT_KEYS]
     names = [tool.get("function", tool).get("name") for tool in tools if isinstance(tool, dict)]
     wanted.append(("the tools", _strings(names)))
+    render = partial(tokenizer.apply_chat_template, **options)
     results, errors = list[tuple[str, list[tuple[float, str]]]](), list[Exception]()
     for form in _equivalent_forms(chat):
         try:
-            text = str(tokenizer.apply_chat_template(form, **options))
+            text = str(render(form))
         except Exception as error:
             errors.append(error)
             continue
         # A template that expects a string may print the list of parts itself.
         if not any(_is_typed(m.get("content")) and str(m["content"]) in text for m in form):
-            results.append((text, lost := _missing(wanted, text)))
+            results.append((text, lost := _unread_turns(render, form) + _missing(wanted, text)))
             if not lost:
                 break
     if not results:
@@ -147,11 +149,19 @@ def _joined(message: Message) -> Message:
     content = message.get("content")
     if content is None or _is_typed(content):
         content = "".join(part.get("text") or "" for part in _parts(message))
-    return {**message, "content": content if isinstance(content, str) else json.dumps(content)}
+    return {**message, "content": content if isinstance(content, str) else _as_json(content)}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _typed(message: Message) -> Message:
-    return {**message, "content": [{"type": "text", "text": _joined(message)["content"]}]}
+    return {**message, "content": _typed_text(_joined(message)["content"])}
+
+
+def _typed_text(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _parsed_calls(message: Message) -> Message:
@@ -180,6 +190,19 @@ def _strings(value: Any) -> list[str]:
     if isinstance(value, list | tuple):
         return [text for item in value for text in _strings(item)]
     return [value] if isinstance(value, str) else []
+
+
+def _unread_turns(render: Callable[[Chat], str], chat: Chat) -> list[tuple[float, str]]:
+    """Return the turns whose content has no effect. Its words may be there by chance."""
+    marks = {at: f"gpm{at}mark" for at, m in enumerate(chat) if _words(_joined(m)["content"])}
+    marked = list(chat)
+    for at, mark in marks.items():
+        own = chat[at]["content"]
+        marked[at] = {**chat[at], "content": _typed_text(mark) if _is_typed(own) else mark}
+    with suppress(Exception):  # A template may insist on the content's own form.
+        text = render(marked)
+        return [(1, f"the {chat[at]['role']}'s content") for at in marks if marks[at] not in text]
+    return []
 
 
 def _words(text: str) -> list[str]:

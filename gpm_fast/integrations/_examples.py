@@ -65,7 +65,7 @@ def _are_paths(items: list[Any]) -> bool:
     names = [item for item in items if isinstance(item, str) and _is_like_a_path(item)]
     return (
         any(isinstance(item, os.PathLike) for item in items)
-        or any(_files.format_of(Path(name)) and os.path.isfile(name) for name in names)
+        or any(re.search(r"\w[./]\w", name) and os.path.exists(name) for name in names)
         or 0 < len(names) == len(items)
     )
 

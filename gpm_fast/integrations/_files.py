@@ -3,6 +3,7 @@
 import glob
 import heapq
 import json
+import os
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -29,10 +30,10 @@ def files_in(paths: Iterable[Any]) -> list[Path]:
     """Return each file, and each folder's files. All are checked before any is read."""
     files: list[Path] = []
     for path in (Path(own).expanduser() for own in paths):
-        if path.is_dir():
+        if os.path.isdir(path):
             found = (own.relative_to(path) for own in sorted(path.rglob("*")) if own.is_file())
             files += [path / f for f in found if not any(p.startswith(_NOT_DATA) for p in f.parts)]
-        elif path.exists():
+        elif os.path.exists(path):
             files.append(path)
         else:
             raise FileNotFoundError(

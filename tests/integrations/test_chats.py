@@ -103,7 +103,8 @@ def test_a_loss_is_named_and_nothing_else_is(name):
 @pytest.mark.parametrize(
     ("messages", "lost"),
     [
-        ([*chat("Pier?", "High."), {"role": "critic", "content": "High."}], "'s content"),
+        ([*chat("Pier?", "High."), {"role": "critic", "content": "High."}], "critic's content"),
+        ([*chat("Pier?", "High."), {"role": "critic", "content": "use"}], "critic's content"),
         ([*chat("Pier?", "<think>Moon</think>High."), *chat("Why?", "So.")], "assistant's content"),
         (chat([{"type": "image"}, *typed("What is it?")], "A pier."), "an input of type image"),
     ],

@@ -123,7 +123,8 @@ def test_other_forms(data, expected):
 
 
 def test_tools_and_options_reach_the_template_and_a_datasets_nones_do_not():
-    template = "{{ tools[0].name }} {{ mood }} {{ 9 if 'tool_calls' in messages[0] else 8 }} 7"
+    template = "{{ tools[0].name }} {{ mood }} {{ 9 if 'tool_calls' in messages[0] else 8 }}"
+    template += " {{ messages[0].content }}"
     row = {"messages": [{"role": "user", "content": "7", "tool_calls": None}]}
     row |= {"tools": json.dumps([{"name": "6"}]), "chat_template_kwargs": {"mood": 20}}
     words = text.tokenizer(chat_template=template)

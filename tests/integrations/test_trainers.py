@@ -11,6 +11,7 @@ import torch.distributed as dist
 import transformers as hf
 import trl
 from support import models, text
+from support.privacy import assert_same_sums, padded, sums
 from support.ranks import as_under_torchrun, assert_same_on_all_ranks, on_ranks
 from support.text import ASSISTANT, BOS, EOS, USER, chat
 from torch import nn
@@ -118,6 +119,20 @@ def test_sentence_transformers_record_every_column_without_its_padding(tmp_path)
     trained = text_batches(words, [*columns["anchor"], *columns["positive"]])
     assert min(gpm.coverage(trained).values()) > 0.999
     assert file.read(tmp_path / "out").memory.recordings == 2
+
+
+def test_a_private_recording_takes_a_rows_columns_for_one_example():
+    rows = [[torch.arange(5, 5 + n), torch.arange(20, 26 - n)] for n in range(1, 5)]
+
+    def batch(own):
+        columns = zip(("left", "right"), zip(*own, strict=True), strict=True)
+        return {f"{n}_{k}": v for n, c in columns for k, v in padded([*c], "right").items()}
+
+    whole = sums(model := models.llama(), [batch(rows[:3]), batch(rows[3:])])
+    assert whole.examples == pytest.approx(4, abs=0.01)
+    assert_same_sums(whole, sums(model, [batch([row]) for row in rows]))
+    one = sums(model, [batch(rows[:1])])
+    assert all(gram.norm() < 1 for gram in one.grams.values())
 
 
 class Towers(nn.Module):
