@@ -1,7 +1,7 @@
 """The kinds of protection that a scan gives to a model's parameters."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpm_fast._model.layers.found import Layout, found_parts, layer_name
 from gpm_fast._model.layers.parts import Part, Region, is_opaque
 from gpm_fast._model.placement import Placement, Slot
 
@@ -21,6 +22,12 @@ class Reason(StrEnum):
     UNRECORDED = "not recorded yet"
     OPAQUE = "quantised or offloaded"
     TIED = "tied between different kinds of module"
+    BYPASSED = "not seen to only multiply its inputs"
+
+
+def adapters_of(layer: str) -> str:
+    """Return the name that stands for a layer's adapters, in the seal and among the bypassed."""
+    return f"{layer}:adapters"
 
 
 class Use(NamedTuple):
@@ -107,6 +114,31 @@ class Site:
         return torch.device("cpu") if is_on_host else self.weight.device
 
 
+class Candidate(NamedTuple):
+    """A parameter that no class describes. It is a layer once a recording has found its layout."""
+
+    placement: Placement
+    owners: Mapping[str, Slot]  # These hold it, by its names.
+
+    @property
+    def names(self) -> list[str]:
+        """The names of the layer that it would be."""
+        return [layer_name(n.rpartition(".")[0], own) for n, (_, own) in self.owners.items()]
+
+    def uses(self, layout: Layout) -> dict[str, list[Use]]:
+        """Return its uses, by its names."""
+        return {
+            name: [
+                Use(name.rpartition(".")[0], module, part)
+                for part in found_parts(own, self.placement.shape, layout)
+            ]
+            for name, (module, own) in self.owners.items()
+        }
+
+    def sites(self, layout: Layout) -> list[Site]:
+        return sites_of(self.placement, (use for own in self.uses(layout).values() for use in own))
+
+
 class Adapter(NamedTuple):
     """LoRA's A and B. They have no memory of their own: it belongs to the base layer.
 
@@ -133,6 +165,17 @@ class ProtectedTensor:
     free_rows: tuple[int, ...] = ()  # These are an embedding's new tokens.
     head: Site | None = None  # The free rows also make logits from this layer's inputs.
     slot: Slot | None = None  # A buffer has one, since its module may replace it.
+    is_rescaled_unseen: bool = False  # What its `max_norm` does to it changes no output.
+
+    @property
+    def max_norm(self) -> tuple[float, float] | None:
+        """The kind of norm and its limit, if an embedding scales down each row that it looks up."""
+        limits = (
+            (module.norm_type, module.max_norm)
+            for module in self.modules
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm
+        )
+        return next(limits, None)
 
     @property
     def tensor(self) -> Tensor:

@@ -16,7 +16,7 @@ from gpm_fast._memory import anchors
 from gpm_fast._memory.memory import Memory
 from gpm_fast._memory.seal import Seal, reading_names
 from gpm_fast._memory.tolerances import FULL_TOLERANCE, PRODUCT_TOLERANCES, tolerance_of_values
-from gpm_fast._model.scan import ModelScan, fingerprint
+from gpm_fast._model.scan import ModelScan, classify, fingerprint
 from gpm_fast._model.sharding import placement_of
 from gpm_fast._model.sites import ProtectedTensor, Site
 from gpm_fast._projection.plan import Anchor
@@ -137,7 +137,10 @@ class ProtectedStep:
         if is_loaded:
             self._is_verified = False
         else:
-            memory = anchors.carried(self.protected.memory, memory, self.protected.scan)
+            old, scan = self.protected.memory, self.protected.scan
+            if memory.layouts != old.layouts:  # The recording has found layers.
+                scan = classify(scan.structure, memory.facts())
+            memory = anchors.carried(old, memory, scan)
         self.update(memory, reseal=not is_loaded)
 
     def follow_model(self) -> None:
@@ -474,7 +477,9 @@ class ProtectedStep:
         downs, restarted = lora.changed_adapters(moved, self.scan.adapters)
         had_repeats = self._tracker.repeated_changes()
         touched = (own for own in changed if own not in moved)
-        self._tracker.note({t: a for t, a in moved.items() if t not in restarted}, touched)
+        # Only the seal can tell what `max_norm` does to a table from a change that matters.
+        counted = {t: a for t, a in moved.items() if not (t in restarted or t.is_rescaled_unseen)}
+        self._tracker.note(counted, touched)
         if downs:  # Their adapters are prepared again.
             self.anchors = {own: parts for own, parts in self.anchors.items() if own not in downs}
             self._has_prepared_adapters = False
