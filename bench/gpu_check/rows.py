@@ -4,6 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -60,6 +61,6 @@ def counted_waits() -> Iterator[list[str]]:
             torch.cuda.set_sync_debug_mode("default")
     for warning in caught:
         if "called a synchronizing CUDA operation" in str(warning.message):
-            waits.append(f"{warning.filename}:{warning.lineno}")
+            waits.append(f"{Path(warning.filename).name}:{warning.lineno}")
         else:
             warnings.warn(warning.message, warning.category, stacklevel=3)
