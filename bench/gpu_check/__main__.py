@@ -22,7 +22,7 @@ parts, of which those down to `step` take an estimated five minutes:
   build                  installs the package into --work, which later commands reuse
   check, check-step      compare each backend and the fused step with the fp64 reference
   train                  trains the demo's transformer through each backend
-  headline, whole-step,  time one block of Llama-3-8B beside its peers
+  headline, whole-step,  time blocks of Llama-3-8B beside their peers
     recording, step
   sweep                  checks and times each tiling; later parts use the fastest
   suite                  runs the quick tests that use the device

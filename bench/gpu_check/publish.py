@@ -10,9 +10,9 @@ from gpu_check.workspace import write_tilings
 
 _SECTIONS = {
     "headline": "One block of Llama-3-8B",
-    "whole-step": "The whole step on that block",
-    "step": "An attached step on that block",
-    "recording": "A recording on that block",
+    "whole-step": "The whole step on that block, and on four",
+    "step": "An attached step on one block",
+    "recording": "A recording on one block",
     "train": "The demo's transformer on its digits",
     "check": "The kernels against the reference",
     "check-step": "The whole step's kernels against the reference",

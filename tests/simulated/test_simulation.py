@@ -1,6 +1,7 @@
 """The simulated GPU refuses and waits where a real one does, or the tests on it prove nothing."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -109,7 +110,7 @@ def test_torchs_debug_mode_reports_the_line_that_waits(gpu):
     x = torch.ones(2, device="cuda")
     with counted_waits() as waits:
         x.add_(1).tolist()
-    assert [wait.partition(":")[0] for wait in waits] == [__file__]
+    assert [wait.partition(":")[0] for wait in waits] == [Path(__file__).name]
     torch.cuda.set_sync_debug_mode("error")
     with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
         x.tolist()

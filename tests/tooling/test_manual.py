@@ -107,6 +107,18 @@ def test_the_speed_page_gives_the_times_of_the_files_that_it_links():
         assert speed_up == f"{peer / row['seconds']:.2f}"
 
 
+def test_the_readmes_figures_for_a_gpu_are_those_of_its_page():
+    page, readme = text_of("docs/gpu-results.md"), text_of("README.md")
+
+    def figure(case, against):
+        return re.search(rf"\| {case} \| default \|.*? ([\d.]+×) the {against}", page)[1]
+
+    for model in ("llama8b", "step-llama8b/8"):
+        speed_ups = (figure(f"{model}-bf16-k{rank}", "speed") for rank in (16, 128))
+        assert f"| {' | '.join(speed_ups)} |" in readme
+    assert f"takes {figure('step-llama8b/8-bf16-k128-rows', 'time')} the time" in readme
+
+
 def test_the_costs_under_zero_are_those_of_their_file():
     rows = json.loads(text_of("bench/results/zero-step.json"))["rows"]
     for stage, times in rows.items():

@@ -71,7 +71,8 @@ def gram_coefficients_kernel(
     for start in range(0, width, _DEPTH):
         along = start + tl.arange(0, _DEPTH)
         left = _tile(x, stride, rows, scale, along, width)
-        energy += tl.sum(left * left, axis=1).to(tl.float64)
+        # Fused with the squares, the sum would round differently in threads that store it together.
+        energy += tl.sum(tl.abs(left * left), axis=1).to(tl.float64)
         if not GRAM:
             right = _tile(probe, width, cols, tl.where(cols < columns, 1.0, 0.0), along, width)
             total, carry = _accumulate(total, carry, left, tl.trans(right))

@@ -64,6 +64,9 @@ def measure_step(
         # A mean over a whole cycle of steps takes in the rare restores.
         is_cyclic = workload.optimizer == "rows"
         repeats = ceil(MOST_UNRESTORED_STEPS / rounds) if is_cyclic and device.type == "cpu" else 1
+        # Loading the restore's kernels would outweigh many steps. One round is only a rehearsal.
+        if is_cyclic and device.type == "cuda" and rounds > 1:
+            for_each(ours.step, [()] * MOST_UNRESTORED_STEPS)()
         steps: dict[str, Step] = {OURS: for_each(ours.step, [()] * repeats)}
         if rival := _RIVALS.get(workload.optimizer or ""):
             steps[rival[0]] = attached(data, new_model(data), rival[1], backend)[0].step
