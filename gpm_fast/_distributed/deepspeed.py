@@ -163,6 +163,8 @@ def calls_without_backward(model: nn.Module) -> Iterator[None]:
 
 def is_its_own_read(function: str, caller: FrameType) -> bool:
     """Return whether stage 3 reads a weight's `.data` or the like, to gather or release it."""
+    while caller.f_code.co_name == "__torch_function__" and caller.f_back:  # Another mode asks.
+        caller = caller.f_back
     return function == "__get__" and _is_own(caller)
 
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from gpm_fast._distributed.deepspeed import shape_of
 from gpm_fast._distributed.group import Processes
 from gpm_fast._model.names import unwrapped
 from gpm_fast._model.sharding import is_sharded
+from gpm_fast._recording.half_inputs import casting_where_needed
 from gpm_fast._recording.hooks import Recording
 
 Forward = Callable[[Any], object]
 Parameters = Mapping[str, inspect.Parameter]
 
-_COLUMN_INPUT = re.compile(r"(.+_|)(input_ids|pixel_values|input_features|input_values)\w*")
+_COLUMN_INPUT = re.compile(r"(.+_|)(input_ids|pixel_values|input_features|input_values)(\w*)")
 _ADVICE_FOR_TEXT = (
     "for text, chats or a datasets.Dataset pass text_batches(tokenizer, data), and with no data "
     "generated_batches(model, tokenizer), both from gpm_fast.integrations.transformers"
@@ -145,9 +145,14 @@ def _likely_mistake(batch: Any, model: nn.Module) -> str:
 
 def has_tensor(batch: Any) -> bool:
     """Return whether there is a tensor, or an object of unknown kind that may hold one."""
+    plain = str | bytes | int | float | None | np.ndarray
+    return not all(isinstance(leaf, plain) for leaf in leaves_of(batch))
+
+
+def leaves_of(batch: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(batch, leaves.append)
-    return not all(isinstance(x, str | bytes | int | float | None | np.ndarray) for x in leaves)
+    return leaves
 
 
 def map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
@@ -161,11 +166,14 @@ def map_leaves(batch: Any, function: Callable[[Any], Any]) -> Any:
 
 def call_model(model: nn.Module, batch: Any) -> object:
     """Call the model on a batch: a dict by keyword, and a tuple without its labels."""
-    parameters = inspect.signature(unwrapped(model).forward).parameters
-    if dtype := _half_dtype(model):
-        batch = map_leaves(batch, lambda x: x.to(dtype) if _is_floating(x) else x)
+    with casting_where_needed(model, leaves_of(batch)):
+        return _call(model, batch, inspect.signature(unwrapped(model).forward).parameters)
+
+
+def _call(model: nn.Module, batch: Any, parameters: Parameters) -> object:
     if isinstance(batch, Mapping):
-        return [_call_on_dict(model, own, parameters) for own in _inputs_in(batch, parameters)]
+        inputs = _inputs_in(model, batch, parameters)
+        return [_call_on_dict(model, own, parameters) for own in inputs]
     if not isinstance(batch, tuple | list):
         return model(batch)
     needed = max(1, len(_needed(parameters)))
@@ -181,17 +189,6 @@ def call_model(model: nn.Module, batch: Any) -> object:
     return model(*batch[:needed])
 
 
-def _half_dtype(model: nn.Module) -> torch.dtype | None:
-    """Return the dtype of a model whose matrices, adapters aside, are all fp16 or all bf16."""
-    weights = (p for name, p in model.named_parameters() if "lora_" not in name)
-    dtypes = {p.dtype for p in weights if p.is_floating_point() and len(shape_of(p)) > 1}
-    return dtypes.pop() if dtypes in ({torch.float16}, {torch.bfloat16}) else None
-
-
-def _is_floating(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.is_floating_point()
-
-
 def _needed(parameters: Parameters) -> list[str]:
     positional = (p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD)
     return [p.name for p in positional if p.default is p.empty]
@@ -203,22 +200,37 @@ def _takes_the_dict(batch: Mapping[str, Any], parameters: Parameters) -> bool:
     return len(needed) == 1 and needed[0] not in batch
 
 
-def _inputs_in(batch: Mapping[str, Any], parameters: Parameters) -> list[Mapping[str, Any]]:
-    """Return the batch, or each of its columns if the model takes those one at a time.
+def columns_in(batch: Mapping[str, Any]) -> list[dict[str, str]]:
+    """Return the keys of each named column, with the arguments that they stand for.
 
-    The keys then have a column's name in front, as "anchor_input_ids" and "chosen_input_ids" do.
+    The name comes first, as in "anchor_input_ids", or last, as in "input_ids_chosen".
     """
-    found = (_COLUMN_INPUT.fullmatch(str(key)) for key in batch)
-    prefixes = dict.fromkeys(own[1] for own in found if own)
-    takes_one = "input_ids" in parameters or _takes_the_dict(batch, parameters)
-    # An input without a prefix, or an argument with one, shows that the model takes them together.
-    are_joined = any(name.startswith(tuple(prefixes)) for name in parameters)
-    if are_joined or not (takes_one and prefixes):
-        return [batch]
+    found = filter(None, (_COLUMN_INPUT.fullmatch(str(key)) for key in batch))
+    names = dict.fromkeys((own[1], own[3] if own[2] == "input_ids" else "") for own in found)
     return [
-        {key.removeprefix(prefix): value for key, value in batch.items() if key.startswith(prefix)}
-        for prefix in prefixes
+        {key: own[1] for key in batch if (own := re.fullmatch(form, str(key)))}
+        for form in (f"{re.escape(first)}(.+){last}" for first, last in names)
+        if form not in ("(.+)", "decoder_(.+)")
     ]
+
+
+def _inputs_in(model: nn.Module, batch: Mapping[str, Any], parameters: Parameters) -> list[Any]:
+    """Return the batch, or each of its columns if the model takes those one at a time."""
+    columns = [own for own in columns_in(batch) if not own.keys() & parameters.keys()]
+    rest = {key: value for key, value in batch.items() if not any(key in own for own in columns)}
+    inputs = [{name: batch[key] for key, name in own.items()} for own in columns]
+    if not any(_COLUMN_INPUT.fullmatch(str(key)) for key in rest):
+        takes_one = "input_ids" in parameters or _takes_the_dict(batch, parameters)
+        return inputs if inputs and takes_one else [batch]
+    # Beside its plain input, a model of the user's own may read the columns from **kwargs.
+    may_read_them = _takes_any(parameters) and not hasattr(unwrapped(model), "main_input_name")
+    main = {key for key in rest if key in parameters and _COLUMN_INPUT.fullmatch(key)}
+    are_alike = all(own.keys() & main for own in inputs)
+    return [rest, *inputs] if are_alike and not may_read_them else [batch]
+
+
+def _takes_any(parameters: Parameters) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: Parameters) -> object:
@@ -230,8 +242,7 @@ def _call_on_dict(model: nn.Module, batch: Mapping[str, Any], parameters: Parame
                 f"a batch has the keys {list(batch)}, and the model takes {list(parameters)}; it "
                 f"failed on the whole dict ({type(error).__name__}: {error}); pass forward="
             ) from error
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    unknown = set() if takes_any else batch.keys() - parameters.keys()
+    unknown = set() if _takes_any(parameters) else batch.keys() - parameters.keys()
     if masks := [key for key in unknown if "mask" in str(key)]:
         raise ValueError(f"the model takes no argument {masks[0]!r}; pass forward=")
     return model(**{key: value for key, value in batch.items() if key not in unknown})

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gpm_fast._recording.batches import has_tensor, map_leaves
+from gpm_fast._recording.batches import columns_in, has_tensor, map_leaves
 
 _PLAIN = str | bytes | int | float | None
 
@@ -93,7 +93,7 @@ def with_least_padding(batch: Mapping[str, Any], *, has_decoder: bool) -> Mappin
     """Return the tokens padded on the right, and no further than the longest row.
 
     Padding on the left would let a long example move all others' positions. A decoder's own
-    sequence stays as it is.
+    sequence, and any other column's, stays as it is.
     """
     keep = batch["attention_mask"] != 0
     start, stop = kept_span(keep)
@@ -106,6 +106,7 @@ def with_least_padding(batch: Mapping[str, Any], *, has_decoder: bool) -> Mappin
         if isinstance(value, Tensor) and value.shape[:2] == keep.shape
         if key == "attention_mask" or not value.is_floating_point()
         if not (has_decoder and key.startswith(("decoder_", "labels")))
+        if not any(key in own for own in columns_in(batch))
     }
 
 
