@@ -14,17 +14,12 @@ Chat = list[Message]
 _SHAREGPT_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
     ("gpt", "chatgpt", "bard", "bing", "function_call"), "assistant"
 )
-_TEXT_KEYS = (
-    "content",
-    "reasoning_content",
-    "reasoning",
-    "thinking",
-    "tool_calls",
-    "function_call",
-)
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+_TEXT_KEYS = ("content", "refusal", "tool_calls", "function_call", *_REASONING)
 _MEDIA = ("image", "audio", "video")
 # Templates act on markup such as <think> and /no_think, and need not copy it.
 _MARKUP = re.compile(r"</?\w+>|(?<!\S)/(no_)?think\b")
+_ESCAPES = re.compile(r"(\\+u[0-9a-f]{4})+")
 
 
 def is_chat(value: Any) -> TypeGuard[Chat]:
@@ -41,7 +36,6 @@ def has_template(tokenizer: Any) -> bool:
 
 def messages_in(chat: Any) -> Chat:
     """Return a chat's messages with a role and content each, also if it is ShareGPT's."""
-    chat = from_json(chat)
     if not is_chat(chat) or not all(map(is_message, chat)):
         raise TypeError(f"a chat is {chat!r:.120}; expected a list of dicts with role and content")
     return list(map(_message, chat))
@@ -149,19 +143,13 @@ def _joined(message: Message) -> Message:
     content = message.get("content")
     if content is None or _is_typed(content):
         content = "".join(part.get("text") or "" for part in _parts(message))
-    return {**message, "content": content if isinstance(content, str) else _as_json(content)}
-
-
-def _as_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    if not isinstance(content, str):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {**message, "content": content}
 
 
 def _typed(message: Message) -> Message:
-    return {**message, "content": _typed_text(_joined(message)["content"])}
-
-
-def _typed_text(text: str) -> list[dict[str, str]]:
-    return [{"type": "text", "text": text}]
+    return {**message, "content": [{"type": "text", "text": _joined(message)["content"]}]}
 
 
 def _parsed_calls(message: Message) -> Message:
@@ -197,8 +185,8 @@ def _unread_turns(render: Callable[[Chat], str], chat: Chat) -> list[tuple[float
     marks = {at: f"gpm{at}mark" for at, m in enumerate(chat) if _words(_joined(m)["content"])}
     marked = list(chat)
     for at, mark in marks.items():
-        own = chat[at]["content"]
-        marked[at] = {**chat[at], "content": _typed_text(mark) if _is_typed(own) else mark}
+        own = {**chat[at], "content": mark}
+        marked[at] = _typed(own) if _is_typed(chat[at]["content"]) else own
     with suppress(Exception):  # A template may insist on the content's own form.
         text = render(marked)
         return [(1, f"the {chat[at]['role']}'s content") for at in marks if marks[at] not in text]
@@ -217,7 +205,9 @@ def _missing(wanted: list[tuple[str, list[str]]], text: str) -> list[tuple[float
     """
     words = [(name, [word for own in texts for word in _words(own)]) for name, texts in wanted]
     needed = Counter(word for _, own in words for word in own)
-    # A template may join a word to its own text, so a word that seems missing is sought again.
-    lost = {w: max(0, 1 - text.count(w) / needed[w]) for w in needed - Counter(_words(text))}
+    # A word that seems missing may be joined to the template's own text, or have JSON's escapes.
+    plain = _ESCAPES.sub(lambda own: json.loads(re.sub(r"\\+", r"\\", f'"{own[0]}"')), text)
+    found = {w: max(text.count(w), plain.count(w)) for w in needed - Counter(_words(text))}
+    lost = {word: max(0, 1 - count / needed[word]) for word, count in found.items()}
     shares = [(sum(lost.get(w, 0) for w in own) / len(own), name) for name, own in words if own]
     return sorted((own for own in shares if own[0]), reverse=True)

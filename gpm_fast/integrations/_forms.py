@@ -1,8 +1,10 @@
 """Says what each usual form of example is trained on, and what it asks of a model."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from json import JSONDecodeError
+from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,11 @@ Text = Tokens | str  # Plain text stays a string, since only a part of a long on
 
 _PAIR, _OUTPUTS = ("chosen", "rejected"), ("output", "response")
 _INSTRUCTION = ("instruction", "question", "input", "context")
-_COLUMNS = {"input_ids", "messages", "conversations", "text", "prompt", "instruction", *_PAIR}
+_CHATS = ("messages", "conversations")
+_COLUMNS = {"input_ids", "text", "instruction", *_CHATS, "prompt", *_PAIR}
+_SPELT_CHAT = re.compile(
+    r"""(?s)\s*\[\s*{.*["'](role|from)["']: ?["'](user|assistant|human|gpt)\b"""
+)
 _FORMS = (
     "a string, a chat, token ids, or a dict with text, messages, prompt and completion, "
     "instruction and output, chosen and rejected, or input_ids; for another column pass "
@@ -81,7 +87,7 @@ class Reader:
         with located(example.where):
             value = example.value
             row = _as_row({"prompt": value} if isinstance(value, str) else value)
-            asked = _asked(row) or _first_of(row, "chosen")
+            asked = _asked(row) or next(iter(_pair(row)), None)
             if isinstance(asked, str) and has_template(self._tokenizer) and row.get("prompt"):
                 asked = [_turn("user", asked)]
             if asked:
@@ -113,8 +119,9 @@ class Reader:
             chat.pop()
         if row.get("system") and (system := _turn("system", row["system"])) not in chat:
             chat.insert(0, system)
-        # Alpaca's rows are also for base models, which have no template.
-        if not has_template(self._tokenizer) and _is_instruction(row):
+        # Rows of plain strings are also for base models, which have no template.
+        is_plain = not any(is_chat(cell) or is_message(cell) for cell in row.values())
+        if is_plain and not has_template(self._tokenizer):
             return "\n\n".join(turn["content"] for turn in chat) + "\n\n" * ask
         text, lost = rendered(self._tokenizer, chat, row, ask=ask)
         if lost:
@@ -135,6 +142,10 @@ def _as_row(example: Any) -> Row:
     if not isinstance(example, Mapping):
         raise TypeError(f"an example is {example!r:.120}; expected {_FORMS}")
     row = {key: _cell(value) for key, value in example.items()}
+    for key in row.keys() & {*_CHATS, "prompt", "completion", *_PAIR}:
+        # A table's cell holds a chat as JSON. Python's own spelling of one is refused here.
+        if isinstance(own := row[key], str) and (key in _CHATS or _SPELT_CHAT.match(own)):
+            row[key] = messages_in(from_json(own))
     return row if any(value is not None for value in row.values()) else {}
 
 
@@ -164,37 +175,55 @@ def _string(value: Any) -> str:
 
 def _asked(row: Row) -> str | Chat | None:
     """Return what comes before a row's answer: a text, a chat, or Alpaca's instruction as one."""
-    if (prompt := row.get("prompt")) is not None:
-        return messages_in(prompt) if is_chat(prompt) else _string(prompt)
-    if (chat := _first_of(row, "messages", "conversations")) is not None:
+    if (prompt := row.get("prompt")) is not None and not is_chat(prompt):
+        return [_turn("user", prompt)] if row.get("system") else _string(prompt)
+    if (chat := _first_of(row, "prompt", *_CHATS)) is not None:
         return messages_in(chat)
-    return _instruction(row) if _first_of(row, "instruction", *_PAIR) is not None else None
+    return _instruction(row) if _first_of(row, "instruction") or _pair(row) else None
 
 
-def _is_instruction(row: Row) -> bool:
-    return bool(row.keys() & _INSTRUCTION) and not any(map(is_chat, row.values()))
+def _pair(row: Row) -> list[Any]:
+    """Return a preference's answers, or none if its columns only label another text."""
+    answers = [row[key] for key in _PAIR if row.get(key) is not None]
+    has_other = row.keys() & {"text", "completion", *_CHATS, *_OUTPUTS}
+    are_labels = all(
+        isinstance(own, Number) or (has_other and isinstance(own, str) and not own.split()[1:])
+        for own in answers
+    )
+    return [] if are_labels or not row.keys() >= {*_PAIR} else answers
 
 
 def _instruction(row: Row) -> Chat:
-    parts = [_string(row[key]) for key in _INSTRUCTION if row.get(key) is not None]
+    keys = _INSTRUCTION if _has_whole_text(row) else (*_INSTRUCTION, "text")
+    parts = [_string(row[key]) for key in keys if row.get(key) is not None]
     history = from_json(row.get("history")) or ()
     earlier = [zip(("user", "assistant"), pair, strict=True) for pair in history]
     turns = [_turn(*turn) for pair in earlier for turn in pair]
     return [*turns, _turn("user", "\n\n".join(parts))] if parts else [*turns]
 
 
+def _has_whole_text(row: Row) -> bool:
+    """Return whether `text` has the answer too, as Alpaca's does, and so is no mere input."""
+    text = _string(row.get("text"))
+    parts = (row.get("instruction"), _first_of(row, *_OUTPUTS, "chosen"))
+    return bool(text) and all(str(own).strip() in text for own in parts if own is not None)
+
+
 def _trained_on(row: Row) -> list[str | Chat]:
     """Return a row's texts or chats. The order of the forms is that in which trainers read them."""
-    if answers := [row[key] for key in _PAIR if row.get(key) is not None]:
-        return [_answered(_asked(row), answer) for answer in answers]
-    if (chat := _first_of(row, "messages", "conversations")) is not None:
-        return [messages_in(chat)]
+    if answers := _pair(row):
+        system = [_turn("system", row["system"])] if row.get("system") else None
+        return [_answered(_asked(row) or system, answer) for answer in answers]
+    if (chat := _first_of(row, *_CHATS)) is not None:
+        chat, answer = messages_in(chat), row.get("completion")
+        is_there = answer in (chat[-1:], chat[-1].get("content"))
+        return [chat if is_there else _answered(chat, answer)]
     if {"prompt", "completion"} <= row.keys() and _first_of(row, "prompt", "completion"):
         return [_answered(_asked(row), row["completion"])]
+    if "instruction" in row and row.keys() & _OUTPUTS and not _has_whole_text(row):
+        return [_answered(_instruction(row), _first_of(row, *_OUTPUTS))]
     if row.get("text") is not None:
         return [_string(row["text"])]
-    if "instruction" in row and row.keys() & _OUTPUTS:
-        return [_answered(_instruction(row), _first_of(row, *_OUTPUTS))]
     if any(row[key] is None for key in row.keys() & _COLUMNS):
         return []
     raise TypeError(f"an example has the keys {list(row)}; expected {_FORMS}")
@@ -209,5 +238,5 @@ def _answered(prompt: str | Chat | None, answer: Any) -> str | Chat:
     if not is_chat(answer):
         return asked if answer is None else [*asked, _turn("assistant", answer)]
     # The answers of many preference sets are whole chats, which repeat the prompt.
-    question = next((turn for turn in asked if turn["role"] == "user"), None)
+    question = next((turn for turn in asked if turn["role"] == "user"), asked and asked[0])
     return chat if question in (chat := messages_in(answer)) else [*asked, *chat]

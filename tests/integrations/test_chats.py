@@ -78,6 +78,11 @@ def test_other_formats_render_as_the_chat_that_they_stand_for(name):
     assert recorded(letters, ROWS[1][0]) == expected
 
 
+def test_arguments_with_jsons_escapes_are_not_lost():
+    call = CALL | {"arguments": json.dumps({"place": "Zürich 你好"})}
+    assert "u00fcrich" in recorded(tokenizer("deepseekv3"), with_call(call))
+
+
 def test_a_template_without_tools_takes_sharegpts_call_as_an_answer():
     assert f"assistant\n{json.dumps(CALL)}<" in recorded(tokenizer("smollm2"), SHAREGPT)
 
@@ -107,6 +112,7 @@ def test_a_loss_is_named_and_nothing_else_is(name):
         ([*chat("Pier?", "High."), {"role": "critic", "content": "use"}], "critic's content"),
         ([*chat("Pier?", "<think>Moon</think>High."), *chat("Why?", "So.")], "assistant's content"),
         (chat([{"type": "image"}, *typed("What is it?")], "A pier."), "an input of type image"),
+        ([chat("Pier?", "")[0], {"role": "assistant", "refusal": "Never."}], "assistant's refusal"),
     ],
 )
 def test_one_warning_names_the_rows_and_what_they_lose(messages, lost):

@@ -122,6 +122,33 @@ def test_other_forms(data, expected):
     assert sequences(text_batches(text.tokenizer(), data)) == sorted(expected)
 
 
+SYSTEM = [{"role": "system", "content": "6"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "meant"),
+    [
+        ({"text": "7 8", "rejected": False}, ["7 8"]),
+        ({"text": "7 8", "chosen": "yes", "rejected": "no"}, ["7 8"]),
+        ({"messages": CHATS[0], "chosen": 1, "rejected": 0}, CHATS[:1]),
+        ({"prompt": "7", "completion": " 8", "chosen": True}, ["7 8"]),
+        ({"system": "6", "prompt": "7 8", "completion": "9"}, [SYSTEM + CHATS[0]]),
+        (
+            {"system": "6", "prompt": "10", "chosen": "11", "rejected": "9"},
+            [SYSTEM + CHATS[1], SYSTEM + chat("10", "9")],
+        ),
+        ({"messages": CHATS[0][:1], "completion": "9"}, CHATS[:1]),
+        ({"messages": CHATS[0], "completion": "9"}, CHATS[:1]),
+        ({"instruction": "7", "text": "8", "output": "9"}, CHATS[:1]),
+        ({"instruction": "7", "text": "6 7 9", "output": "9"}, ["6 7 9"]),
+        ({"prompt": "7 ", "completion": '[{"role": "cook"}]'}, ['7 [{"role": "cook"}]']),
+    ],
+)
+def test_no_column_of_text_is_dropped_and_no_label_stands_in_for_one(row, meant):
+    words = text.tokenizer()
+    assert sequences(text_batches(words, [row])) == sequences(text_batches(words, meant))
+
+
 def test_tools_and_options_reach_the_template_and_a_datasets_nones_do_not():
     template = "{{ tools[0].name }} {{ mood }} {{ 9 if 'tool_calls' in messages[0] else 8 }}"
     template += " {{ messages[0].content }}"
@@ -200,6 +227,7 @@ def test_long_documents_share_the_budget():
         ([{"messages": [{"role": "user", "text": "7"}]}], {}, TypeError, r"data\[0\].*'text'"),
         ([{"prompt": "7", "answer": "8"}], {}, TypeError, "'prompt', 'answer'"),
         ([{"question": "7"}], {}, TypeError, r"'question'.*dataset\[name\]"),
+        ([{"body": "7", "chosen": True, "rejected": False}], {}, TypeError, "'body'"),
         ([{"messages": "7"}], {}, TypeError, "role and content"),
         (torch.rand(2, 3), {}, TypeError, "whole numbers"),
         ({"input_ids": [5, 6], "attention_mask": [1]}, {}, ValueError, "1 entries for 2"),
