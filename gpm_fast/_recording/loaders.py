@@ -58,7 +58,7 @@ def _draws(sampler: Any, dataset: Any) -> bool:
     return len(set(map(str, indices))) < len(indices)
 
 
-def loader_over(loader: Any, order: Iterable[int], size: int, collate: Any = None) -> Iterable[Any]:
+def loader_over(loader: Any, order: Iterable[int], size: int, **options: Any) -> Iterable[Any]:
     """Return a loader like this one that takes the examples in `order`, to the last one."""
-    options = {"collate_fn": collate or loader.collate_fn, "num_workers": loader.num_workers}
-    return DataLoader(loader.dataset, size, sampler=order, **options)
+    usual = {"collate_fn": loader.collate_fn, "num_workers": loader.num_workers}
+    return DataLoader(loader.dataset, size, sampler=order, **usual | options)

@@ -5,27 +5,29 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
-from copy import deepcopy
 from functools import partial
 from itertools import chain, islice
-from math import ceil
+from math import ceil, inf
+from multiprocessing import current_process
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
+from torch import Tensor
 
 from gpm_fast._distributed.group import Processes
+from gpm_fast._recording.batches import input_device
 from gpm_fast._recording.loaders import loader_over
 from gpm_fast._recording.rows import main_column
-from gpm_fast._warnings import CoverageWarning, warn
+from gpm_fast._warnings import CoverageWarning, some, warn
+from gpm_fast.integrations._drawn import KeptStream, batches_of_this_step
 from gpm_fast.integrations._examples import examples_in, is_stream
-from gpm_fast.integrations._forms import Example
+from gpm_fast.integrations._forms import Example, Reader
 from gpm_fast.integrations._generation import NEW_TOKENS, TextSampler
 from gpm_fast.integrations._text import NEEDS_LENGTH, Batch, padded_batches
 from gpm_fast.integrations._tokens import Tokens, unpacked
 
 _LABELS = re.compile("(shift_|chosen_|rejected_)?labels")
 _ANSWER_LENGTHS = ("max_completion_length", "max_new_tokens")
+_OPTIONS = "chat_template_kwargs"
 
 
 class TrainerData:
@@ -44,49 +46,95 @@ class TrainerData:
         self._loader, self._model, self._tokenizer, self._args = loader, model, tokenizer, args
         self._processes, self._tokens, self._is_private = processes, tokens, is_private
         self._part, self._rows = own_part(model, args, processes), args.train_batch_size
-        self._prompts: list[Tokens] = []  # Only a trainer that generates has any.
-        self._new_tokens = 0
+        self._dataset = getattr(loader, "dataset", None)
+        if is_private:
+            _check_whole_dataset(self._dataset)
+        may_run_out = self._dataset is None or is_stream(self._dataset)
+        self._kept = KeptStream(processes, tokens or inf, is_open=may_run_out)
+        self.is_tried = False
 
-    def trial_batches(self) -> Iterable[Any] | None:
-        """Return the first batch, or all that a private recording will read; None if unknown."""
-        if self._is_private:
-            _check_whole_dataset(self._loader)
-        twin, first = _twin_of(self._loader, [*self._model.modules(), self._tokenizer]), list[Any]()
-        if any(self._processes.each(lambda: twin is None)):
+    def see_step(self) -> list[Any]:
+        """Return the batches that the Trainer has just drawn, as long as they are needed."""
+        drawn = batches_of_this_step() if self._kept.is_open or not self.is_tried else []
+        if self._kept.is_open:
+            counts = (_count_tokens(own) if _has_tokens(own) else self._rows for own in drawn)
+            self._kept.add(drawn, sum(counts))
+        return drawn
+
+    def end_epoch(self) -> None:
+        self._kept.is_open = False
+
+    def trial_batches(self, drawn: list[Any]) -> Iterable[Any] | None:
+        """Return the first drawn batch, or all that a private recording reads; None if unknown."""
+        self.is_tried = True
+        if not any(self._processes.each(lambda: bool(drawn))):
             warn(
                 CoverageWarning,
-                "the Trainer's data or collator cannot be copied, so record=True is not tried "
+                "this trainer's loop does not show its batches, so record=True is not tried "
                 "before training; it will fail afterwards if the data cannot be read again",
             )
             return None
-        self._processes.each(lambda: first.extend(islice(twin, 1)))
-        lengths = [name for name in _ANSWER_LENGTHS if hasattr(self._args, name)]
-        if lengths and not any(self._processes.each(lambda: any(map(_has_tokens, first)))):
-            self._new_tokens = getattr(self._args, lengths[0]) or NEW_TOKENS
-            self._processes.each(partial(self._take_prompts, twin.dataset))
-            return self._answers(self._prompts[:1], 2, progress=False)
+        if new_tokens := self._answer_length(drawn):
+            examples = (Example("the first batch", row) for own in drawn[:1] for row in own)
+            prompts = self._prompts(examples, new_tokens, is_trial=True)
+            return self._answers(prompts[:1], 2, progress=False)
         if self._is_private:
-            return _all_batches(twin, self._model, self._rows, self._part)
-        return [own for batch in first for own in _recordable(batch, self._model)]
+            return self._all_batches(**_in_a_fork(self._loader, self._model))
+        return [own for batch in drawn[:1] for own in _recordable(batch, self._model)]
 
     def batches(self) -> Iterable[Any]:
         """Return this process's batches of the recording."""
-        loader, model = self._loader, self._model
-        if self._prompts:
-            return self._answers(self._prompts, self._new_tokens, not self._args.disable_tqdm)
         if self._is_private:
-            return _all_batches(loader, model, self._rows, self._part)
-        return _first_batches(loader, model, self._tokens, self._rows, self._processes)
+            return self._all_batches()
+        batches = self._kept.then(self._loader)
+        first = list(islice(batches, 1))
+        if new_tokens := self._answer_length(first):
+            kept = chain(*self._processes.each(lambda: [*chain(*self._kept.batches, *first)]))
+            examples = chain(
+                (Example("train_dataset", row) for row in kept),
+                examples_in(self._dataset, "train_dataset", random.Random(0), None, 0),
+            )
+            prompts = self._prompts(examples, new_tokens, is_trial=False)
+            return self._answers(prompts, new_tokens, not self._args.disable_tqdm)
+        return self._within_budget(first, batches)
 
-    def _take_prompts(self, dataset: Any) -> None:
+    def _answer_length(self, batches: list[Any]) -> int:
+        """Return how many tokens the trainer generates for a prompt, or 0 if it generates none."""
+        names = [name for name in _ANSWER_LENGTHS if hasattr(self._args, name)]
+        if not names or any(self._processes.each(lambda: any(map(_has_tokens, batches)))):
+            return 0
+        return getattr(self._args, names[0]) or NEW_TOKENS
+
+    def _prompts(
+        self, examples: Iterable[Example], new_tokens: int, is_trial: bool
+    ) -> list[Tokens]:
+        """Return each distinct prompt as a trainer that generates puts it to the model."""
         if self._is_private:
             raise ValueError(
                 "this trainer generates its answers, and a private recording cannot take those, "
                 "since one prompt changes the random draws of the others"
             )
-        examples = _prompts_of(dataset, self._args, self._tokens)
-        sampler = TextSampler(self._model, self._tokenizer)
-        self._prompts = sampler.prompts(examples, self._tokens or sys.maxsize, self._new_tokens)
+        options, seen, faults = getattr(self._args, _OPTIONS, None), set(), []
+
+        def usable() -> Iterator[Example]:
+            for where, row, _ in islice(examples, self._tokens):  # A stream may repeat for ever.
+                try:
+                    example = Example(where, _prompt_in(where, row) | {_OPTIONS: options})
+                    key = tuple(Reader(self._tokenizer).prompt(example))
+                except (TypeError, ValueError) as error:
+                    if is_trial:
+                        raise
+                    faults.append(str(error))  # One such row must not cost the whole recording.
+                else:
+                    yield from () if key in seen else [example]
+                    seen.add(key)
+
+        sampler, prompts = TextSampler(self._model, self._tokenizer), list[Tokens]()
+        take = partial(sampler.prompts, usable(), self._tokens or sys.maxsize, new_tokens)
+        self._processes.each(lambda: prompts.extend(take()))
+        if faults:
+            warn(CoverageWarning, f"some prompts are not recorded: {some(faults)}")
+        return prompts
 
     def _answers(self, prompts: list[Tokens], new_tokens: int, progress: bool) -> list[Batch]:
         """Return this process's share of the prompts, each with one answer of the model's."""
@@ -96,6 +144,39 @@ class TrainerData:
         batches = sampler.batches(prompts, tokens, new_tokens, progress=progress)
         return padded_batches([own for b in batches for own in unpacked(b)][self._part], None)
 
+    def _within_budget(self, first: list[Any], rest: Iterator[Any]) -> Iterable[Any]:
+        """Return the first batches, until all processes together have `tokens` tokens.
+
+        In data without tokens an example counts as one.
+        """
+        batches, tokens, processes = chain(first, rest), self._tokens, self._processes
+        recordable, kept = partial(_recordable, model=self._model), list[Any]()
+        if tokens is None or not any(processes.each(lambda: any(map(_has_tokens, first)))):
+            count = tokens and ceil(tokens / (self._rows * processes.size))
+            return chain.from_iterable(map(recordable, islice(batches, count)))
+
+        def take_one() -> int:
+            kept.extend(new := [own for batch in islice(batches, 1) for own in recordable(batch)])
+            return sum(map(_count_tokens, new))
+
+        # The processes stop together, since drawing a batch may itself be a collective.
+        while tokens > 0 and (taken := sum(processes.each(take_one))):
+            tokens -= taken
+        return kept
+
+    def _all_batches(self, **options: Any) -> Iterator[Any]:
+        """Yield this process's part of the whole dataset, with one row for each example.
+
+        The loader may repeat examples or drop some, and a budget would let one displace others.
+        """
+        order = range(len(self._loader.dataset))[self._part]
+        options["collate_fn"] = partial(_row_by_row, self._loader.collate_fn)
+        for batch in chain.from_iterable(loader_over(self._loader, order, self._rows, **options)):
+            if _needs_no_labels(batch, self._model) and _is_packed(batch):
+                # With a cache, transformers would let a row's sequences attend to each other.
+                batch = {**batch, "use_cache": False}
+            yield _without_labels(batch, self._model)
+
 
 def own_part(model: Any, args: Any, processes: Processes) -> slice:
     """Return this process's examples. The neighbours of a tensor-parallel group take the same."""
@@ -104,87 +185,27 @@ def own_part(model: Any, args: Any, processes: Processes) -> slice:
     return slice(processes.index // group, None, max(1, processes.size // group))
 
 
-def _twin_of(loader: Any, shared: Iterable[object]) -> Any:
-    """Return a loader with the same batches and state of its own, or None if there can be none.
+def _in_a_fork(loader: Any, model: Any) -> dict[str, Any]:
+    """Return the options by which a loader leaves all state of its data and collator as it is.
 
-    Reading a loader advances its sampler, its collator's generator and any stream, which would
-    change the run. The `shared` objects, models and data that can be indexed are not copied.
+    A fork cannot use a GPU, and only a loader that pins its batches is known to need none.
     """
-    dataset, collate = getattr(loader, "dataset", None), getattr(loader, "collate_fn", None)
-    models = [v for v in getattr(collate, "__dict__", {}).values() if isinstance(v, nn.Module)]
-    kept = [*shared, *models, getattr(collate, "__self__", None), is_stream(dataset) or dataset]
-    copy: Any = partial(deepcopy, memo={id(own): own for own in kept})
-    with suppress(Exception):  # Python cannot copy a running generator, an open file or a lock.
-        if not isinstance(loader, DataLoader):
-            return copy(loader)
-        # Accelerate's loaders keep the sampler and the size in the loader that they wrap.
-        base = getattr(loader, "base_dataloader", loader)
-        make = partial(DataLoader, copy(dataset), collate_fn=copy(collate))
-        if is_stream(dataset):
-            return make(base.batch_size)
-        if base.batch_sampler is None:
-            return make(None, sampler=copy(base.sampler))
-        return make(batch_sampler=copy(base.batch_sampler))
-    return None
+    is_on_cpu = loader.pin_memory or input_device(model).type == "cpu"
+    if loader.num_workers or not is_on_cpu or sys.platform != "linux" or current_process().daemon:
+        return {}
+    return {"num_workers": 1, "multiprocessing_context": "fork"}
 
 
-def _prompts_of(dataset: Any, args: Any, tokens: int | None) -> Iterator[Example]:
-    """Yield each distinct prompt as a trainer that generates puts it to the model."""
-    options, seen = getattr(args, "chat_template_kwargs", None), set()
-    examples = examples_in(dataset, "train_dataset", random.Random(0), None, 0)
-    for where, row, _ in islice(examples, tokens):  # A stream may repeat its prompts for ever.
-        if "prompt" not in row or row.get("image") or row.get("images"):
-            raise ValueError(f"{where} has the keys {list(row)}; expected a prompt of text alone")
-        if (key := str(prompt := row["prompt"])) not in seen:
-            seen.add(key)
-            own = {"text" if isinstance(prompt, str) else "prompt": prompt}
-            yield Example(where, own | {"chat_template_kwargs": options})
+def _prompt_in(where: str, row: Any) -> dict[str, Any]:
+    if "prompt" not in row or row.get("image") or row.get("images"):
+        raise ValueError(f"{where} has the keys {list(row)}; expected a prompt of text alone")
+    return {"text" if isinstance(row["prompt"], str) else "prompt": row["prompt"]}
 
 
-def _first_batches(
-    loader: Iterable[Any], model: Any, tokens: int | None, rows: int, processes: Processes
-) -> Iterable[Any]:
-    """Return the loader's first batches, until all processes together have `tokens` tokens.
-
-    In data without tokens an example counts as one, and `rows` is how many a batch has.
-    """
-    batches = iter(loader)
-    first = list(islice(batches, 1))
-    batches = chain(first, batches)
-    if tokens is None or not any(processes.each(lambda: any(map(_has_tokens, first)))):
-        count = tokens and ceil(tokens / (rows * processes.size))
-        return (own for batch in islice(batches, count) for own in _recordable(batch, model))
-    kept: list[Any] = []
-
-    def take_one() -> int:
-        new = [own for batch in islice(batches, 1) for own in _recordable(batch, model)]
-        kept.extend(new)
-        return sum(map(_count_tokens, new))
-
-    # The processes stop together, since drawing a batch may itself be a collective.
-    while tokens > 0 and (taken := sum(processes.each(take_one))):
-        tokens -= taken
-    return kept
-
-
-def _check_whole_dataset(loader: Any) -> None:
-    """Refuse a loader whose examples cannot each be fetched once."""
-    dataset = getattr(loader, "dataset", None)
+def _check_whole_dataset(dataset: Any) -> None:
+    """Refuse data whose examples cannot each be fetched once."""
     if not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")) or is_stream(dataset):
         raise TypeError(f"the training data is a {type(dataset).__name__}; {NEEDS_LENGTH}")
-
-
-def _all_batches(loader: Any, model: Any, rows: int, part: slice) -> Iterator[Any]:
-    """Yield this part of the loader's whole dataset, with one row for each example.
-
-    The loader itself may repeat examples or drop some, and a budget would let one displace others.
-    """
-    order, collate = range(len(loader.dataset))[part], partial(_row_by_row, loader.collate_fn)
-    for batch in chain.from_iterable(loader_over(loader, order, rows, collate)):
-        if _needs_no_labels(batch, model) and _is_packed(batch):
-            # With a cache, transformers would let a row's sequences attend to each other.
-            batch = {**batch, "use_cache": False}
-        yield _without_labels(batch, model)
 
 
 def _row_by_row(collate: Any, examples: list[Any]) -> list[Any]:
@@ -203,10 +224,10 @@ def _row_by_row(collate: Any, examples: list[Any]) -> list[Any]:
 
 
 def _token_keys(batch: Any) -> list[str]:
-    """Return "input_ids", or else each column's own, such as "anchor_input_ids"."""
+    """Return "input_ids", and each column's own, such as "anchor_input_ids"."""
     items = batch.items() if isinstance(batch, Mapping) else ()
-    keys = [k for k, v in items if str(k).endswith("input_ids") and isinstance(v, Tensor)]
-    return ["input_ids"] if "input_ids" in keys else [k for k in keys if k != "decoder_input_ids"]
+    keys = [k for k, v in items if "input_ids" in str(k) and isinstance(v, Tensor)]
+    return [key for key in keys if key != "decoder_input_ids"]
 
 
 def _has_tokens(batch: Any) -> bool:

@@ -101,7 +101,7 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         self._gpm.attach(kwargs["optimizer"])
         if self._record:  # A refusal after the last step would waste the run.
             self._gpm._protected.processes.each(partial(_check_output, args))
-            self._rehearse(args, kwargs)
+            self._data = self._training_data(args, kwargs)
         if args.push_to_hub:
             self.on_push_begin(args, state, control)
         if self._recordings:
@@ -120,13 +120,20 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         own = (parts["train_dataloader"], parts["model"], parts.get("processing_class"), args)
         return TrainerData(*own, self._gpm._protected.processes, self._tokens, bool(self._privacy))
 
-    def _rehearse(self, args: TrainingArguments, parts: dict[str, Any]) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if data := self._data:
+            drawn = data.see_step()
+            if not data.is_tried:
+                self._rehearse(data, drawn, kwargs["model"], not args.disable_tqdm)
+
+    def _rehearse(self, data: TrainerData, drawn: list[Any], model: Any, progress: bool) -> None:
         """Raise now what the recording at the end would raise, and leave the run as it was."""
-        model, self._data = parts["model"], self._training_data(args, parts)
-        progress = bool(self._privacy) and not args.disable_tqdm
+        progress = progress and bool(self._privacy)
         try:
             with leaving_no_trace(model), evaluating(model):
-                if (batches := self._data.trial_batches()) is not None:
+                if (batches := data.trial_batches(drawn)) is not None:
                     self._gpm._rehearse(batches, self._forward(model), self._privacy, progress)
         except (MemoryError, torch.OutOfMemoryError, Warning):  # The Trainer may retry the second.
             raise
@@ -189,7 +196,12 @@ class GPMCallback(TrainerCallback):  # type: ignore[misc]
         if control.should_save:
             self.on_save(args, state, control)
 
-    on_epoch_end = on_step_end
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        if self._data:
+            self._data.end_epoch()
+        self.on_step_end(args, state, control)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

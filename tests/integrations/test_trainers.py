@@ -2,6 +2,7 @@
 
 import copy
 import random
+import sys
 
 import datasets
 import numpy as np
@@ -19,6 +20,7 @@ from torch.utils.data import IterableDataset
 
 from gpm_fast import GPM, CoverageWarning
 from gpm_fast._memory import file
+from gpm_fast.integrations import _drawn
 from gpm_fast.integrations.transformers import GPMCallback, text_batches
 
 pytestmark = [
@@ -85,7 +87,7 @@ def test_processes_divide_the_answers_and_keep_to_the_budget(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "options", "cause"),
     [
-        ({"image": "a.png"}, {}, r"train_dataset\[\d\] .* text alone"),
+        ({"image": "a.png"}, {}, "the first batch .* text alone"),
         ({}, {"epsilon": 3.0, "delta": 1e-6}, "generates its answers"),
     ],
 )
@@ -93,6 +95,15 @@ def test_answers_that_cannot_be_recorded_stop_the_run_at_once(tmp_path, columns,
     callback = GPMCallback(GPM(model := models.llama()), record=True, **options)
     with pytest.raises(ValueError, match=f"no step was taken.*{cause}"):
         grpo(model, tmp_path, callback, prompts(**columns)).train()
+
+
+def test_a_prompt_that_training_never_met_does_not_cost_the_recording(tmp_path):
+    rows = datasets.Dataset.from_dict({"prompt": ["7", "8", "9"], "image": [None, None, "a.png"]})
+    rows.set_transform(lambda own: {key: cells for key, cells in own.items() if any(cells)})
+    callback = GPMCallback(GPM(model := models.llama()), record=True)
+    with pytest.warns(CoverageWarning, match=r"not recorded: train_dataset\[2\]"):
+        grpo(model, tmp_path, callback, rows, shuffle_dataset=False).train()
+    assert file.read(tmp_path).memory.recordings == 1
 
 
 @pytest.mark.slow
@@ -153,6 +164,18 @@ def test_columns_are_run_one_by_one_unless_the_model_names_them():
     assert gpm.report().layers[0].samples == 3
 
 
+@pytest.mark.parametrize("form", ["neg_{}", "{}_neg"])
+def test_a_column_beside_the_plain_input_is_recorded_too(form):
+    plain, other = (padded([torch.arange(5, 5 + n)] * 2, "right") for n in (4, 4))
+    plain["attention_mask"][:, 2:], other["input_ids"] = 0, other["input_ids"] + 9
+    batch = plain | {form.format(key): value for key, value in other.items()}
+    (gpm := GPM(model := models.llama(), threshold=1.0)).consolidate([batch])
+    assert gpm.report().layers[0].samples == 12
+    apart = {f"left_{key}": value for key, value in plain.items()}
+    apart |= {f"right_{key}": value for key, value in other.items()}
+    assert_same_sums(sums(model, [batch]), sums(model, [apart]))
+
+
 def test_a_dict_that_fits_the_model_in_no_way_names_forward():
     with pytest.raises(TypeError, match=r"keys \['image'\].*\['input'\].*forward="):
         GPM(nn.Sequential(nn.Linear(3, 2))).consolidate([{"image": torch.ones(1, 3)}])
@@ -166,6 +189,37 @@ def test_floating_inputs_take_a_half_models_dtype(dtype):
         (gpm := GPM(model)).consolidate([batch])
         assert torch.equal(gpm.bases["0"], expected.bases["0"])
     assert gpm.coverage([x]) == gpm.coverage([x.to(dtype)])
+
+
+class Timed(nn.Module):
+    """Takes its timesteps in fp32, and needs its other input in the weights' dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.time, self.cell = nn.Linear(8, 8), nn.GRU(8, 8, batch_first=True)
+        self.weight = nn.Parameter(torch.randn(8, 8))
+
+    def forward(self, x, t):
+        time = self.time(torch.sin(t[:, None] * torch.linspace(0.1, 1, 8)).to(self.weight.dtype))
+        return time[:, None] + self.cell(x)[0] + x.flip(1) @ self.weight
+
+
+def test_only_the_inputs_that_a_half_model_refuses_are_cast():
+    model, x, t = Timed().bfloat16(), torch.randn(2, 3, 8), torch.tensor([901.7, 1203.0])
+    gpm, expected = GPM(model, threshold=1.0), GPM(model, threshold=1.0)
+    gpm.consolidate([(x, t)])
+    expected.consolidate([(x.bfloat16(), t)], forward=lambda batch: model(*batch))
+    torch.testing.assert_close(dict(gpm.bases), dict(expected.bases), rtol=0, atol=0)
+    assert gpm.report().layers == expected.report().layers
+    assert_same_sums(sums(model, [(x, t)]), sums(model, [(x.bfloat16(), t)]))
+
+
+def test_deepspeeds_own_reads_are_known_while_inputs_are_cast():
+    model = nn.Sequential(nn.Linear(8, 4)).bfloat16()
+    gather = eval("lambda own, _: own[0].weight.data.numel() and None", {"__name__": "deepspeed.z"})
+    model.register_forward_pre_hook(gather)
+    (gpm := GPM(model)).consolidate([torch.randn(3, 8)])
+    assert "0" in gpm.bases
 
 
 def test_inputs_keep_their_dtype_for_a_mixed_model_and_for_forward():
@@ -189,7 +243,7 @@ def test_a_recording_that_would_fail_stops_the_run_before_anything_changes(tmp_p
     if "file" in case:
         (tmp_path / file.CHECKPOINT_FILE).write_text("notes")
     arguments = hf.TrainingArguments(tmp_path, remove_unused_columns=False, **QUIET)
-    callbacks = [GPMCallback(gpm := GPM(model), protect=["7 8"], record=True)]
+    callbacks = [GPMCallback(gpm := GPM(model), record=True)]
     with pytest.raises(
         ValueError, match="no safetensors" if "file" in case else "record=.*forward="
     ):
@@ -220,25 +274,85 @@ class Stream(IterableDataset):
         return self.rows
 
 
-def plain_trainer(model, folder, callback, rows):
+class Crops:
+    """Draws its rows from a generator of its own."""
+
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __len__(self):
+        return len(ROWS)
+
+    def __getitem__(self, _):
+        return ROWS[self.generator.integers(len(ROWS))]
+
+
+class Shared(IterableDataset):
+    """Reads from an iterator that no copy would take along."""
+
+    def __init__(self, rows):
+        self.draw = lambda: rows
+
+    def __iter__(self):
+        yield from self.draw()
+
+
+def plain_trainer(model, folder, callback, rows, collate):
     arguments = hf.TrainingArguments(folder, **QUIET | {"max_steps": 3})
-    return hf.Trainer(model, arguments, Noisy(), rows, callbacks=[callback])
+    return hf.Trainer(model, arguments, collate, rows, callbacks=[callback])
 
 
+@pytest.mark.filterwarnings("ignore::gpm_fast.CoverageWarning")
 @pytest.mark.parametrize(
-    "rows", [lambda: ROWS, lambda: Stream(iter(ROWS * 2))], ids=["list", "once"]
+    ("rows", "options"),
+    [
+        (Crops, {}),
+        (Crops, {"epsilon": 3.0, "delta": 1e-6}),
+        (lambda: Shared(iter(ROWS * 2)), {}),
+    ],
+    ids=["indexed", "private", "once"],
 )
-def test_the_trial_changes_nothing_in_the_run(tmp_path, rows):
+def test_the_trial_changes_nothing_in_the_run(tmp_path, rows, options):
+    if options and sys.platform != "linux":
+        pytest.skip("Only a fork reads all examples without a trace.")
     first = models.llama(attention_dropout=0.5)
-    for model, record in ((second := copy.deepcopy(first), True), (first, False)):
-        gpm = models.recorded(model, models.STORED_TOKENS[:1])
-        plain_trainer(model, tmp_path, GPMCallback(gpm, record=record, tokens=8), rows()).train()
+    on = {"record": True, "tokens": 8} | options
+    for model, own in ((second := copy.deepcopy(first), on), (first, {})):
+        callback = GPMCallback(models.recorded(model, models.STORED_TOKENS[:1]), **own)
+        closure = lambda batch, noisy=Noisy(): noisy(batch)  # noqa: B008, E731
+        plain_trainer(model, tmp_path, callback, rows(), closure).train()
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
 
-def test_a_stream_that_cannot_be_tried_is_named_before_training(tmp_path):
+@pytest.mark.parametrize(
+    ("rows", "count"),
+    [(lambda: Stream(iter(ROWS[:6])), 6), (lambda: Shared(ROWS), 8), (lambda: Shared(ROWS[:4]), 4)],
+    ids=["used up", "restarts", "two epochs"],
+)
+def test_a_streams_examples_are_each_recorded_once(tmp_path, rows, count):
+    seen = spied(gpm := GPM(model := models.llama()))
+    callback = GPMCallback(gpm, record=True)
+    plain_trainer(model, tmp_path, callback, rows(), hf.default_data_collator).train()
+    found = torch.cat([batch["input_ids"] for batch in seen]).tolist()
+    assert found == [row["input_ids"].tolist() for row in ROWS[:count]]
+
+
+def test_a_used_up_stream_that_was_too_large_to_keep_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(_drawn, "_KEPT_BYTES", 1)
+    callback, rows = GPMCallback(GPM(model := models.llama()), record=True), Stream(iter(ROWS[:6]))
+    with pytest.warns(CoverageWarning, match="used up its stream"):
+        plain_trainer(model, tmp_path, callback, rows, hf.default_data_collator).train()
+    assert file.read(tmp_path).memory.recordings == 1
+
+
+def test_a_loop_that_hides_its_batches_is_named_before_its_first_step(tmp_path):
     callback = GPMCallback(GPM(model := models.llama()), record=True)
-    own = plain_trainer(model, tmp_path, callback, Stream(row for row in ROWS))
-    with pytest.raises(CoverageWarning, match="not tried before training"):
-        own.train()
-    assert len(list(own.train_dataset)) == len(ROWS)
+    parts = {
+        "model": model,
+        "train_dataloader": [],
+        "optimizer": torch.optim.SGD(model.parameters()),
+    }
+    call = (hf.TrainingArguments(tmp_path, **QUIET), hf.TrainerState(), None)
+    callback.on_train_begin(*call, **parts)
+    with pytest.warns(CoverageWarning, match="not tried before training"):
+        callback.on_step_begin(*call, **parts)
