@@ -1,6 +1,7 @@
 """Calculate what GPM costs each process for a Hugging Face model, without loading it."""
 
 import json
+import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -14,9 +15,11 @@ from torch import Tensor
 from gpm_fast._bases.settings import METHODS
 from gpm_fast._cli import positive, require
 from gpm_fast._cli.costs import Mesh, Shape, costs
-from gpm_fast._model.scan import classify, scan_model
+from gpm_fast._model.layers.found import Layout
+from gpm_fast._model.scan import Facts, classify, scan_model
 from gpm_fast._model.sites import Site
 from gpm_fast._utils import format_bytes, format_table
+from gpm_fast._warnings import some
 
 # These are the endings of older class names, each with the Auto classes that may now serve it.
 _ANY_LANGUAGE_MODEL = ("ForSeq2SeqLM", "ForCausalLM", "ForMaskedLM")
@@ -35,6 +38,7 @@ class ModelShapes(NamedTuple):
     sharing_is_known: bool
     architecture: str
     heads: int  # key-value heads, which tensor parallelism must divide; 0 if there are none
+    uncounted: dict[str, int]  # These are the sizes of bare parameters that a recording may find.
 
 
 def model_shapes(source: str) -> ModelShapes:
@@ -49,7 +53,13 @@ def model_shapes(source: str) -> ModelShapes:
             model = _model_of(config)
     except Exception as error:  # Each architecture raises its own kinds of error.
         raise ValueError(f"{source} gives no model: {' '.join(str(error).split())}") from error
-    sites = list(classify(scan_model(model)).sites)
+    structure = scan_model(model)
+    # A matrix named `weight`, such as a router's, is taken to lie as a linear layer's does.
+    matrices = (own for own in classify(structure).candidates if len(own.placement.shape) == 2)
+    layouts = {n: Layout(1) for own in matrices for n in own.owners if n.endswith(".weight")}
+    scan = classify(structure, Facts(layouts=layouts))
+    sites = list(scan.sites)
+    uncounted = {next(iter(own.owners)): own.placement.shape.numel() for own in scan.candidates}
     if not any(site.is_projected for site in sites):
         raise ValueError(f"{source} has no layer that can be projected")
     inputs = _observed_inputs(model, sites)  # These stay alive, so that no id is reused.
@@ -67,7 +77,7 @@ def model_shapes(source: str) -> ModelShapes:
     ]
     text = config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", 0)
-    return ModelShapes(shapes, parameters, bool(inputs), type(model).__name__, heads)
+    return ModelShapes(shapes, parameters, bool(inputs), type(model).__name__, heads, uncounted)
 
 
 def _model_of(config: Any) -> Any:
@@ -126,7 +136,8 @@ def run(arguments: Namespace) -> None:
     if not arguments.rank and not arguments.share:
         raise ValueError("give the bases' size, as --rank 256 or --share 0.4")
     require("transformers", "plan", extra="transformers")
-    shapes, parameters, sharing_is_known, architecture, heads = model_shapes(arguments.config)
+    model = model_shapes(arguments.config)
+    shapes, parameters, sharing_is_known, architecture, heads, uncounted = model
     meshes, itemsize = arguments.mesh or [Mesh()], _ITEMSIZES[arguments.dtype]
     if any(mesh.tp > 1 for mesh in meshes) and not any(shape.tp_splits for shape in shapes):
         raise ValueError(f"{arguments.config} has no tensor-parallel plan; leave tp out of --mesh")
@@ -142,6 +153,13 @@ def run(arguments: Namespace) -> None:
         if arguments.offload:
             found["host_operations"] = costs(shapes, ranks, Mesh(), 4, arguments.method).operations
         rows.append((str(mesh), label, found))
+    if uncounted:
+        print(
+            f"Bare parameters are not counted, since only a recording shows whether they are "
+            f"projected: {some([*uncounted])}, with {sum(uncounted.values()) / parameters:.1%} of "
+            "all parameters.",
+            file=sys.stderr if arguments.json else sys.stdout,
+        )
     if arguments.json:
         print(json.dumps([{"mesh": m, "k": k, **c} for m, k, c in rows], indent=1))
         return

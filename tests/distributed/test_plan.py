@@ -13,6 +13,7 @@ from support.sharded import adamw, build, own_tokens, step
 from gpm_fast import GPM
 from gpm_fast._backends.pytorch import TorchBackend
 from gpm_fast._cli.main import main
+from gpm_fast._cli.plan import model_shapes
 from gpm_fast._projection.engine import Engine
 
 pytestmark = pytest.mark.host
@@ -113,6 +114,17 @@ def test_operations_and_recording_by_hand(tmp_path, capsys):
     [plan] = json.loads(capsys.readouterr().out)
     assert plan["operations"] == 8 * ((4 * 48 + 2 * 64) * 48 * 12 + 48 * 64 * 16)
     assert plan["recording"] == 8 * (4 * 48**2 + 64**2 + 5 * 64**2)
+
+
+def test_routers_are_counted_and_other_bare_parameters_are_named(tmp_path, capsys):
+    (model := models.mixtral()).config.save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--rank=4"]) == 0
+    assert "Bare parameters" not in capsys.readouterr().out
+    names = {shape.site.name for shape in model_shapes(str(tmp_path)).shapes}
+    assert sum(name.endswith("mlp.gate") for name in names) == model.config.num_hidden_layers
+    models.llama4().config.save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--rank=4"]) == 0
+    assert re.search("Bare parameters are not counted.*gate_up_proj", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("size", ["8b", "70b"])
