@@ -51,6 +51,12 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model if is_outermost else unwrapped(model.get_submodule(wrapped or ""))
 
 
+def innermost(model: nn.Module) -> nn.Module:
+    """Return the model within all its wrappers, PEFT's too."""
+    wrapped = _wrapped_child(type(model))
+    return model if wrapped is None else innermost(model.get_submodule(wrapped))
+
+
 def joined(path: str, name: str) -> str:
     return f"{path}.{name}" if path and name else path or name
 

@@ -1,33 +1,67 @@
-"""Reads the masks that a model takes under names of its own.
+"""Reads the masks among a call's arguments, and says which of them are known to mark padding.
 
-Such a mask may be true for padding, or mark something else, and a wrong guess would leave real
-tokens unprotected. So it counts only if its name or the data says what it means.
+A mask of observed steps or of a prefix has the very values of one of padding, and a wrong guess
+would leave real tokens unprotected. So only a name can make a mask count.
 """
 
 from collections.abc import Container, Iterator, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gpm_fast._recording.products import kept_keys
+from gpm_fast._recording.views import has_own_entries
 
 _NOT_SEQUENCES = ("mask", "label", "token_type", "position")
 _NOT_PADDING = ("loss", "label")
+_ATTENTION, _KEY_PADDING = "attention_mask", "key_padding_mask"
+_HIDING = -100  # A score this far down has no weight after a softmax.
 
 
-class Stream(NamedTuple):
+@dataclass(eq=False)
+class Stream:
     """A mask of a call, with the arguments that have an entry for each of its own."""
 
+    name: str
     given: Tensor
+    mask: Tensor  # This has the given values, one for each token.
     sequences: list[Tensor]
-    keep: Tensor | None  # It is true for real tokens, or None if that is not clear.
+    keep: Tensor | None = None  # It is true for real tokens, or None if that is not known.
+
+    @property
+    def is_for_torch(self) -> bool:
+        """Whether it has the name of torch's masks, which have the batch first in any layout."""
+        return self.name.endswith(_KEY_PADDING)
+
+    def has_shape_of(self, other: Tensor | None) -> bool:
+        return other is not None and self.mask.shape in (other.shape, other.shape[::-1])
+
+    @cached_property
+    def may_mark_padding(self) -> bool:
+        """Whether the values call for a warning. Those of causal or scattered masks do not."""
+        mask = torch.atleast_2d(self.mask)
+        marked = mask > _HIDING if _is_signed(mask) and mask.min() < 0 else mask != 0
+        if marked.all() or not marked.any():
+            return False
+        if self.keep is not None or "pad" in self.name or self.name == _ATTENTION:
+            return True
+        readings = (marked, ~marked, marked.T, ~marked.T)
+        return not _is_causal(marked) and any(map(_is_padded, readings))
+
+    def looks_inverted(self) -> bool:
+        """Return whether `keep` leaves a row empty and none full, as the opposite of it would."""
+        if self.keep is None or self.keep.ndim != 2:
+            return False
+        return not (self.keep.any(dim=1).all() or self.keep.all(dim=1).any())
 
 
 def inputs_of(given: Mapping[str, Any]) -> list[Tensor]:
     """Return the distinct arguments that may be sequences."""
-    own = (v for name, v in given.items() if not any(word in name for word in _NOT_SEQUENCES))
-    return list({id(v): v for v in own if isinstance(v, Tensor) and v.ndim > 1}.values())
+    own = (v for name, v in given.items() if not any(w in name.lower() for w in _NOT_SEQUENCES))
+    return list({id(v): v for v in own if _is_dense(v) and v.ndim > 1}.values())
 
 
 def fitting(inputs: list[Tensor], shape: torch.Size) -> list[Tensor]:
@@ -35,65 +69,100 @@ def fitting(inputs: list[Tensor], shape: torch.Size) -> list[Tensor]:
 
 
 def streams_of(
-    given: Mapping[str, Any], known: Container[str], *, reads_values: bool
+    given: Mapping[str, Any], known: Container[str] = (), *, reads_values: bool = False
 ) -> Iterator[Stream]:
-    """Yield the masks that may mark padding. Without `reads_values`, only names can clear one."""
-    inputs = [x for x in inputs_of(given) if x.ndim > 2 or not x.is_floating_point()]
-    for name, raw in given.items():
-        if "mask" not in name.lower() or name in known or not isinstance(raw, Tensor):
+    """Yield a call's masks. Without `reads_values`, names and shapes alone decide their `keep`."""
+    inputs = inputs_of(given)
+    for name, raw in _masks_in(given, known):
+        mask = _by_token(raw)
+        if not mask.numel() or not (mask.ndim == 2 or name.endswith(_KEY_PADDING)):
             continue
-        mask = by_token(raw)
-        if any(word in name for word in _NOT_PADDING) or not (own := fitting(inputs, mask.shape)):
-            continue
-        keep = None
-        if raw.ndim == 2 and name.endswith("attention_mask"):
-            keep = mask != 0
-        elif raw.ndim == 2 and name.endswith("key_padding_mask"):
+        prefix = name.removesuffix(_ATTENTION).removesuffix(_KEY_PADDING)
+        namesakes = {n: v for n, v in given.items() if prefix and f"{n}_".startswith(prefix)}
+        named = fitting(inputs_of(namesakes), mask.shape)
+        own, keep = named or fitting(inputs, mask.shape), None
+        if raw.ndim <= 2 and name.endswith(_KEY_PADDING):
             keep = kept_keys(mask)
-        elif reads_values:
-            if (mask == mask.flatten()[:1]).all() or _is_causal(mask):
-                continue
+        elif raw.ndim == 2 and name.endswith(_ATTENTION) and (named or not prefix):
+            keep = attended(mask)
+        elif reads_values and "pad" in name and len(own) == 1:
             keep = _clear_reading(mask, own[0])
-        yield Stream(raw, own, None if own[1:] else keep)
+        channels_first = [x for x in inputs if x.ndim == 3 and x.shape[::2] == mask.shape]
+        yield Stream(name, raw, mask, own or (channels_first if keep is None else []), keep)
 
 
-def by_token(mask: Tensor) -> Tensor:
+def attended(mask: Tensor) -> Tensor:
+    """Return the real tokens of a mask of ones, or of one that is added to attention's scores.
+
+    Each row is read alone, so that no example decides how another is read.
+    """
+    if not _is_signed(mask) or not mask.numel():
+        return mask != 0
+    is_additive = (mask < 0).any(dim=1, keepdim=True)
+    if mask.is_floating_point():
+        is_additive |= (mask == 0).all(dim=1, keepdim=True)
+    return torch.where(is_additive, mask > _HIDING, mask != 0)
+
+
+def _masks_in(given: Mapping[str, Any], known: Container[str]) -> Iterator[tuple[str, Tensor]]:
+    for name, value in given.items():
+        lower = name.lower()
+        if "mask" not in lower or name in known or any(word in lower for word in _NOT_PADDING):
+            continue
+        if isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from ((f"{name}[{key!r}]", own) for key, own in items if _is_dense(own))
+        elif _is_dense(value):
+            yield name, value
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and has_own_entries(value)
+
+
+def _is_signed(mask: Tensor) -> bool:
+    return mask.dtype.is_signed and not mask.is_complex()
+
+
+def _by_token(mask: Tensor) -> Tensor:
     """Return one entry for each token. Of an attention's matrix, that is the diagonal."""
     if mask.ndim > 2 and mask.shape[-1] == mask.shape[-2] > 1:
         mask = mask.diagonal(dim1=-2, dim2=-1)
+        return mask[:, 0] if mask.ndim == 3 else mask
     return mask.squeeze(tuple(range(1, mask.ndim))) if mask.ndim > 2 else mask
 
 
-def _is_causal(mask: Tensor) -> bool:
-    if len(mask) != mask.shape[1]:
+def _is_causal(marked: Tensor) -> bool:
+    if len(marked) != marked.shape[1]:
         return False
-    return torch.equal(mask == mask[0, 0], torch.ones_like(mask, dtype=torch.bool).tril())
+    return torch.equal(marked == marked[0, 0], torch.ones_like(marked).tril())
 
 
 def _clear_reading(mask: Tensor, sequence: Tensor) -> Tensor | None:
-    """Return the real tokens, if only one of a mask's two values can stand for padding."""
-    is_additive = bool(mask.min() < 0)
-    if not is_additive and ((mask != 0) & (mask != 1)).any():
+    """Return the real tokens of a mask of padding, if only one of its values can stand for them."""
+    if _is_signed(mask) and mask.min() < 0:
+        return mask > _HIDING
+    if ((mask != 0) & (mask != 1)).any():
         return None
-    marked = (kept_keys(mask) if is_additive else mask != 0).to(sequence.device)
+    marked = (mask != 0).to(sequence.device)
     tokens = sequence if sequence.shape[:2] == mask.shape else sequence.transpose(0, 1)
-    readings = [marked] if is_additive else [marked, ~marked]
     clear = [
         keep
-        for keep in readings
-        if (_are_runs(keep) or _are_runs(keep.T))
+        for keep in (marked, ~marked)
+        if (_is_padded(keep) or _is_padded(keep.T))
         and _are_alike(tokens[~keep])
         and not _are_alike(tokens[keep])
     ]
-    if not clear and _are_runs(marked) and marked[:, 0].all() and marked[:, -1].any():
+    if not clear and _is_padded(marked) and marked[:, 0].all() and marked[:, -1].any():
         clear = [marked]  # If true meant padding, the longest row would have nothing else.
-    return clear[0].to(mask.device) if clear else None
+    return clear[0].to(mask.device) if clear and not clear[0].all() else None
 
 
-def _are_runs(keep: Tensor) -> bool:
-    """Return whether each row keeps one run of tokens, as padding on either side leaves it."""
+def _is_padded(keep: Tensor) -> bool:
+    """Return whether the rows keep one run each, through one column, as padding leaves them."""
+    keep = keep[keep.any(dim=1)]
     starts = keep[:, 0].long() + (keep[:, 1:] & ~keep[:, :-1]).sum(dim=1)
-    return bool((starts == 1).all())
+    return bool((starts == 1).all() and keep.all(dim=0).any())
 
 
 def _are_alike(tokens: Tensor) -> bool:

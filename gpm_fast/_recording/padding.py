@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpm_fast._model import peft
 from gpm_fast._model.layers.parts import is_a
-from gpm_fast._model.names import unwrapped
+from gpm_fast._model.names import innermost
 from gpm_fast._recording import masks
 from gpm_fast._recording.origins import MODEL, Origins, Repeats
 from gpm_fast._recording.samples import Samples
@@ -22,8 +23,13 @@ _NO_MASK_FITS = (
     "to {layer: a mask in the shape of its samples}, or do not pad"
 )
 _MASK_UNCLEAR = (
-    "no mask of the model's call clearly belongs to the samples, so any padding was recorded; name "
-    "their mask attention_mask, set recording.mask, or do not pad"
+    "no mask is known to mark the padding among the samples, though {!r} may, so any padding was "
+    "recorded; set recording.mask to true for each real token, or give the model an attention_mask "
+    "that is 1 for real tokens and 0 for padding, or do not pad"
+)
+_MASK_INVERTED = (
+    "{!r} keeps no token of one row and not all of any, so it may be inverted; an attention_mask "
+    "is 1 for real tokens and a key_padding_mask is true for padding; else set recording.mask"
 )
 ROUTED_PADDING = (
     "no mask fits the tokens that an expert gets, so padding was recorded; record without padding"
@@ -56,7 +62,13 @@ class Padding:
         self._note_fault, self._reads_values = note_fault, reads_values
         self._origins, self._repeats = Origins(), Repeats()
         self._scopes = [Scope()]
+        # Each running call has its masks of unknown meaning, and says whether it has a scope.
+        self._calls: list[tuple[list[masks.Stream], bool]] = []
         self._unread: dict[int, _GivenMask] = {}  # The model has not read these masks yet.
+
+    @property
+    def is_in_call(self) -> bool:
+        return bool(self._calls)
 
     def watch(
         self,
@@ -66,18 +78,20 @@ class Padding:
         wrap: Callable[[Hook], Hook],
     ) -> None:
         """Follow the model's calls, with `wrap` around each hook. Hook `layers` only after this."""
-        root = unwrapped(model)
+        roots = {innermost(own) for own in (model, *filter(peft.is_model, model.modules()))}
         for buffer in model.buffers():
             self._origins.set(buffer, MODEL)
         for module in model.modules():
-            if not (module is root or takes_masks(module)):
+            has_scope, names = module in roots or takes_masks(module), _argument_names(module)
+            is_torchs = type(module).__module__.startswith("torch.nn.")
+            if not has_scope and (is_torchs or not any("mask" in name.lower() for name in names)):
                 continue
-            enter = wrap(partial(self._enter, list(inspect.signature(module.forward).parameters)))
+            enter, leave = wrap(partial(self._enter, names, has_scope)), wrap(self._leave)
             if module in layers:
                 stack.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
-                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+                stack.enter_context(module.register_forward_hook(leave, always_call=True))
             else:  # Hooks would miss a direct call of `forward`.
-                stack.enter_context(_around_forward(module, enter, self._leave))
+                stack.enter_context(_around_forward(module, enter, leave))
 
     def follow(self, name: str, operands: Sequence[Tensor], result: object) -> None:
         """Note a function of the model that has read these operands."""
@@ -88,7 +102,7 @@ class Padding:
                 stream = self._stream_of(operand)
                 if stream and operand.ndim == 3 and operand.shape[:2] != result.shape[:2]:
                     self._scopes[-1] = self._scopes[-1]._replace(joined=stream)
-        self._origins.follow(name, operands, result, len(self._scopes) > 1)
+        self._origins.follow(name, operands, result, self.is_in_call)
         self._repeats.follow(name, operands, result)
 
     def prepared(self, samples: Samples) -> Samples:
@@ -141,23 +155,37 @@ class Padding:
         scope = self._scopes[-1]
         if scope.is_unclear and len(samples.lead) > 1:
             self._note_fault(label, _NO_MASK_FITS, True)
-        for stream in scope.streams:
-            mask = masks.by_token(stream.given)
-            is_near = stream is own or stream is scope.joined
-            if _fitted(mask, samples) is not None or (
-                is_near and _may_be_tokens(samples.lead, mask)
-            ):
-                self._note_fault(label, _MASK_UNCLEAR, (mask != mask[:1, :1]).any())
+        unknown = (stream for streams, _ in self._calls for stream in streams)
+        for stream in (*scope.streams, *unknown):
+            is_near = stream in (own, scope.joined) and _may_be_tokens(samples.lead, stream.mask)
+            if (is_near or _fitted(stream.mask, samples) is not None) and stream.may_mark_padding:
+                self._note_fault(label, _MASK_UNCLEAR.format(stream.name), True)
+                return
 
     def _enter(
-        self, names: list[str], module: nn.Module, args: tuple[Any, ...], kwargs: Arguments
+        self,
+        names: list[str],
+        has_scope: bool,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Arguments,
     ) -> None:
         given = dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
         outer, mask = self._scopes[-1], given.get("attention_mask")
-        self._scopes.append(
-            scope_of(module, given, outer, self._reads_values)._replace(model=outer.model)
-        )
-        for stream in self._scopes[-1].streams:
+        if self._calls and not has_scope:
+            # An inner block's mask may be another sequence's, so it can only raise a doubt.
+            known = [own for scope in self._scopes for own in scope.known_masks()]
+            new = [s for s in masks.streams_of(given) if not any(map(s.has_shape_of, known))]
+            self._calls.append((new, False))
+            return
+        scope = scope_of(module, given, outer, self._reads_values)._replace(model=outer.model)
+        self._scopes.append(scope)
+        # A doubt holds within inner scopes too, unless torch's layers there get that very mask.
+        unknown = [s for s in scope.streams if s.keep is None and not s.is_for_torch]
+        self._calls.append((unknown, True))
+        for stream in scope.inverted:
+            self._note_fault(type(module).__name__, _MASK_INVERTED.format(stream.name), True)
+        for stream in scope.streams:
             for tensor in (stream.given, *stream.sequences):
                 self._origins.set(tensor, stream)
         if is_a(module, "PreTrainedModel") and outer.model is None:
@@ -167,13 +195,20 @@ class Padding:
                 self._unread[id(mask)] = _GivenMask(mask, has_tokens)
 
     def _leave(self, module: nn.Module, args: object, output: Any) -> None:
-        if len(self._scopes) > 1 and self._scopes.pop().model is module:
+        if self._calls and self._calls.pop()[1] and self._scopes.pop().model is module:
             unread, self._unread = self._unread, {}
             for mask, has_tokens in unread.values():
                 if has_tokens and output is not None:
                     self._note_fault(type(module).__name__, _MASK_NEVER_READ, (mask == 0).any())
         if self._scopes[-1].encoder is module and output is not None:
             self._scopes[-1] = self._scopes[-1]._replace(memory_states=(output[0],))
+
+
+def _argument_names(module: nn.Module) -> list[str]:
+    try:
+        return list(inspect.signature(module.forward).parameters)
+    except (AttributeError, TypeError, ValueError):  # Compiled code may have no signature.
+        return []
 
 
 @contextmanager

@@ -17,7 +17,8 @@ _TORCH_MASKS = {
     nn.TransformerDecoderLayer: "tgt_key_padding_mask",
 }
 _CACHES = ("past_key_values", "cache_params", "cache")
-_USUAL_MASKS = ("attention_mask", *_TORCH_MASKS.values(), "memory_key_padding_mask")
+_HUGGING_FACE_MASKS = ("attention_mask", "encoder_attention_mask", "decoder_attention_mask")
+_MAIN_MASKS = ("attention_mask", "src_key_padding_mask")  # These serve all of a model's layers.
 _IGNORED_LABEL = -100
 Arguments = dict[str, Any]
 
@@ -33,8 +34,12 @@ class Scope(NamedTuple):
     is_unclear: bool = False  # There is padding, but nothing says whose.
     model: nn.Module | None = None  # This is the outermost Hugging Face model that is running.
     streams: Sequence[masks.Stream] = ()  # Each masks what is computed from its sequence alone.
+    inverted: Sequence[masks.Stream] = ()  # These seem to mean the opposite of their names.
     joined: masks.Stream | None = None  # This sequence has become a part of a longer one.
     is_sequence_first: bool = False  # The call is torch's attention, without `batch_first`.
+
+    def known_masks(self) -> list[Tensor | None]:
+        return [self.own, self.memory, *(stream.keep for stream in self.streams)]
 
 
 def takes_masks(module: nn.Module) -> bool:
@@ -60,45 +65,54 @@ def scope_of(module: nn.Module, given: Arguments, outer: Scope, reads_values: bo
             return Scope(_inverted(given.get(name), module))
     if "decoder_input_ids" in given and hasattr(module, "get_encoder"):
         return _encoder_decoder_scope(module, given, outer)
-    if _is_hugging_face(module):
-        return _hugging_face_scope(module, given, outer)
-    for batch in [value for value in given.values() if isinstance(value, Mapping)]:
-        given = {str(name): value for name, value in batch.items()} | given
-    scope = _custom_model_scope(module, given, outer)
-    streams = list(masks.streams_of(given, _USUAL_MASKS, reads_values=reads_values))
-    return _with_streams(scope, streams, module, given)
-
-
-def _custom_model_scope(module: nn.Module, given: Arguments, outer: Scope) -> Scope:
-    """Take a mask with one of the usual names, unless a wrong guess could drop real tokens."""
-    source, target = (given.get(f"{side}_key_padding_mask") for side in ("src", "tgt"))
     scope = _hugging_face_scope(module, given, outer)
-    if source is not None:
-        scope = Scope(_inverted(source, module))
-    if (mask := scope.own) is None:
-        return scope._replace(is_unclear=scope.is_unclear or target is not None)
-    if len(masks.fitting(masks.inputs_of(given), mask.shape)) > 1 or not _has_one_order(
-        module, mask
-    ):
-        return Scope(is_unclear=target is not None or not mask.all())
-    return scope
+    known: Sequence[str] = _HUGGING_FACE_MASKS
+    if peft.is_model(module):  # The model within gets the same arguments.
+        return scope
+    if not _is_hugging_face(module):
+        for batch in [value for value in given.values() if isinstance(value, Mapping)]:
+            given = {str(name): value for name, value in batch.items()} | given
+        given = given | {"attention_mask": _without_cache(given.get("attention_mask"), given, "")}
+        scope, known = Scope(memory_states=scope.memory_states, keeps_last=scope.keeps_last), ()
+    streams = masks.streams_of(given, known, reads_values=reads_values)
+    own = [stream for stream in streams if not stream.has_shape_of(scope.own)]
+    return _with_streams(scope, own, module, masks.inputs_of(given), reads_values)
 
 
 def _with_streams(
-    scope: Scope, streams: list[masks.Stream], module: nn.Module, given: Arguments
+    scope: Scope,
+    streams: list[masks.Stream],
+    module: nn.Module,
+    inputs: list[Tensor],
+    reads_values: bool,
 ) -> Scope:
-    """Add masks of other names. That of a model's only input serves all its layers."""
-    if scope.own is not None:
-        streams = [own for own in streams if not masks.fitting(own.sequences, scope.own.shape)]
-    if len(streams) == len(masks.inputs_of(given)) == 1 and not scope.is_unclear:
-        keep = streams[0].keep
-        if keep is not None and _has_one_order(module, keep):
-            return scope._replace(own=keep)
-    owners = Counter(id(sequence) for own in streams for sequence in own.sequences)
-    for at, (_, (sequence, *_), keep) in enumerate(streams):
-        if keep is not None and (owners[id(sequence)] > 1 or _may_be_transposed(module, keep)):
-            streams[at] = streams[at]._replace(keep=None)
-    return scope._replace(streams=streams)
+    """Add the masks, and unset each `keep` by which a wrong guess could drop real tokens."""
+    inverted = [own for own in streams if own.looks_inverted()]
+    owners = Counter(id(x) for own in streams if own.keep is not None for x in own.sequences)
+    for stream in streams:
+        if (keep := stream.keep) is None:
+            continue
+        is_shared = sum(owners[id(x)] for x in stream.sequences) > 1
+        if is_shared or _may_be_transposed(module, keep) or (reads_values and stream in inverted):
+            stream.keep = None
+            continue
+        if stream.is_for_torch and not _is_batch_first(module):
+            stream.keep = keep = keep.transpose(0, -1)
+        is_main = stream.name in _MAIN_MASKS or len(inputs) == len(stream.sequences) == 1
+        has_rival = len(masks.fitting(inputs, keep.shape)) > 1
+        if is_main and scope.own is None and not has_rival and _has_one_order(module, keep):
+            scope = scope._replace(own=keep)
+    return scope._replace(streams=_without_settled(streams, scope.own), inverted=inverted)
+
+
+def _without_settled(streams: list[masks.Stream], main: Tensor | None) -> list[masks.Stream]:
+    """Return the masks, less the doubts about tokens whose padding another mask marks."""
+    known = [keep for keep in (main, *(own.keep for own in streams)) if keep is not None]
+    for own in (own for own in streams if own.keep is None):
+        own.sequences = [
+            x for x in own.sequences if not any(masks.fitting([x], keep.shape) for keep in known)
+        ]
+    return [s for s in streams if s.keep is not None or not any(map(s.has_shape_of, known))]
 
 
 def _has_one_order(module: nn.Module, mask: Tensor) -> bool:
@@ -117,10 +131,8 @@ def _may_be_transposed(module: nn.Module, mask: Tensor) -> bool:
 
 def _hugging_face_scope(module: nn.Module, given: Arguments, outer: Scope) -> Scope:
     raw, states = given.get("attention_mask"), given.get("encoder_hidden_states")
-    own, memory = (
-        _mask_without_cache(raw, given, ""),
-        _mask_if_2d(given.get("encoder_attention_mask")),
-    )
+    own = _mask_if_2d(_without_cache(raw, given, ""))
+    memory = _mask_if_2d(given.get("encoder_attention_mask"))
     if own is None and module is outer.encoder:
         own = outer.memory
     elif own is None and (raw is not None or states is not None):  # The outer mask applies.
@@ -136,7 +148,7 @@ def _hugging_face_scope(module: nn.Module, given: Arguments, outer: Scope) -> Sc
 
 
 def _encoder_decoder_scope(module: Any, given: Arguments, outer: Scope) -> Scope:
-    own = _mask_without_cache(given.get("decoder_attention_mask"), given, "decoder_")
+    own = _mask_if_2d(_without_cache(given.get("decoder_attention_mask"), given, "decoder_"))
     labels = given.get("labels")
     if own is None and isinstance(labels, Tensor) and labels.ndim == 2:
         own = labels != _IGNORED_LABEL
@@ -146,15 +158,15 @@ def _encoder_decoder_scope(module: Any, given: Arguments, outer: Scope) -> Scope
 
 
 def _mask_if_2d(mask: object) -> Tensor | None:
-    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None
+    return masks.attended(mask) if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
-def _mask_without_cache(raw: object, given: Arguments, prefix: str) -> Tensor | None:
+def _without_cache(mask: object, given: Arguments, prefix: str) -> object:
     """Return the mask of this call's tokens: with a cache, it also covers the earlier ones."""
-    mask = _mask_if_2d(raw)
     inputs = (given.get(f"{prefix}{name}") for name in ("input_ids", "inputs_embeds"))
     tokens = next((value for value in inputs if isinstance(value, Tensor)), None)
-    if mask is None or tokens is None or all(given.get(name) is None for name in _CACHES):
+    has_cache = any(given.get(name) is not None for name in _CACHES)
+    if not (isinstance(mask, Tensor) and mask.ndim == 2 and has_cache) or tokens is None:
         return mask
     return mask[:, -tokens.shape[1] :].contiguous()
 

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from gpm_fast._model.layers.parts import Region, is_plain
 
@@ -58,9 +59,27 @@ def tensors_in(value: object) -> list[Tensor]:
     return [item for item in items if isinstance(item, Tensor)]
 
 
+def has_own_entries(tensor: Tensor) -> bool:
+    """Return whether a tensor is dense, and no stand-in that `vmap` or its kin have made."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and debug_unwrap(tensor) is tensor
+
+
+def memory_span(tensor: Tensor) -> range:
+    """Return the addresses from a plain tensor's first entry to its last. Others have none."""
+    if type(tensor) not in (Tensor, nn.Parameter) or not has_own_entries(tensor):
+        return range(0)
+    if not (tensor.numel() and (start := tensor.data_ptr())) or tensor.is_meta:
+        return range(0)
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(start, start + (last + 1) * tensor.itemsize)
+
+
 def is_same_data(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return False
+    if not (has_own_entries(a) and has_own_entries(b)):
+        return a is b
     return (a.data_ptr(), a.numel()) == (b.data_ptr(), b.numel())
 
 

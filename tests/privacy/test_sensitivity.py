@@ -269,13 +269,15 @@ def test_a_long_example_moves_no_others_in_weights_found_by_their_products(name)
 
 def test_no_examples_values_decide_what_a_mask_means():
     class Masked(nn.Linear):
-        def forward(self, x, mask, own_attention_mask=None):
+        def forward(self, x, pad_mask, x_attention_mask=None):
             return super().forward(x)
 
     model, x = Masked(WIDTH, 2), torch.randn(3, 4, WIDTH)
     mask = torch.arange(4) < torch.tensor([[4], [2], [1]])
-    assert_same_sums(*(sums(model, [{"x": x, "mask": own}]) for own in (mask, None)))
-    both = ({"x": x, "mask": own, "own_attention_mask": mask} for own in (mask, mask | True))
+    assert_same_sums(*(sums(model, [{"x": x, "pad_mask": own}]) for own in (mask, None)))
+    both = ({"x": x, "pad_mask": own, "x_attention_mask": mask} for own in (mask, mask | True))
     assert_same_sums(*(sums(model, [batch]) for batch in both))
-    with pytest.warns(CoverageWarning, match="name their mask attention_mask"):
-        GPM(model, threshold=0.5).consolidate([{"x": x, "mask": mask}], **NO_NOISE)
+    with pytest.warns(CoverageWarning, match="though 'pad_mask' may"):
+        GPM(model, threshold=0.5).consolidate([{"x": x, "pad_mask": mask}], **NO_NOISE)
+    additive = {"x": x, "pad_mask": None, "x_attention_mask": -1e4 * ~mask}
+    assert_same_sums(sums(model, [additive]), sums(model, [additive | {"x_attention_mask": mask}]))

@@ -2,6 +2,7 @@
 
 import warnings
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -271,6 +272,7 @@ FORMS = {
     "true for padding": lambda mask: ~mask,
     "ones": lambda mask: mask.float(),
     "additive": lambda mask: mask.float().log(),
+    "mildly additive": lambda mask: -1e3 * ~mask,
     "for each head": lambda mask: mask[:, None, None],
     "for each feature": lambda mask: mask[..., None],
     "with a causal one": lambda mask: mask[:, None] & torch.ones(9, 9).tril().bool(),
@@ -279,30 +281,112 @@ FORMS = {
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("form", FORMS)
-def test_a_mask_of_any_name_counts_if_what_it_hides_is_all_alike(form, side):
+def test_a_mask_named_for_padding_counts_if_what_it_hides_is_all_alike(form, side):
     mask = keep(LENGTHS, 9) if side == "right" else keep(LENGTHS, 9).flip(1)
-    assert samples({"x": with_padding(mask), "mask": FORMS[form](mask)}) == [10, 10, 3]
+    assert samples({"x": with_padding(mask), "pad_mask": FORMS[form](mask)}) == [10, 10, 3]
 
 
-def test_a_mask_counts_if_it_can_only_be_padding_on_the_right_or_its_name_says_so():
+def test_a_mask_counts_if_its_name_says_that_it_marks_padding():
     x, left = torch.randn(3, 5, 8), keep(LENGTHS).flip(1)
-    assert samples({"x": x, "mask": keep(LENGTHS)}) == [10, 10, 3]
-    assert samples({"x": x, "text_attention_mask": left}) == [10, 10, 3]
+    assert samples({"x": x, "padding_mask": keep(LENGTHS)}) == [10, 10, 3]
+    assert samples({"x": x, "x_attention_mask": left}) == [10, 10, 3]
     assert samples({"x": x, "key_padding_mask": ~left}) == [10, 10, 3]
     assert samples({"x": {"x": x, "attention_mask": left}}) == [10, 10, 3]
 
 
-@pytest.mark.parametrize("doubt", ["the answers", "scattered", "which value", "whose"])
-def test_a_mask_that_may_mean_something_else_is_said_aloud(doubt):
-    mask = {
-        "the answers": ~keep([1, 2, 3]),
-        "scattered": torch.arange(15).view(3, 5) % 2 == 0,
-        "which value": keep([4, 2, 3]),
-        "whose": keep(LENGTHS),
-    }[doubt]
-    x = with_padding(mask) if doubt in ("scattered", "whose") else torch.randn(3, 5, 8)
+@pytest.mark.parametrize("name", ["attention_mask", "x_attention_mask"])
+@pytest.mark.parametrize("low", [-1e3, -1e4, -torch.inf])
+def test_an_additive_attention_mask_keeps_its_zeros(name, low):
+    model, x, mask = Named(), torch.randn(3, 5, 8), keep(LENGTHS)
+    assert_same_memory(
+        model,
+        lambda: model(x, x[:, 0], **{name: torch.zeros(3, 5).where(mask, low)}),
+        lambda: [model(row[None, :n], row[:1]) for row, n in zip(x, LENGTHS, strict=True)],
+    )
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["mask", "observed_mask", "global_attention_mask"])
+def test_values_alone_make_no_mask_count(name, form):
+    mask = keep([9, 2, 3], 9)
+    with pytest.warns(CoverageWarning, match=f"^first, second: no mask .* though '{name}' may"):
+        assert samples({"x": with_padding(mask), name: FORMS[form](mask)}) == [27, 27, 3]
+
+
+@pytest.mark.parametrize("doubt", ["the answers", "which value", "whose"])
+def test_a_mask_of_padding_that_is_not_clear_is_said_aloud(doubt):
+    mask = {"the answers": ~keep([1, 2, 3]), "which value": keep([4, 2, 3])}.get(doubt)
+    mask, x = keep(LENGTHS) if mask is None else mask, torch.randn(3, 5, 8)
     with pytest.warns(CoverageWarning, match="^first, second.*: no mask .* padding was recorded"):
-        assert samples({"x": x, "y": x + 1 if doubt == "whose" else None, "mask": mask})[0] == 15
+        assert (
+            samples({"x": x, "y": x + 1 if doubt == "whose" else None, "pad_mask": mask})[0] == 15
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*no mask is known")
+@pytest.mark.parametrize("name", ["attention_mask", "key_padding_mask"])
+def test_a_mask_that_is_the_opposite_of_its_name_drops_nothing(name):
+    mask = ~keep(LENGTHS) if name == "attention_mask" else keep(LENGTHS)
+    with pytest.warns(CoverageWarning, match="may be inverted; an attention_mask is 1 for real"):
+        assert samples({"x": torch.randn(3, 5, 8), name: mask}) == [15, 15, 3]
+
+
+class Block(nn.Module):
+    def __init__(self, layer=None, before=lambda x: x):
+        super().__init__()
+        self.layer, self.before = layer or nn.Linear(8, 8), before
+
+    def forward(self, x, mask):
+        return self.layer(self.before(x))
+
+
+class MakesItsMask(Block):
+    def forward(self, x):
+        return self.layer(x, mask=(x != 1).any(dim=-1))
+
+
+class Pretrained(hf.PreTrainedModel):
+    def __init__(self):
+        super().__init__(hf.PretrainedConfig())
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x, mask):
+        return self.layer(x)
+
+
+def adapted(model, target):
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=[target]))
+
+
+PLACES = {
+    "channels first": lambda x, m: (Block(nn.Conv1d(8, 8, 1)), (x.mT, m)),
+    "under a stride": lambda x, m: (Block(nn.Conv1d(8, 8, 2, 2)), (x.mT, m[:, None])),
+    "of a series": lambda x, m: (Block(before=lambda s: s[..., None] + x[0]), (x[..., 0], m)),
+    "in a list": lambda x, m: (Block(), (x, [m])),
+    "made inside": lambda x, m: (MakesItsMask(Block()), (x,)),
+    "of a submodule": lambda x, m: (nn.ModuleList([Block()]), (x, m)),
+    "under PEFT": lambda x, m: (adapted(Block(), "layer"), (x, m)),
+    "of a PreTrainedModel": lambda x, m: (Pretrained(), (x, m)),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_mask_is_said_aloud_wherever_it_is_given_if_it_may_mark_padding(place):
+    def record(mask):
+        model, args = PLACES[place](with_padding(mask), mask)
+        called = model[0] if place == "of a submodule" else model
+        samples(args, model, forward=lambda batch: called(*batch))
+
+    with pytest.warns(CoverageWarning, match="layer: no mask .* 1 for real tokens and 0 for"):
+        record(keep(LENGTHS))
+    record(keep([5, 5, 5]))
+    record(torch.arange(15).view(3, 5) % 2 == 0)
+
+
+def test_another_mask_takes_nothing_from_the_mask_of_padding():
+    batch = {"x": torch.randn(3, 5, 8), "attention_mask": keep(LENGTHS)}
+    for other in (keep([1, 1, 2]), keep([8, 3, 2], 8)):
+        assert samples(batch | {"other_mask": other}) == [10, 10, 3]
 
 
 def test_masks_that_mark_no_padding_are_passed_over():
@@ -312,6 +396,7 @@ def test_masks_that_mark_no_padding_are_passed_over():
         {"attn_mask": causal.log()},
         {"mask": torch.ones(5, 5)},
         {"mask": torch.rand(5, 8) < 0.5},
+        {"mask": torch.eye(5)},
         {"loss_mask": keep([5, 1, 2, 3, 2])},
         {"mask": torch.tensor(True)},
     ):
@@ -341,6 +426,7 @@ def test_a_prompts_mask_serves_only_what_is_computed_from_the_prompt():
 
     attending = Prompted(lambda image, keys: image @ keys.mT @ keys)
     assert samples(batch(4), attending) == [10, 10, 12]
+    assert samples(batch(4), adapted(Prompted(attending.mix), "key")) == [10, 10, 12]
     with pytest.warns(CoverageWarning, match="^last: no mask"):
         assert samples(batch(5), attending) == [10, 10, 15]
     with pytest.warns(CoverageWarning, match="^last: no mask"):
