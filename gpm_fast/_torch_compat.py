@@ -9,6 +9,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.hooks import RemovableHandle
 
 _optimizers = import_module("torch.optim.optimizer")
@@ -116,6 +117,24 @@ def fsdp_shards(fsdp_module: Any) -> Iterator[tuple[tuple[nn.Module, str], nn.Pa
 def cpu_multiplies_bf16() -> bool:
     """Return whether the processor has AMX, or AVX-512's dot products of bf16."""
     return torch.cpu._is_amx_tile_supported() or torch.cpu._is_avx512_bf16_supported()
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that can leave the stack and come back, without the flags of a `with`."""
+
+    def __init__(self) -> None:
+        cast(Any, super()).__init__()
+
+    def put_on_stack(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def lift(self) -> bool:
+        """Leave the stack if this mode is on top, and return whether it was."""
+        count = torch._C._len_torch_dispatch_stack()
+        is_on_top = count > 0 and torch._C._get_dispatch_stack_at(count - 1) is self
+        if is_on_top:
+            torch._C._pop_torch_dispatch_stack(None)
+        return is_on_top
 
 
 def without_function_modes() -> AbstractContextManager[object]:

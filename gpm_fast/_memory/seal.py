@@ -18,7 +18,7 @@ from gpm_fast._model.names import joined, named_modules
 from gpm_fast._model.peft import adapted_slot, is_adapter_name
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sharding import placement_of
-from gpm_fast._model.sites import Reason, Site, adapters_of, stacked
+from gpm_fast._model.sites import Reason, Site, adapters_of, label_of, stacked
 from gpm_fast._warnings import CoverageWarning, DriftWarning, some, warn
 
 _ADAPTERS = adapters_of(
@@ -150,7 +150,7 @@ class Comparison(NamedTuple):
             any(name in self.rescaled for name in drifted),
         )
         if drifted:
-            listed = some([f"{name or '(the model)'} (by {drifts[name]:.2g})" for name in drifted])
+            listed = some([f"{label_of(name)} (by {drifts[name]:.2g})" for name in drifted])
             warn(
                 DriftWarning,
                 f"{listed} drifted since the last recording, so protected outputs have changed. "

@@ -1,5 +1,6 @@
 """The kinds of protection that a scan gives to a model's parameters."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,11 @@ class Reason(StrEnum):
 def adapters_of(layer: str) -> str:
     """Return the name that stands for a layer's adapters, in the seal and among the bypassed."""
     return f"{layer}:adapters"
+
+
+def label_of(name: str) -> str:
+    """Return a layer's name for messages. The model's own parameters need no module's in front."""
+    return name[1:] if re.match(r":\D", name) else name or "(the model)"
 
 
 class Use(NamedTuple):
@@ -66,7 +72,11 @@ class Site:
 
     @property
     def label(self) -> str:
-        return self.name or "(the model)"
+        return label_of(self.name)
+
+    @property
+    def stack_label(self) -> str:
+        return label_of(self.stack_name)
 
     @property
     def part(self) -> Part:

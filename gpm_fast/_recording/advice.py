@@ -81,7 +81,7 @@ def warn_of_outcomes(
             "this epsilon, and far fewer if a few directions hold most of their energy",
         )
     first = (site for site in outcomes if known is not None and site.name not in known)
-    if freed := [*dict.fromkeys(site.stack_name for site in first if site.needs_recording)]:
+    if freed := [*dict.fromkeys(site.stack_label for site in first if site.needs_recording)]:
         warn(
             CoverageWarning,
             f"{some(freed)}: this is the layer's first recording, and it frees what was held still "
@@ -107,7 +107,7 @@ def warn_of_model(
 ) -> None:
     """Warn of what is held still, and of the observer's `faults`."""
     sites = [own[0] for own in stacked(scan.sites) if own[0].name in bypassed]
-    if labels := [site.stack_name or site.label for site in sites]:
+    if labels := [site.stack_label for site in sites]:
         cause = "the weight was not seen to only multiply its inputs, so it is held still"
         warn(CoverageWarning, f"{some(labels)}: {cause}; exclude it to let it train")
     for message in messages(faults):

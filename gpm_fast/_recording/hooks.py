@@ -7,10 +7,12 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
@@ -27,6 +29,7 @@ from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sharding import StandIns, reshard, sharded_parameters
 from gpm_fast._model.sites import Site, stacked
 from gpm_fast._projection.checks import check_dense
+from gpm_fast._recording.hidden import HiddenReads, leaves_of
 from gpm_fast._recording.padding import ROUTED_PADDING, Hook, Padding, patches_kept
 from gpm_fast._recording.samples import Samples
 from gpm_fast._recording.views import tensors_in
@@ -37,6 +40,7 @@ Sink = Callable[[Site, Tensor, Tensor | None], None]
 
 _UNFOLDED_ELEMENTS = 1 << 22
 _READS_WITHOUT_TENSORS = ("__setitem__", "numpy", "tolist")
+_BACKWARD = (Tensor.backward, torch.autograd.backward)
 _LOOKUPS = ("embedding", "__getitem__", "index_select", "index_copy")
 MET_NEW_TOKEN = (
     "the recorded data has tokens whose rows are named to learn, so its outputs will change as "
@@ -137,6 +141,7 @@ class Observer(TorchFunctionMode):
         self._stand_ins = StandIns(sharded_parameters(scan.model))
         self._running: Counter[nn.Module] = Counter()
         self.weights = WeightWatch(scan, self._stand_ins, self._running)
+        self.hidden_reads = HiddenReads(self.weights.see_hidden)
         self._padding = Padding(self._note_fault, reads_values=self._reads_values)
         self._failure: Exception | None = None
         self._faults: dict[tuple[str, str], Tensor | bool] = {}
@@ -169,6 +174,8 @@ class Observer(TorchFunctionMode):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             # An active mode also keeps torch's transformers off their fast path, which skips hooks.
             stack.enter_context(self)
+            self.hidden_reads.put_on_stack()
+            stack.callback(self.hidden_reads.lift)
             yield self.recording
 
     def raise_failure(self) -> None:
@@ -194,7 +201,8 @@ class Observer(TorchFunctionMode):
         def wrapped(*call: Any) -> None:
             self._is_in_hook = True
             try:
-                hook(*call)
+                with self.hidden_reads.paused():
+                    hook(*call)
             finally:
                 self._is_in_hook = False
 
@@ -212,7 +220,10 @@ class Observer(TorchFunctionMode):
             else:
                 own = route and partial(route, module, args, kwargs)
                 samples = Samples(part.inputs(module, args, kwargs), route=own)
-                self._try_to_feed(Delivery(sites, samples, weight))
+                if isinstance(rows := samples.rows, Tensor) and debug_unwrap(rows) is not rows:
+                    self.weights.hold(sites[0])  # `vmap` and its kin hide the samples.
+                else:
+                    self._try_to_feed(Delivery(sites, samples, weight))
 
     def _see_lookup(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Notice tokens in the data whose rows of an embedding are named to learn."""
@@ -260,7 +271,7 @@ class Observer(TorchFunctionMode):
             self._failure = error
 
     def _feed(self, sites: list[Site], samples: Samples) -> None:
-        site, label = sites[0], sites[0].stack_name or sites[0].label
+        site, label = sites[0], sites[0].stack_label
         check_dense(label, samples.rows, "input")
         if site.is_opaque:
             samples = samples._replace(rows=samples.rows.to(site.input_device))
@@ -306,14 +317,32 @@ class Observer(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         if self._is_in_hook:
-            return result
+            return func(*args, **kwargs)
+        if func is torch.autograd.grad or (func in _BACKWARD and self._padding.is_in_call):
+            # A derivative multiplies by each weight along its other axis. The graph lacks frozen
+            # weights, and the operators may get autocast's copies, so both are looked at.
+            inputs = args[1] if func is torch.autograd.grad else ()
+            self.weights.see_hidden(leaves_of(tensors_in(args[0]), tensors_in(inputs)))
+            return func(*args, **kwargs)
+        with self.hidden_reads.paused():
+            result = func(*args, **kwargs)
+            self._see(func, args, kwargs, result, sys._getframe(1))
+        return result
+
+    def _see(
+        self,
+        func: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        result: object,
+        caller: FrameType,
+    ) -> None:
         name = getattr(func, "__name__", "")
         if not (tensors_in(result) or name in _READS_WITHOUT_TENSORS):  # It gave a shape or dtype.
-            return result
-        if deepspeed.is_its_own_read(name, sys._getframe(1)):
-            return result
+            return
+        if deepspeed.is_its_own_read(name, caller):
+            return
         if name == "__get__":  # This reads a property, such as `T`.
             name = getattr(getattr(func, "__self__", None), "__name__", name)
         elif str(getattr(func, "__module__", "")).startswith("torch._ops"):
@@ -324,7 +353,6 @@ class Observer(TorchFunctionMode):
         self._padding.follow(name, operands, result)
         for operand in operands:
             self._see_table(name, operand)
-        return result
 
 
 def _operands(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -158,7 +158,8 @@ class PrivateSession(RecordingSession):
         for own, axis in zip(call.inputs, axes, strict=True):
             for sums in {self._sums[site] for site in own.readers if site in self._sums}:
                 inputs[sums].append((own, axis))
-        with without_function_modes():  # The observer would look at each of these many operations.
+        # The observer would look at each of these many operations.
+        with without_function_modes(), self.observer.hidden_reads.paused():
             for sums, own_inputs in inputs.items():
                 for parts in examples.by_example(own_inputs, count):
                     sums.add(parts)

@@ -65,6 +65,19 @@ def _matmul(left: str, right: str, given: Arguments) -> Iterator[Product]:
     return _contraction(given, {left: labels[0], right: labels[1]}, batch + "ik")
 
 
+def _tensordot(given: Arguments) -> Iterator[Product]:
+    left, right, dims = given["a"].ndim, given["b"].ndim, given.get("dims", 2)
+    if isinstance(dims, int):
+        dims = range(left - dims, left), range(dims)
+    if isinstance(dims, Tensor) or not all(isinstance(own, Sequence) for own in dims):
+        return iter(())
+    a, b = string.ascii_lowercase[:left], list(string.ascii_uppercase[:right])
+    for own, other in zip(*dims, strict=True):
+        b[other] = a[own]
+    kept = "".join(set(a).symmetric_difference(b))
+    return _contraction(given, {"a": a, "b": "".join(b)}, kept)
+
+
 def _einsum(given: Arguments) -> Iterator[Product]:
     """Serve an equation of two factors. Each axis of an ellipsis gets a digit as its label."""
     if isinstance(given["a"], tuple | list):
@@ -185,6 +198,10 @@ _FUNCTIONS: dict[str, tuple[str, Callable[[Arguments], Iterator[Product]] | None
     "linear": ("input weight bias", _linear),
     "matmul": ("input other", partial(_matmul, "input", "other")),
     "__matmul__": ("input other", partial(_matmul, "input", "other")),
+    "linalg_matmul": ("input other", partial(_matmul, "input", "other")),
+    "mv": ("input vec", partial(_matmul, "input", "vec")),
+    "addmv": ("input mat vec", partial(_matmul, "mat", "vec")),
+    "tensordot": ("a b dims", _tensordot),
     "mm": ("input mat2", partial(_matmul, "input", "mat2")),
     "bmm": ("input mat2", partial(_matmul, "input", "mat2")),
     "addmm": ("input mat1 mat2", partial(_matmul, "mat1", "mat2")),

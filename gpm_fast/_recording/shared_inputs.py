@@ -69,7 +69,7 @@ class SharedInputs:
         for sites in stacked(requests):
             first, members = sites[0], [requests[site] for site in sites]
             if _can_batch(sites, members[0].settings.backend):
-                stack = StackAccumulator(first.stack_name, members, first.input_device)
+                stack = StackAccumulator(first.stack_label, members, first.input_device)
                 self.stacks |= dict.fromkeys(sites, stack)
         single = {site: request for site, request in requests.items() if site not in self.stacks}
         self._waiting: list[WaitingInput] = []

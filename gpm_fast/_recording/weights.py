@@ -1,26 +1,30 @@
 """`WeightWatch`: finds each weight's inputs at its products, and notices every other use of it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 
 from gpm_fast._distributed.dtensor import is_dtensor
 from gpm_fast._model import peft
-from gpm_fast._model.layers.found import Layout
+from gpm_fast._model.layers.found import FOUND, Layout
 from gpm_fast._model.layers.parts import Region
 from gpm_fast._model.scan import ModelScan
 from gpm_fast._model.sharding import StandIns
 from gpm_fast._model.sites import Candidate, Site, adapters_of
+from gpm_fast._recording.hidden import leaves_of, stored_tensors
 from gpm_fast._recording.products import Arguments, Product, products_of
 from gpm_fast._recording.samples import Samples
 from gpm_fast._recording.views import (
     ByTensor,
     Reach,
+    has_own_entries,
     is_same_data,
+    memory_span,
     reach_of,
     shadows_after,
     tensors_in,
@@ -33,6 +37,7 @@ _SUMS = ("add", "__add__", "baddbmm")  # PEFT adds an adapter to a parameter wit
 
 @dataclass(eq=False)
 class _Weight:
+    tensor: Tensor
     names: Sequence[str]  # These are its layers' names, or its own until a layout is agreed on.
     shadow: Tensor
     is_adapted: bool  # PEFT adds an adapter to it before each call, which takes other reads.
@@ -42,6 +47,12 @@ class _Weight:
     vouching: Sequence[nn.Module] = ()  # Their calls show their inputs, and use it for no more.
     products: int = 0
     subclass_input: object = None  # A running subclass got this, and so would an adapter on it.
+
+    def bare_owners(self) -> list[nn.Module]:
+        """Return the modules that hold it, if no class says how it is used."""
+        if self.candidate:
+            return [module for module, _ in self.candidate.owners.values()]
+        return self.sites[0].modules if self.sites[0].kind == FOUND else []
 
 
 class _View(NamedTuple):
@@ -77,7 +88,7 @@ class WeightWatch:
             layers = scan.structure.adapted.get(tensor, ())
             is_adapted = any(map(peft.reads_parameter_early, layers))
             shadow = torch.empty(shape, device="meta")
-            self._weights[id(tensor)] = _Weight(names, shadow, is_adapted, **own)
+            self._weights[id(tensor)] = _Weight(tensor, names, shadow, is_adapted, **own)
 
         by_weight = defaultdict[int, list[Site]](list)
         for site in scan.sites:
@@ -89,6 +100,29 @@ class WeightWatch:
             add(site.weight, site.placement.shape, names, sites=sites, vouching=vouching)
         for own in scan.candidates:
             add(own.placement.tensor, own.placement.shape, list(own.owners), candidate=own)
+        # A sharded weight's memory is freed between calls, and then serves other tensors.
+        plain = () if scan.is_sharded else self._weights.values()
+        self._spans = [(memory_span(weight.tensor), weight) for weight in plain]
+        self._stale = ByTensor[list[_Weight]]()  # These were made of weights before the recording.
+        self._find_stale(scan.model)
+
+    def _find_stale(self, model: nn.Module) -> None:
+        """Note the tensors that the modules may have cached of the weights.
+
+        One made without autograd shows no source, so it counts for its module's bare weights.
+        """
+        bare = defaultdict[nn.Module, list[_Weight]](list)
+        for weight in self._weights.values():
+            for module in weight.bare_owners():
+                bare[module].append(weight)
+        for module in model.modules():
+            buffers = set(map(id, module.buffers(recurse=False)))
+            for tensor in stored_tensors(module):
+                weights = self._weights_in([tensor, *leaves_of([tensor])])
+                if tensor.is_floating_point() and id(tensor) not in buffers:
+                    weights += bare[module]
+                if weights:
+                    self._stale.set(tensor, weights)
 
     def expect_product(self, module: nn.Module, site: Site, first_input: object) -> None:
         """Note a call of a module whose class says that it multiplies by this site's weight."""
@@ -106,6 +140,27 @@ class WeightWatch:
 
     def hold(self, site: Site) -> None:
         self._bypassed.update(self._weights[id(site.weight)].names)
+
+    def see_hidden(self, operands: Iterable[Tensor]) -> None:
+        """Hold the weights among tensors that are read where no product can be seen."""
+        self._hold_unvouched(self._weights_in(operands))
+
+    def _weights_in(self, tensors: Iterable[Tensor]) -> list[_Weight]:
+        """Return the weights that the tensors stem from, or share memory with."""
+        weights = []
+        for tensor in map(debug_unwrap, tensors):
+            if view := self._view(tensor):
+                weights.append(view.weight)
+            elif own := memory_span(tensor):
+                near = (weight for span, weight in self._spans if _overlap(span, own))
+                weights += (w for w in near if _overlap(memory_span(w.tensor), own))  # It may move.
+            weights += self._stale.get(tensor) or ()
+        return weights
+
+    def _hold_unvouched(self, weights: Iterable[_Weight]) -> None:
+        for weight in weights:
+            if not any(map(self._running.get, weight.vouching)):
+                self._bypassed.update(weight.names)
 
     def take_bypassed(self) -> set[str]:
         """Return the layers and candidates with another use since the last time.
@@ -131,6 +186,7 @@ class WeightWatch:
             elif weight.layout or weight.candidate:
                 del self._weights[key]
         self._views.clear()
+        self._spans = [own for own in self._spans if id(own[1].tensor) in self._weights]
         self.on_found = None
         return sites
 
@@ -143,6 +199,9 @@ class WeightWatch:
         result: object,
     ) -> list[Delivery]:
         """Follow one function that has read these operands, and return the samples it shows."""
+        for operand in operands if self._stale else ():
+            self._hold_unvouched(self._stale.get(operand) or ())
+        self.see_hidden(own for own in operands if debug_unwrap(own) is not own)
         views = {id(own): view for own in operands if (view := self._view(own))}
         if all(map(self._is_vouched_for, views.values())):
             return []
@@ -154,7 +213,8 @@ class WeightWatch:
             if shadows:
                 self._follow(view, args[0], results, shadows)
                 return []
-        given, products = products_of(name, func, args, kwargs)
+        shows_samples = all(map(has_own_entries, operands))
+        given, products = products_of(name, func, args, kwargs) if shows_samples else ({}, [])
         deliveries, used = [], set()
         for product in _weights_first(products, given, views):
             view = views[id(factor := product.factor(given))]
@@ -229,6 +289,10 @@ class WeightWatch:
         if region.rows is None:
             return [Delivery(sites, samples, factor)]
         return [Delivery([s], own, factor) for s, own in _dealt(sites, reach, product, samples)]
+
+
+def _overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
 
 
 def _weights_first(

@@ -12,7 +12,7 @@ from torch import Tensor
 from gpm_fast._distributed.dtensor import sum_terms_
 from gpm_fast._memory.seal import MAX_NORM_CAUSE
 from gpm_fast._memory.tolerances import is_beyond_rounding
-from gpm_fast._model.sites import ProtectedTensor
+from gpm_fast._model.sites import ProtectedTensor, label_of
 from gpm_fast._projection.checks import extent, fits_storage
 from gpm_fast._projection.plan import Anchor
 from gpm_fast._torch_compat import memory_view
@@ -153,9 +153,9 @@ def warn_of_repeats(
     tensors: Sequence[ProtectedTensor], without_copy: Sequence[ProtectedTensor]
 ) -> None:
     message = (
-        f"{some([own.name for own in tensors])}: changed again and again outside the optimiser's "
-        "step, and so are the protected outputs. If your code decays, clamps, prunes or updates "
-        "weights, call gpm.restore_weights() after it"
+        f"{some([label_of(own.name) for own in tensors])}: changed again and again outside the "
+        "optimiser's step, and so are the protected outputs. If your code decays, clamps, prunes "
+        "or updates weights, call gpm.restore_weights() after it"
     )
     if any(own.slot for own in tensors):
         message += (

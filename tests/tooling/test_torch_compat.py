@@ -32,6 +32,22 @@ def test_a_function_mode_can_be_left_for_a_block():
         assert torch.ones(1).is_meta
 
 
+def test_a_dispatch_mode_can_leave_the_stack():
+    class Counting(compat.DispatchMode):
+        calls = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **kwargs or {})
+
+    mode, x = Counting(), torch.ones(1)
+    mode.put_on_stack()
+    x.neg()
+    assert (mode.lift(), mode.lift()) == (True, False)
+    x.neg()
+    assert mode.calls == 1
+
+
 def test_a_tensors_version():
     assert compat.version_of(torch.ones(1).add_(1)) == 1
     with torch.inference_mode():

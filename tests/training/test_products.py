@@ -40,6 +40,12 @@ def in_turn(x, w):
     return torch.stack([x[at] @ w[at] for at in torch.arange(2)])
 
 
+SCRIPT = torch.jit.CompilationUnit("""
+def norms(w):
+    return (w * w).sum(0)
+def step(x, w):
+    return torch.tanh(x @ w)
+""")
 # Each takes inputs of shape (2, 2, D), and gives the names of its layers after ":w".
 PRODUCTS = {
     "right": ((D, 5), lambda x, w: x @ w, [""]),
@@ -47,6 +53,11 @@ PRODUCTS = {
     "left": ((5, D), lambda x, w: w @ x.mT, [""]),
     "square": ((D, D), lambda x, w: torch.matmul(x, other=w), [""]),
     "vector": ((5, D), lambda x, w: w @ x[0, 0], [""]),
+    "linalg": ((D, 5), torch.linalg.matmul, [""]),
+    "mv": ((5, D), lambda x, w: torch.mv(w, x[0, 0]), [""]),
+    "addmv": ((5, D), lambda x, w: torch.addmv(x[0, 0, :5], w, x[0, 0]), [""]),
+    "tensordot": ((D, 5), lambda x, w: torch.tensordot(x, w, 1), [""]),
+    "tensordot by axes": ((5, 2, D), lambda x, w: torch.tensordot(w, x, ([1, 2], [0, -1])), [""]),
     "addmm": ((D, 5), lambda x, w: torch.addmm(x[0, 0, :5], x.flatten(0, 1), w), [""]),
     "cast and scaled": ((5, D), lambda x, w: f.linear(x.double(), 0.5 * w.double()).float(), [""]),
     "chunks": (
@@ -81,6 +92,11 @@ OTHER_USES = {
     "written": ((D, D), lambda x, w: (y := x + 0).__setitem__((0, 0), w[0]) or y @ w),
     "rounded": ((D, 5), lambda x, w: x @ w + x @ w.to(torch.int32).float()),
     "an operator": ((5, D), lambda x, w: torch.ops.aten.linear(x, w)),
+    "sparse": ((D, 5), lambda x, w: torch.mm(x.flatten(0, 1).to_sparse(), w)),
+    "under vmap": ((D, 5), lambda x, w: torch.vmap(lambda row: row @ w)(x)),
+    "mapped over": ((2, D, 5), lambda x, w: x @ w + torch.vmap(torch.sum)(w)[:, None, None]),
+    "in a script": ((D, D), lambda x, w: x @ w + SCRIPT.norms(w)),
+    "in a script's product": ((D, D), lambda x, w: SCRIPT.step(x @ w, w)),
     "other groups": ((6, 8, 2), lambda x, w: f.conv1d(x.mT, w[:2], groups=2)),
 }
 
@@ -140,7 +156,7 @@ def test_another_use_in_any_recording_holds_the_weight_for_good():
     for first, second in ((3, 2), (2, 3)):
         gpm, x = recorded(model, torch.randn(first, D)), torch.randn(second, D)
         if second == 3:
-            with pytest.warns(CoverageWarning, match="^:w: the weight was not seen to only"):
+            with pytest.warns(CoverageWarning, match="^w: the weight was not seen to only"):
                 gpm.consolidate([x], progress=False)
         else:
             gpm.consolidate([x], progress=False)
@@ -152,7 +168,7 @@ def test_a_weight_that_a_later_recording_first_reaches_is_held_until_then():
     model = Bare((D, D), lambda x, w: x @ w if len(x) > 2 else x)
     gpm = recorded(model, torch.randn(2, D))
     assert "w" in gpm.report().held_still
-    with pytest.warns(CoverageWarning, match="^:w: this is the layer's first recording"):
+    with pytest.warns(CoverageWarning, match="^w: this is the layer's first recording"):
         gpm.consolidate([torch.randn(3, D)], progress=False)
     assert gpm.bases[":w"].shape == (D, 3)
 
@@ -176,6 +192,48 @@ def test_a_weight_that_goes_to_an_unseen_kernel_is_held_still(how):
         model.layer = Fused(D, D)
     with pytest.warns(CoverageWarning, match="^layer: the weight was not seen to only multiply"):
         assert "layer.weight" in recorded(model, torch.randn(2, D)).report().held_still
+
+
+@pytest.mark.parametrize("cache", ["with a graph", "as a view", "without a trace", "a constant"])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_weight_is_held_if_the_model_reads_what_it_may_have_cached_of_it(cache, is_read):
+    model = Bare((D, D), lambda x, w: x @ w + (model.cache if is_read else 0))
+    if cache == "without a trace":
+        model.cache = model.w.norm(dim=0).detach()
+    else:
+        values = {"with a graph": model.w.norm(dim=0), "as a view": model.w.detach()[1]}
+        model.register_buffer("cache", values.get(cache, torch.ones(D)), persistent=False)
+    held = recorded(model, torch.randn(2, D)).report().held_still
+    assert ("w" in held) == (is_read and cache != "a constant")
+
+
+@pytest.mark.parametrize("how", ["grad", "backward", "frozen", "autocast", "functional"])
+def test_weights_that_the_model_differentiates_through_are_held_still(how):
+    def force(x, w):
+        def energy(x):
+            return (model.inner(x) @ w).tanh().sum()
+
+        if how == "functional":
+            return torch.func.grad(energy)(x)
+        with torch.enable_grad(), torch.autocast("cpu", enabled=how == "autocast"):
+            total = energy(x := x.clone().requires_grad_())
+            return (
+                total.backward() or x.grad if how == "backward" else torch.autograd.grad(total, x)
+            )
+
+    model = Bare((D, D), force)
+    model.inner = nn.Linear(D, D)
+    model.requires_grad_(how != "frozen")
+    with pytest.warns(CoverageWarning, match="^inner: the weight was not seen to only multiply"):
+        held = recorded(model, torch.randn(2, D)).report().held_still
+    assert {name for name in held if "bias" not in name} == {"w", "inner.weight"}
+
+
+def test_a_backward_pass_after_the_models_call_holds_nothing():
+    model = Bare((D, D), torch.matmul)
+    with (gpm := GPM(model, threshold=0.5)).record(), torch.enable_grad():
+        model(torch.randn(2, D)).sum().backward()
+    assert [*gpm.report().held_still] == ["layer.bias"]
 
 
 def test_a_learnt_query_stays_still_and_its_layer_learns():
