@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpm_fast._recording.products import kept_keys
+from gpm_fast._recording.products import HIDING, kept_keys
 from gpm_fast._recording.views import has_own_entries
 
 _NOT_SEQUENCES = ("mask", "label", "token_type", "position")
 _NOT_PADDING = ("loss", "label")
 _ATTENTION, _KEY_PADDING = "attention_mask", "key_padding_mask"
-_HIDING = -100  # A score this far down has no weight after a softmax.
 
 
 @dataclass(eq=False)
@@ -43,7 +42,7 @@ class Stream:
     def may_mark_padding(self) -> bool:
         """Whether the values call for a warning. Those of causal or scattered masks do not."""
         mask = torch.atleast_2d(self.mask)
-        marked = mask > _HIDING if _is_signed(mask) and mask.min() < 0 else mask != 0
+        marked = mask > HIDING if _is_signed(mask) and mask.min() < 0 else mask != 0
         if marked.all() or not marked.any():
             return False
         if self.keep is not None or "pad" in self.name or self.name == _ATTENTION:
@@ -101,7 +100,7 @@ def attended(mask: Tensor) -> Tensor:
     is_additive = (mask < 0).any(dim=1, keepdim=True)
     if mask.is_floating_point():
         is_additive |= (mask == 0).all(dim=1, keepdim=True)
-    return torch.where(is_additive, mask > _HIDING, mask != 0)
+    return torch.where(is_additive, mask > HIDING, mask != 0)
 
 
 def _masks_in(given: Mapping[str, Any], known: Container[str]) -> Iterator[tuple[str, Tensor]]:
@@ -141,7 +140,7 @@ def _is_causal(marked: Tensor) -> bool:
 def _clear_reading(mask: Tensor, sequence: Tensor) -> Tensor | None:
     """Return the real tokens of a mask of padding, if only one of its values can stand for them."""
     if _is_signed(mask) and mask.min() < 0:
-        return mask > _HIDING
+        return mask > HIDING
     if ((mask != 0) & (mask != 1)).any():
         return None
     marked = (mask != 0).to(sequence.device)

@@ -16,6 +16,7 @@ from gpm_fast._recording.samples import Samples
 from gpm_fast._recording.views import is_same_data
 
 Arguments = dict[str, Any]
+HIDING = -100  # A score this far down has no weight after a softmax.
 _ATTENTION = inspect.signature(functional.multi_head_attention_forward)
 
 
@@ -185,8 +186,8 @@ def _attended(given: Arguments) -> Tensor:
 
 
 def kept_keys(mask: Tensor) -> Tensor:
-    """Invert one of torch's masks, which are true or −inf for padding."""
-    return mask > -1e4 if mask.is_floating_point() else mask == 0
+    """Invert one of torch's masks, which are true or far below zero for padding."""
+    return mask > HIDING if mask.is_floating_point() else mask == 0
 
 
 _CONVOLVES = "input weight bias stride padding dilation groups", _convolution

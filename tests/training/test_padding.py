@@ -294,9 +294,9 @@ def test_a_mask_counts_if_its_name_says_that_it_marks_padding():
     assert samples({"x": {"x": x, "attention_mask": left}}) == [10, 10, 3]
 
 
-@pytest.mark.parametrize("name", ["attention_mask", "x_attention_mask"])
+@pytest.mark.parametrize("name", ["attention_mask", "x_attention_mask", "key_padding_mask"])
 @pytest.mark.parametrize("low", [-1e3, -1e4, -torch.inf])
-def test_an_additive_attention_mask_keeps_its_zeros(name, low):
+def test_an_additive_mask_keeps_its_zeros(name, low):
     model, x, mask = Named(), torch.randn(3, 5, 8), keep(LENGTHS)
     assert_same_memory(
         model,
