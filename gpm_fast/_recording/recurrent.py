@@ -1,5 +1,6 @@
 """The inputs of a recurrent layer's matrices. Its function hides them, so each layer runs again."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -62,10 +63,12 @@ def _all_samples(func: Callable[..., Any], given: dict[str, Any]) -> Iterator[Sa
         own = [state[first : first + directions].contiguous() for state in states]
         parameters = given["params"][first * count : (first + directions) * count]
         settings = (own if is_lstm else own[0], parameters, has_biases, 1, 0.0, False)
-        if sizes is None:
-            y = func(x, *settings, directions > 1, given["batch_first"])[0]
-        else:
-            y = func(x, sizes, *settings, directions > 1)[0]
+        with warnings.catch_warnings():  # cuDNN would blame the user for this slice of its weights.
+            warnings.filterwarnings("ignore", "RNN module weights are not part of")
+            if sizes is None:
+                y = func(x, *settings, directions > 1, given["batch_first"])[0]
+            else:
+                y = func(x, sizes, *settings, directions > 1)[0]
         for back, outputs in enumerate(by_step(y).chunk(directions, dim=-1)):
             # A sequence starts from the initial state, which in reverse is after its last step.
             has_started = is_real.roll(-1 if back else 1, 0)
