@@ -198,9 +198,10 @@ def test_every_configuration_compiles_once_and_to_the_intended_code(version):
     if not (find_spec("triton") if version == "installed" else any(EXTRA.glob("triton-3.6*"))):
         pytest.skip(f"needs the {version} Triton, which `make test-slow` fetches")
     folders = [ROOT, ROOT / "tests"] if version == "installed" else [EXTRA, ROOT, ROOT / "tests"]
-    path = {"PYTHONPATH": ":".join(map(str, folders))}
+    # Line numbers change no instruction, and take a seventh of the time.
+    variables = {"PYTHONPATH": ":".join(map(str, folders)), "TRITON_DISABLE_LINE_INFO": "1"}
     cases = [case for wanted, case in all_cases() if wanted == version]
-    done = run_python(ROOT / "tests/kernels/compile_triton.py", json.dumps(cases), **path)
+    done = run_python(ROOT / "tests/kernels/compile_triton.py", json.dumps(cases), **variables)
     faults = []
     for case, kernels in zip(cases, json.loads(done.stdout), strict=True):
         try:

@@ -19,12 +19,13 @@ def streamline_interpreter():
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
     # Each call of a device function patches the whole language again. The launch has done so for
-    # ours; Triton's own functions need `tl.core` as well.
-    call = interpreter.InterpretedFunction.__call__
+    # ours; Triton's own functions need `tl.core` as well, which then stays patched.
+    call, patched = interpreter.InterpretedFunction.__call__, set()
 
     def call_directly(function, *arguments, **settings):
-        if function.fn.__module__.startswith("gpm_fast."):
+        if (module := function.fn.__module__).startswith("gpm_fast.") or module in patched:
             return function.rewrite()(*arguments, **settings)
+        patched.add(module)
         return call(function, *arguments, **settings)
 
     interpreter.InterpretedFunction.__call__ = call_directly
