@@ -55,7 +55,7 @@ def cut(x: tl.tensor, HALF: tl.constexpr) -> Parts:
 
 @triton.jit
 def reciprocal(x: tl.tensor) -> tl.tensor:
-    """Return 1 / x to one ulp. A division takes seven more instructions, for subnormal numbers."""
+    """Return 1 / x to one ulp. A division takes six more instructions, for subnormal numbers."""
     if INTERPRETED:
         return 1 / x
     else:
